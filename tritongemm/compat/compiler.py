@@ -1,0 +1,112 @@
+"""Triton's compiler and launcher, called directly.
+
+`kernel[grid](...)` works out the specialisation of every argument on every call, which costs more
+than a whole `torch.mm`. Here that is done once, and the caller promises that it does not change.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritongemm.problem import VECTOR_BYTES, Device
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+HAS_BLOCK_POINTERS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+
+Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
+
+
+class Descriptor(TensorDescriptor):
+    """A TMA descriptor without the checks, which take longer than the launch it is built for."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Surround compilation, on however many threads, and interpreted launches.
+
+    Triton's front end edits the warning filters in a way that is not thread-safe, so they are
+    put back here.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+        yield
+
+
+def compile_kernel(
+    kernel: Any, args: Sequence[Any], device: Device, **options: int
+) -> CompiledKernel:
+    """Compile for `device`, which need not be present, specialised on the example `args`.
+
+    None and 1 become constants. Pointers, and integers inside tuples, are marked if they are
+    whole 16-byte vectors. Triton's own rule, a multiple of 16 *elements*, would load a bf16
+    matrix of 1000 columns one element at a time.
+    """
+    tensors = [getattr(arg, "base", arg) for arg in args]
+    vector = VECTOR_BYTES // min(x.itemsize for x in tensors if isinstance(x, torch.Tensor))
+    constants: list[tuple[Path, Any]] = []
+    divisors: list[tuple[Path, int]] = []
+
+    def type_of(value: Any, path: Path) -> Any:
+        if kernel.params[path[0]].is_constexpr or value is None or _is_one(value):
+            constants.append((path, value))
+            return "constexpr"
+        if isinstance(value, tuple):
+            types = [type_of(item, (*path, index)) for index, item in enumerate(value)]
+            return getattr(value, "_make", tuple)(types)
+        if isinstance(value, float):
+            return "fp64"
+        if isinstance(value, torch.Tensor) and value.data_ptr() % VECTOR_BYTES == 0:
+            divisors.append((path, VECTOR_BYTES))
+        if isinstance(value, int) and len(path) > 1 and value % vector == 0:
+            divisors.append((path, vector))
+        return mangle_type(value)
+
+    types = tuple(type_of(arg, (index,)) for index, arg in enumerate(args))
+    return _compile(kernel, device, types, tuple(constants), tuple(divisors), **options)
+
+
+def _is_one(value: Any) -> bool:
+    return isinstance(value, int) and value == 1
+
+
+@functools.cache  # Also keeps each binary alive: newer Tritons unload one that is freed.
+def _compile(
+    kernel: Any,
+    device: Device,
+    types: tuple[Any, ...],
+    constants: tuple[tuple[Path, Any], ...],
+    divisors: tuple[tuple[Path, int], ...],
+    **options: int,
+) -> CompiledKernel:
+    source = ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, types, strict=True)),
+        dict(constants),
+        {path: [["tt.divisibility", divisor]] for path, divisor in divisors},
+    )
+    target = GPUTarget("cuda", device.arch, 32)
+    return triton.compile(source, target=target, options={"enable_fp_fusion": True, **options})
+
+
+def start_driver() -> None:
+    """Build Triton's driver module now, so that a pool of threads does not race to do it."""
+    if not INTERPRETING:
+        triton.runtime.driver.active.get_current_target()
+
+
+def load(binary: CompiledKernel) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Load onto the current GPU. To launch: `run(x, y, z, stream, *handles, *args)`."""
+    run = binary.run  # Reading it is what loads `function`.
+    return run, (binary.function, binary.packed_metadata, None, None, None)

@@ -1,0 +1,71 @@
+"""A kernel launch, prepared once and repeated cheaply."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritongemm.compat import compiler
+from tritongemm.problem import Device, Operand, Problem
+
+_interpreter = threading.Lock()  # It keeps the running block's id in a global.
+
+
+class View(NamedTuple):
+    """An operand's layout, as a kernel receives it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int | None, ...]
+
+
+def view(operand: Operand) -> View:
+    return View(operand.shape, operand.strides)
+
+
+class Launch:
+    """A kernel on a 1-D grid, with all but its leading arguments fixed."""
+
+    def __init__(
+        self, kernel: Any, device: Device, blocks: int, *, warps: int, stages: int, **fixed: Any
+    ) -> None:
+        # Programmatic dependent launch overlaps a kernel's start with the end of the one before.
+        fixed["PDL"] = pdl = device.arch >= 90 and not compiler.INTERPRETING
+        self.kernel, self.device, self.blocks = kernel, device, blocks
+        self.options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+        self.fixed = tuple(fixed[name] for name in kernel.arg_names[-len(fixed) :])
+
+    def compile(self, args: tuple[Any, ...]) -> Any:
+        """Compile for `args`, which may be meta tensors. This needs no GPU."""
+        return compiler.compile_kernel(self.kernel, args + self.fixed, self.device, **self.options)
+
+    def load(self, args: tuple[Any, ...]) -> None:
+        """Get ready for calls whose arguments have the types and alignment of `args`."""
+        if not compiler.INTERPRETING:
+            self.run, self.handles = compiler.load(self.compile(args))
+
+    def __call__(self, stream: int, args: tuple[Any, ...]) -> None:
+        if compiler.INTERPRETING:
+            with _interpreter, compiler.compiling():
+                self.kernel[self.blocks,](*args, *self.fixed)
+        else:
+            self.run(self.blocks, 1, 1, stream, *self.handles, *args, *self.fixed)
+
+
+Steps = list[tuple[Launch, tuple[Any, ...]]]
+
+# Takes one call's (a, b, out, bias, alpha, beta), allocates any workspace, and lists the launches
+# with their arguments. Only the tensors' addresses matter: the Problem has their layout.
+Program = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Steps]
+
+
+def run(program: Program, stream: int, *args: Any) -> None:
+    for launch, launch_args in program(*args):
+        launch(stream, launch_args)
+
+
+def example_steps(program: Program, problem: Problem) -> Steps:
+    """The program's steps on meta tensors: all that compiling needs."""
+    a, b, out = (x.empty("meta") for x in (problem.a, problem.b, problem.out))
+    bias = problem.epilogue.bias
+    return program(a, b, out, bias.empty("meta") if bias else None, 1.0, 1.0)

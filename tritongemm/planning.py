@@ -1,0 +1,168 @@
+"""From tensors to a loaded program, with the only cache on the call path."""
+
+import math
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm import checks, devices, kernels, layout, settings
+from tritongemm.compat import compiler, runtime
+from tritongemm.kernels import launch
+from tritongemm.problem import Config, Epilogue, Problem
+from tritongemm.tuning import cost, timing, tuner
+
+MAX_CACHED = 2048
+MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
+
+_cache: OrderedDict[tuple[Any, ...], "Executable"] = OrderedDict()
+_lock = threading.RLock()  # Timings on two threads at once would measure each other.
+
+
+class IllegalConfigError(ValueError):
+    pass
+
+
+class Executable:
+    """A problem and, from its first use, the program that runs it. It holds no tensor."""
+
+    def __init__(
+        self, problem: Problem, result: Tensor, device: torch.device, forced: Config | None
+    ) -> None:
+        self.problem, self.device, self.forced = problem, device, forced
+        self.shape, self.dtype, self.empty = tuple(result.shape), result.dtype, not result.numel()
+        # A split of K changes the bits, so in deterministic mode timing must not pick one.
+        self.tune = settings.current.tuning == "auto" and not runtime.is_deterministic()
+        self.choice: tuner.Choice | None = None
+
+    def choose(self) -> tuner.Choice:
+        with _lock, devices.selected(self.problem.device):
+            if self.choice:
+                return self.choice
+            if self.forced:
+                choice = tuner.first_that_fits(self.problem, [self.forced], "given as config=")
+            else:
+                choice = tuner.choose(self.problem, self.tune and not self.empty)
+            if not choice.provisional:
+                self.choice = choice
+            return choice
+
+    def autotune(self) -> None:
+        with _lock, devices.selected(self.problem.device):
+            if not timing.is_possible():
+                raise RuntimeError("autotune: kernels cannot be timed during graph capture")
+            if timing.is_meaningful() and not self.empty and not runtime.is_deterministic():
+                self.choice = tuner.tune(self.problem, cost.ranked(self.problem))
+
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, alpha: Any, beta: Any
+    ) -> Tensor:
+        stream = 0 if compiler.INTERPRETING else runtime.current_stream(self.problem.device.index)
+        if stream is None:
+            with devices.selected(self.problem.device):
+                return self(a, b, bias, out, alpha, beta)
+        if self.empty:
+            return a.new_empty(self.shape, dtype=self.dtype) if out is None else out
+        program = (self.choice or self.choose()).program
+        if out is None:
+            out = a.new_empty(self.shape, dtype=self.dtype)
+        args = a, b, out, bias if beta != 0 else None, float(alpha), float(beta)
+        try:
+            launch.run(program, stream, *args)
+        except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
+            with _lock:
+                program = tuner.without_workspace(self.problem).program
+            launch.run(program, stream, *args)
+        return out
+
+    def clobbers(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+        """Whether writing to `out` could change an element that is still to be read."""
+        start = out.data_ptr()
+        end = start + (out.nbytes if out.is_contiguous() else layout.extent(out))
+        reads = [(a, self.problem.a), (b, self.problem.b)]
+        # A bias that *is* the output is safe: each element is read by the block that writes it.
+        if bias is not None and self.problem.epilogue.bias and not bias.is_set_to(out):
+            reads.append((bias, self.problem.epilogue.bias))
+        return any(start - x.span * t.itemsize < t.data_ptr() < end for t, x in reads)
+
+
+def run(
+    name: str,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    config: Config | None = None,
+) -> Tensor:
+    """alpha * a @ b + beta * bias, for real tensors, below autograd. `name` is the caller's."""
+    executable = find(name, a, b, bias, None, alpha, beta, out_dtype, precision, config)
+    if out is not None:
+        checks.output(name, out, executable.dtype, executable.device)
+        if out.shape != executable.shape or executable.clobbers(out, a, b, bias):
+            return checks.copy_to_output(name, executable(a, b, bias, None, alpha, beta), out)
+        if not out.is_contiguous() or out.data_ptr() % 16:
+            executable = find(name, a, b, bias, out, alpha, beta, out_dtype, precision, config)
+    return executable(a, b, bias, out, alpha, beta)
+
+
+def find(
+    name: str,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    config: Config | None,
+) -> Executable:
+    """The key holds all that checks and compilation depend on, so a hit needs neither."""
+    if precision is None and a.dtype is torch.float32:
+        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    scaled = alpha != 1 or beta != 1
+    try:
+        key = (
+            *(name, _key(a), _key(b), bias is None or _key(bias), out is None or _key(out)),
+            *(bool(scaled), bool(beta == 0), out_dtype, precision, config),
+            *(settings.current.tuning, runtime.is_deterministic()),
+        )
+        return _cache[key]
+    except (KeyError, RuntimeError):  # A sparse tensor has no key; the checks refuse it.
+        pass
+
+    shape, dtype = checks.call(name, a, b, bias, out_dtype, precision)
+    result = torch.empty(shape, dtype=dtype, device="meta") if out is None else out
+    operands = layout.operands(a, b, result, bias if beta != 0 else None)
+    problem = Problem(
+        devices.describe(a.device),
+        *operands[:3],
+        precision=precision if precision and a.dtype == torch.float32 else "ieee",
+        epilogue=Epilogue(operands[3] if len(operands) > 3 else None, bool(scaled)),
+    )
+    _check_limits(name, problem)
+    if config and config not in kernels.candidates(problem):
+        raise IllegalConfigError(f"{name}: [{config}] cannot run {problem} with these strides")
+    with _lock:
+        if len(_cache) >= MAX_CACHED:
+            _cache.popitem(last=False)
+        return _cache.setdefault(key, Executable(problem, result, a.device, config))
+
+
+def _key(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
+
+
+def _check_limits(name: str, problem: Problem) -> None:
+    tiles = problem.batch * math.ceil(problem.m / 16) * math.ceil(problem.n / 16)
+    if max(problem.m, problem.n, problem.k, tiles) > MAX_INDEX:
+        raise RuntimeError(
+            f"{name}: {problem} is too large: M, N, K and the number of 16×16 tiles "
+            f"must each be at most {MAX_INDEX}"
+        )

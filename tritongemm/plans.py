@@ -1,0 +1,85 @@
+"""Plan once, run many times."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm import checks, planning
+from tritongemm.compat import runtime
+from tritongemm.problem import Config
+from tritongemm.tuning import cost
+
+
+class Plan:
+    """The kernel and config for one `matmul`. Made by `plan`; it holds no operand."""
+
+    def __init__(self, a: Tensor, b: Tensor, executable: planning.Executable) -> None:
+        self._operands = [(tuple(x.shape), x.dtype, x.device) for x in (a, b)]
+        self._executable = executable
+        executable.choose()
+
+    @property
+    def config(self) -> Config:
+        """What runs."""
+        return self._executable.choose().config
+
+    @property
+    def candidates(self) -> list[Config]:
+        """Every legal config, best first by the cost model."""
+        return cost.ranked(self._executable.problem)
+
+    def autotune(self) -> Config:
+        """Time every candidate, not just the short list, then use and store the winner."""
+        self._executable.autotune()
+        return self.config
+
+    def __call__(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        """a @ b, for operands of the planned shapes, dtype and device. It has no autograd.
+
+        If other strides or alignment rule out the planned config, another is chosen, unless the
+        config was given to `plan`: then that is an error.
+        """
+        for x in (a, b):
+            checks.tensor("plan", x)
+        if not runtime.is_plain(a, b, out):
+            raise RuntimeError(
+                "plan: a plan takes only plain tensors that need no gradient, outside autocast "
+                "and tracing; use matmul, or torch.no_grad()"
+            )
+        operands = [(tuple(x.shape), x.dtype, x.device) for x in (a, b)]
+        if operands != self._operands:
+            raise RuntimeError(f"plan: made for {self._operands}, but called with {operands}")
+        executable = self._executable
+        config = (executable.choice or executable.choose()).config
+        call: Any = ("plan", a, b, None, out, 1, 1, executable.dtype, executable.problem.precision)
+        try:
+            result = planning.run(*call, config)
+        except planning.IllegalConfigError:
+            if executable.forced:
+                raise
+            result = planning.run(*call)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        return result
+
+    def __repr__(self) -> str:
+        problem, choice = self._executable.problem, self._executable.choose()
+        return f"Plan({problem} on {problem.device.name}: {choice.config}; {choice.reason})"
+
+
+def plan(
+    a: Tensor,
+    b: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    config: Config | None = None,
+) -> Plan:
+    """Choose, compile and load what `matmul(a, b)` runs, or `config`: one of `.candidates`."""
+    if not isinstance(config, Config | None):
+        raise TypeError(f"plan: config must be one of a plan's candidates, not {config!r}")
+    checks.call("plan", a, b, None, out_dtype, precision)
+    if a.is_meta:
+        raise RuntimeError("plan: meta tensors are on no GPU to plan for")
+    return Plan(a, b, planning.find("matmul", a, b, None, None, 1, 1, out_dtype, precision, config))

@@ -1,0 +1,103 @@
+"""The winners of tuning, on disk: one small JSON file each. docs/tuning.md has the format.
+
+A file is replaced in one step, so processes need no lock, and damage to one costs no other.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import platformdirs
+import triton
+
+from tritongemm.problem import Config, Operand, Problem, dtype_name
+
+log = logging.getLogger("tritongemm")
+
+FORMAT = 1
+
+# What this process tuned, in case the folder cannot be written.
+_tuned: dict[Path, Config] = {}
+
+
+def folder() -> Path:
+    chosen = os.environ.get("TRITONGEMM_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("tritongemm")
+
+
+def bucket(size: int) -> int:
+    """Round up to a power of two, or past 512 to a half octave, where ragged waves matter."""
+    power = triton.next_power_of_2(max(size, 16))
+    return power * 3 // 4 if 512 < size <= power * 3 // 4 else power
+
+
+def _layout(operand: Operand) -> str:
+    order = "col" if operand.column_major else "row" if operand.strides[-1] == 1 else "strided"
+    return order if operand.regular else f"{order}.ragged"
+
+
+def path(problem: Problem) -> Path:
+    a, b, out, bias = problem.a, problem.b, problem.out, problem.epilogue.bias
+    batch = triton.next_power_of_2(problem.batch)
+    fields = [
+        dtype_name(a.dtype),
+        dtype_name(out.dtype),
+        problem.precision,
+        *map(_layout, (a, b, out)),
+        "nobias" if not bias else "fullbias" if all(bias.strides[-2:]) else "bias",
+        f"{batch}in{len(out.shape) - 2}d",
+        "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k)),
+    ]
+    gpu = re.sub(r"\W+", "-", f"{problem.device.name} {problem.device.sms}sm")
+    return folder() / "tuning" / gpu / f"triton-{triton.__version__}" / f"{'_'.join(fields)}.json"
+
+
+def read(problem: Problem) -> Config | None:
+    """The stored winner. The caller must check that it is still legal."""
+    file = path(problem)
+    if file in _tuned:
+        return _tuned[file]
+    entry = _entry(file)
+    try:
+        return Config(**entry["config"]) if entry.get("format") == FORMAT else None
+    except (KeyError, TypeError):
+        return None
+
+
+def write(problem: Problem, config: Config) -> None:
+    file = path(problem)
+    _tuned[file] = config
+    version = _entry(file).get("format")
+    if isinstance(version, int) and version > FORMAT:
+        _warn_once(file, "a newer tritongemm wrote it")
+        return
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as staging:
+            draft = Path(staging, file.name)
+            draft.write_text(json.dumps({"format": FORMAT, "config": dataclasses.asdict(config)}))
+            draft.replace(file)
+    except OSError as error:
+        _warn_once(file, str(error))
+
+
+def _entry(file: Path) -> dict:
+    """A missing or damaged file is an empty entry: tuning again repairs it."""
+    try:
+        entry = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return entry if isinstance(entry, dict) else {}
+
+
+_warned = False
+
+
+def _warn_once(file: Path, cause: str) -> None:
+    global _warned
+    level, _warned = logging.DEBUG if _warned else logging.WARNING, True
+    log.log(level, "cannot save %s (%s); later processes will tune again", file, cause)

@@ -1,0 +1,84 @@
+"""Picks the config for a problem, and loads it."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from tritongemm import devices, kernels
+from tritongemm.compat import compiler
+from tritongemm.kernels.launch import Program
+from tritongemm.problem import Config, Problem
+from tritongemm.tuning import cost, store, timing
+
+log = logging.getLogger("tritongemm")
+
+
+class Choice(NamedTuple):
+    config: Config
+    program: Program
+    reason: str
+    provisional: bool = False  # Timing was wanted but not possible: ask again next time.
+
+
+def choose(problem: Problem, tuning: bool) -> Choice:
+    modelled = "the cost model's first choice"
+    if not (tuning and timing.is_meaningful()):
+        return first_that_fits(problem, cost.ranked(problem), modelled)
+    stored = store.read(problem)
+    legal = [config for config in kernels.candidates(problem) if config == stored]
+    for config, program in _load_all(problem, legal).items():
+        return Choice(config, program, "from the tuning store")
+    if not timing.is_possible():
+        choice = first_that_fits(problem, cost.ranked(problem), f"{modelled}, in graph capture")
+        return choice._replace(provisional=True)
+    try:
+        return tune(problem, cost.short_list(problem))
+    except torch.OutOfMemoryError:
+        log.info("%s: no memory to tune in", problem)
+    return first_that_fits(problem, cost.ranked(problem), f"{modelled}, for lack of memory")
+
+
+def without_workspace(problem: Problem) -> Choice:
+    configs = [c for c in cost.ranked(problem) if c.splits == 1 and not c.repack]
+    return first_that_fits(problem, configs, "no memory for a workspace")
+
+
+def first_that_fits(problem: Problem, configs: list[Config], reason: str) -> Choice:
+    for config in configs:
+        if programs := _load_all(problem, [config]):
+            return Choice(config, programs[config], reason)
+    raise RuntimeError(f"{problem}: [{configs[0]}] does not fit on {problem.device.name}")
+
+
+def tune(problem: Problem, configs: list[Config]) -> Choice:
+    """Time `configs`, and store the winner."""
+    programs = _load_all(problem, configs)
+    seconds = timing.measure(problem, programs)
+    if not seconds:
+        raise RuntimeError(f"{problem}: none of {len(configs)} configs gave the right result")
+    best = min(seconds, key=seconds.__getitem__)
+    reason = f"the fastest of {len(seconds)} timed, at {seconds[best] * 1e6:.1f} µs"
+    log.info("tuned %s: %s, %s", problem, best, reason)
+    store.write(problem, best)
+    return Choice(best, programs[best], reason)
+
+
+def _load_all(problem: Problem, configs: list[Config]) -> dict[Config, Program]:
+    """Compile in parallel, leaving out what needs more shared memory than was estimated."""
+
+    def load(config: Config) -> Program | None:
+        try:
+            with devices.selected(problem.device):
+                return kernels.load(problem, config)
+        except OutOfResources as error:
+            log.debug("%s: skipping [%s]: %s", problem, config, error)
+            return None
+
+    compiler.start_driver()
+    with compiler.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        programs = (pool.map if len(configs) > 1 else map)(load, configs)
+        return {config: p for config, p in zip(configs, programs, strict=True) if p}
