@@ -2,7 +2,8 @@
 //
 // Every instruction that moves data takes an issue slot from a multiply-add, so each should move
 // all that it can. And shared memory has 32 banks, each 4 bytes wide: threads that want different
-// words of one bank take turns. This rung is rung 4 with the tiles laid out so that none do.
+// words of one bank take turns. Here the tiles are laid out so that none do. A thread's patch also
+// doubles, for 128 multiply-adds from six reads of shared memory.
 #pragma once
 
 #include "gemm.cuh"
@@ -10,9 +11,9 @@
 namespace vectorized {
 
 constexpr int BM = 128, BN = 128, BK = 16;  // A block's tile, and its step along K.
-constexpr int TM = 8, TN = 8;               // A thread's patch.
+constexpr int TM = 16, TN = 8;              // A thread's patch.
 constexpr int THREADS = (BM / TM) * (BN / TN);
-constexpr int BLOCKS_PER_SM = 2;
+constexpr int BLOCKS_PER_SM = 2;  // With only 128 threads in each, a thread gets 255 registers.
 constexpr int BANKS = 32;
 
 // One step's worth of A and B in shared memory.
@@ -84,10 +85,8 @@ struct Share {
 
 // A thread's outputs.
 struct Patch {
-  // Shared memory serves 16-byte reads to 8 threads at a time, or to 16 if they come in pairs
-  // with one address. Giving a warp two interleaved rows of patches pairs its reads of A and of B.
-  const int row = (threadIdx.x / (2 * BN / TN) * 2 + threadIdx.x % 2) * TM;
-  const int col = threadIdx.x / 2 % (BN / TN) * TN;
+  const Place place{threadIdx.x, BN / TN};
+  const int row = place.row * TM, col = place.col * TN;
   float sums[TM][TN] = {};
 
   __device__ void accumulate(Tiles& tiles) {

@@ -1,16 +1,6 @@
 """The step from Python to C. The structures here mirror those in ``gemm.cuh``."""
 
-from ctypes import (
-    CDLL,
-    Structure,
-    byref,
-    c_bool,
-    c_char_p,
-    c_float,
-    c_int,
-    c_int64,
-    c_void_p,
-)
+from ctypes import CDLL, Structure, byref, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor

@@ -75,7 +75,17 @@ __device__ inline Position tile_corner(int64_t n, int tile_rows, int tile_cols) 
   return {int64_t(blockIdx.x / across) * tile_rows, int64_t(blockIdx.x % across) * tile_cols};
 }
 
-// Each rung exports a function, named after it, that turns a Request into a Launch.
+// A thread's place among its block's outputs, which are `across` places wide. Shared memory
+// serves 16-byte reads to 8 threads at a time, or to 16 if they come in pairs with one address.
+// So a warp takes two rows and alternates between them: that pairs its reads of both A and B.
+struct Place {
+  int row, col;
+
+  __device__ Place(unsigned thread, unsigned across)
+      : row(thread / (2 * across) * 2 + thread % 2), col(thread / 2 % across) {}
+};
+
+// Each rung exports a function, configure_<name>, that turns a Request into a Launch.
 struct Request {
   int64_t m, n;
   int tile;  // 0 for a rung that offers no choice
