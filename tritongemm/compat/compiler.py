@@ -41,6 +41,7 @@ def compiling() -> Iterator[None]:
     """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
         yield
 
 

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
+from torch._appdirs import user_cache_dir
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -68,6 +70,10 @@ def run_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def user_cache(name: str) -> Path:
+    return Path(user_cache_dir(name))
 
 
 def has_kernel(op: str, backend: str) -> bool:

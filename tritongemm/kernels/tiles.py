@@ -55,6 +55,12 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """acc + a @ b."""
-    if INTERPRETING:  # Its bf16 dot multiplies the bit patterns.
-        a, b = a.to(acc.dtype), b.to(acc.dtype)
-    return tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+    if a.dtype == tl.float32 and PRECISION == "ieee":
+        # Summing each step apart cuts the error of one long sum several times over. Triton would
+        # fold a plain addition back into the dot.
+        acc = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, acc)
+    else:
+        if INTERPRETING:  # Its bf16 dot multiplies the bit patterns.
+            a, b = a.to(acc.dtype), b.to(acc.dtype)
+        acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+    return acc

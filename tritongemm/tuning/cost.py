@@ -1,6 +1,7 @@
 from tritongemm import kernels
 from tritongemm.problem import Config, Problem, ceil_div
 
+SHORT_LIST = 8
 def seconds(problem: Problem, config: Config) -> float:
     p = kernels.inner_problem(problem, config); c = config
     size = p.a.dtype.itemsize
@@ -18,4 +19,4 @@ def ranked(problem: Problem) -> list[Config]:
     return sorted(kernels.candidates(problem), key=lambda c: seconds(problem, c))
 
 def short_list(problem: Problem) -> list[Config]:
-    return ranked(problem)[:8]
+    return ranked(problem)[:SHORT_LIST]

@@ -11,9 +11,9 @@ import re
 import tempfile
 from pathlib import Path
 
-import platformdirs
 import triton
 
+from tritongemm.compat import runtime
 from tritongemm.problem import Config, Operand, Problem, dtype_name
 
 log = logging.getLogger("tritongemm")
@@ -26,7 +26,7 @@ _tuned: dict[Path, Config] = {}
 
 def folder() -> Path:
     chosen = os.environ.get("TRITONGEMM_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("tritongemm")
+    return Path(chosen).expanduser() if chosen else runtime.user_cache("tritongemm")
 
 
 def bucket(size: int) -> int:

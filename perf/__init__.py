@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m perf.sweep --list` shows what there is."""

@@ -1,0 +1,108 @@
+"""Checks and times all the providers of one case together."""
+
+import math
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perf import timing
+from perf.providers import BASELINE, Provider
+from perf.suites import Case, Suite
+
+Row = dict[str, Any]
+
+DEVICE = "cuda" if timing.ON_GPU else "cpu"
+MAX_INPUT_SETS = 4096
+HOST_LIMIT_SECONDS = 1.5  # For one call.
+
+
+def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
+    """A row for each provider that takes the case's dtype. One that is too slow has no time."""
+    dtype = getattr(torch, case.dtype)
+    providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
+    sets = list(_input_sets(case, dtype))
+    exact, bound = _reference(*sets[0])
+    on_host = [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
+
+    rows, timers, host_timers = {}, {}, {}
+    for name, provider in providers.items():
+        rows[name] = {"case": case.label, "dtype": case.dtype, "provider": name}
+        inputs: list[Any] = on_host if provider.on_host else sets
+        multiply = provider.planner(*inputs[0]) if provider.planner else provider.multiply
+        assert multiply
+        if provider.on_host and not provider.needs_gpu and _too_slow(multiply, *inputs[0]):
+            rows[name]["detail"] = f"over {HOST_LIMIT_SECONDS} s"
+            continue
+        error = (torch.from_dlpack(multiply(*inputs[0])).to(DEVICE).double() - exact).abs()
+        passed = bool((error <= bound).all())  # NaN compares false.
+        rows[name] |= {"max error": error.max().item(), "check": "pass" if passed else "FAIL"}
+        rows[name]["detail"] = provider.detail(*inputs[0])
+        if not passed:
+            continue
+        calls = [partial(multiply, *operands) for operands in inputs]
+        if provider.on_host and not provider.needs_gpu:
+            host_timers[name] = timing.wall(calls)
+        elif provider.on_host or suite.eager or not timing.ON_GPU:
+            timers[name] = timing.wall(calls)
+        else:
+            timers[name] = (timing.graph if provider.capturable else timing.queued)(calls)
+
+    # The CPU goes apart: the GPU would cool down meanwhile, and idle OpenMP threads spin.
+    seconds = timing.interleave(timers) | {name: timer() for name, timer in host_timers.items()}
+    m, n, k = case.shape
+    work = {
+        "TFLOP/s": 2e-12 * m * n * k,
+        "GFLOP/s": 2e-9 * m * n * k,
+        "GB/s": 1e-9 * (m * k + k * n + m * n) * dtype.itemsize,
+        "calls/ms": 1e-3,
+    }[suite.metric]
+    for name, row in rows.items():
+        taken = seconds.get(name, math.nan)
+        row |= {"M": m, "N": n, "K": k, "µs": taken * 1e6, suite.metric: work / taken}
+        row["ratio"] = seconds.get(BASELINE, math.nan) / taken
+    return list(rows.values())
+
+
+def _input_sets(case: Case, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    """Random operands, in enough sets to fill L2 three times over."""
+    m, n, k = case.shape
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size if timing.ON_GPU else 1
+    count = min(MAX_INPUT_SETS, math.ceil(3 * l2_bytes / ((m + n) * k * dtype.itemsize)))
+
+    def random(rows: int, columns: int, order: str) -> Tensor:
+        if order == "T":
+            return random(columns, rows, "N").T
+        return torch.randn(rows, columns, dtype=dtype, device=DEVICE)
+
+    for _ in range(count):
+        yield random(m, k, case.layout[0]), random(k, n, case.layout[1])
+
+
+def _reference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The product in float64, and how far each element may be from it.
+
+    That is one rounding of the result, plus the usual bound on a float32 sum of K products.
+    """
+    summing = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps * (a.shape[1] + 2)
+    number = torch.finfo(a.dtype)
+    a, b = a.double(), b.double()
+    exact = a @ b
+    rounding = number.eps / 2 * (exact.abs() + number.smallest_normal)
+    return exact, rounding + summing * (a.abs() @ b.abs())
+
+
+def _too_slow(multiply: Any, a: Tensor, b: Tensor) -> bool:
+    """Judged from ever more of a's rows, since a running C loop cannot be interrupted."""
+    multiply(a[:1, :1], b[:1, :1])  # Builds it.
+    rows = 1
+    while True:
+        start = time.perf_counter()
+        multiply(a[:rows], b)
+        taken = time.perf_counter() - start
+        if rows >= len(a) or taken > HOST_LIMIT_SECONDS / 8:
+            return taken * max(1, len(a) / rows) > HOST_LIMIT_SECONDS
+        rows *= 4

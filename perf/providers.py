@@ -1,0 +1,124 @@
+"""The implementations that the sweep compares."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import cuda_reference
+import tritongemm
+from cuda_reference.cpu import python_gemm
+from cuda_reference.gpu import launch_geometry
+from cuda_reference.rungs import RUNGS
+from perf import timing
+
+Multiply = Callable[[Tensor, Tensor], Any]
+
+OURS, BASELINE, CPU, NAIVE = "tritongemm", "torch.mm", "cpu", "naive"
+
+
+@dataclass(frozen=True)
+class Provider:
+    multiply: Multiply | None = None
+    planner: Callable[[Tensor, Tensor], Multiply] | None = None  # In place of `multiply`.
+    detail: Callable[[Tensor, Tensor], str] = lambda a, b: ""
+    dtypes: tuple[torch.dtype, ...] | None = None  # None is all.
+    on_host: bool = False  # Takes and returns CPU tensors.
+    capturable: bool = True
+    needs_gpu: bool = False
+    module: str | None = None
+
+    def why_skipped(self) -> str | None:
+        if self.module and not importlib.util.find_spec(self.module):
+            return f"{self.module} is not installed (the 'peers' extra has it)"
+        return "needs a GPU" if self.needs_gpu and not timing.ON_GPU else None
+
+
+def _rung(kernel: str, tile: int | None) -> Provider:
+    def detail(a: Tensor, b: Tensor) -> str:
+        grid, block = launch_geometry(len(a), b.shape[1], a.dtype, kernel=kernel, tile=tile)
+        return f"grid {grid[0]}, block {block[0]}×{block[1]}"
+
+    multiply = partial(cuda_reference.gemm, kernel=kernel, tile=tile)
+    return Provider(multiply, detail=detail, dtypes=RUNGS[kernel].dtypes, needs_gpu=True)
+
+
+def _streamed(kernel: str, streams: int) -> Provider:
+    multiply = partial(cuda_reference.streamed_gemm, kernel=kernel, streams=streams)
+    return Provider(multiply, dtypes=RUNGS[kernel].dtypes, on_host=True, needs_gpu=True)
+
+
+def _numpy(a: Tensor, b: Tensor) -> Any:
+    return np.matmul(a.numpy(), b.numpy())
+
+
+def _cupy(a: Tensor, b: Tensor) -> Any:
+    import cupy
+
+    return cupy.matmul(cupy.from_dlpack(a), cupy.from_dlpack(b))
+
+
+def _plan_nvmath(a: Tensor, b: Tensor) -> Multiply:
+    from nvmath.linalg.advanced import Matmul
+
+    planned = Matmul(a, b)
+    planned.plan()
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        planned.reset_operands(a=a, b=b)
+        return planned.execute()
+
+    return multiply
+
+
+def _torch_from_host(a: Tensor, b: Tensor) -> Tensor:
+    product = torch.mm(a.cuda(), b.cuda())
+    return torch.empty_like(product, device="cpu", pin_memory=True).copy_(product)
+
+
+_LADDER_DTYPES = RUNGS[NAIVE].dtypes
+_THREADS = os.cpu_count() or 1
+_HOST = {
+    "python": Provider(python_gemm, dtypes=_LADDER_DTYPES, on_host=True),
+    CPU: Provider(cuda_reference.cpu_gemm, dtypes=_LADDER_DTYPES, on_host=True),
+    "cpu_threads": Provider(
+        partial(cuda_reference.cpu_gemm, threads=_THREADS),
+        detail=lambda a, b: f"{_THREADS} threads",
+        dtypes=_LADDER_DTYPES,
+        on_host=True,
+    ),
+    "numpy": Provider(_numpy, dtypes=_LADDER_DTYPES, on_host=True),
+}
+RUNG_PROVIDERS = {
+    kernel if tile in (None, rung.default_tile) else f"{kernel}_{tile}": _rung(kernel, tile)
+    for kernel, rung in RUNGS.items()
+    for tile in rung.tiles or [None]
+}
+PAIR = {
+    BASELINE: Provider(torch.mm),
+    OURS: Provider(tritongemm.matmul, detail=lambda a, b: str(tritongemm.plan(a, b).config)),
+}
+_PEER: dict[str, Any] = {"dtypes": _LADDER_DTYPES, "capturable": False, "needs_gpu": True}
+LADDER = {
+    **_HOST,
+    **RUNG_PROVIDERS,
+    **PAIR,
+    "cupy": Provider(_cupy, module="cupy", **_PEER),
+    "nvmath": Provider(planner=_plan_nvmath, module="nvmath", **_PEER),
+}
+# From pageable host memory to host memory. A name starts with that of its provider in LADDER.
+TRANSFERS = {
+    **{name: _HOST[name] for name in (CPU, "cpu_threads", "numpy")},
+    **{
+        f"{kernel}, {streams} stream{'s' * (streams > 1)}": _streamed(kernel, streams)
+        for kernel in (NAIVE, "shared", "double_buffered")
+        for streams in (1, 4)
+    },
+    BASELINE: Provider(_torch_from_host, on_host=True, needs_gpu=True),
+}

@@ -1,0 +1,111 @@
+"""Check and time tritongemm against torch.mm, and plot the results."""
+
+import argparse
+import math
+import os
+import re
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from perf.suites import CUSTOM, DEFAULT, SUITES, Shape, Suite
+
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+MAX_INTERPRETED = 512**3
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def shape(text: str) -> Shape:
+    match = re.fullmatch(r"\s*[xX×,]\s*".join([r"(\d+)"] * 3), text.strip(" ()"))
+    if not match or not all(map(int, match.groups())):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not three positive sizes, such as 1024x512x2048 or 1024,512,2048"
+        )
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    return next((full for full, short in DTYPES.items() if name == short), name)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="python -m perf.sweep", description=__doc__)
+    add = parser.add_argument
+    several: dict = {"action": "extend", "nargs": "+", "default": []}
+    add("--suite", type=str.lower, choices=SUITES, help=f"default: {' '.join(DEFAULT)}", **several)
+    add("--dtype", type=dtype, choices=DTYPES, help="or bf16 and so on", **several)
+    add("--shape", type=shape, metavar="MxNxK", help="in place of a suite's shapes", **several)
+    add("--provider", type=str.lower, help="for the ladder; torch.mm is always run", **several)
+    add("--out", type=Path, help="folder for the results (default: a new one in results/)")
+    add("--list", action="store_true", help="show the suites and providers, and stop")
+    return parser
+
+
+def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
+    names = args.suite or (["ladder"] if args.provider else ["custom"] if args.shape else DEFAULT)
+    if args.provider and not {"ladder", "transfers"} & set(names):
+        parser.error("--provider applies only to --suite ladder and transfers")
+    if "models" in names and (args.shape or set(args.dtype) - {"bfloat16"}):
+        parser.error("--suite models has shapes of its own, and runs only in bfloat16")
+    if "ladder" in names:
+        names = [*names, "transfers"]
+    if "transfers" in names and set(args.dtype) - set(SUITES["ladder"].dtypes):
+        parser.error("--suite ladder takes only --dtype float32 and float16")
+    on_gpu = torch.cuda.is_available()
+    for size in args.shape:
+        if not on_gpu and math.prod(max(side, 16) for side in size) > MAX_INTERPRETED:
+            parser.error(f"{'x'.join(map(str, size))} needs a GPU; the interpreter stops at 512³")
+
+    def narrowed(suite: Suite) -> Suite:
+        shapes = args.shape or (suite.shapes if on_gpu else suite.small)
+        return replace(suite, shapes=shapes, dtypes=tuple(args.dtype) or suite.dtypes)
+
+    return {name: narrowed(SUITES.get(name, CUSTOM)) for name in names}
+
+
+def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
+    folder = (args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))).expanduser()
+    files = ["index.html", "machine.json", *(f"{n}.{end}" for n in names for end in ("csv", "png"))]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the folder {folder}: {error.strerror}")
+    for file in files:
+        if (folder / file).exists():
+            parser.error(f"{folder / file} exists and would be overwritten; choose another --out")
+    return folder
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    suites = _suites(args, parser)
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+        parser.error("TRITON_INTERPRET is set; unset it, or also hide the GPU")
+    # Triton reads that variable when it is imported.
+    from perf import providers, runner
+
+    if args.list:
+        for name, suite in SUITES.items():
+            print(f"{name:10} {suite.about}{' (default)' * (name in DEFAULT)}")
+        print(f"\nProviders for the ladder: {', '.join(providers.LADDER)}")
+        return 0
+    for name in args.provider:
+        if name not in providers.LADDER:
+            parser.error(f"unknown provider {name!r} (choose from {', '.join(providers.LADDER)})")
+    return 0 if runner.run(suites, args.provider, _folder(args, list(suites), parser)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

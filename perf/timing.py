@@ -1,0 +1,88 @@
+"""Clocks, and a fair order to read them in. A timer returns the seconds that one call took."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tritongemm.compat import runtime
+
+Timer = Callable[[], float]
+Call = Callable[[], Any]
+
+ON_GPU = torch.cuda.is_available()
+SAMPLE_SECONDS = 2e-3
+WARM_SECONDS = 0.1
+TOTAL_SECONDS = 0.6  # For one case, unless three rounds take longer.
+
+
+def wall(calls: Sequence[Call]) -> Timer:
+    """What a caller waits for: host time included."""
+    cycle, count = itertools.cycle(calls), 1
+
+    def timer() -> float:
+        _synchronize()
+        start = time.perf_counter()
+        for call in itertools.islice(cycle, count):
+            call()
+        _synchronize()
+        return (time.perf_counter() - start) / count
+
+    count = max(1, int(4 * SAMPLE_SECONDS / timer()))
+    return timer
+
+
+def graph(calls: Sequence[Call]) -> Timer:
+    """GPU time, from replays of a CUDA graph that makes each of the calls at least once."""
+    calls = list(calls) * max(1, round(SAMPLE_SECONDS / queued(calls[:4])() / len(calls)))
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        for call in calls:
+            call()
+    return lambda: _elapsed(captured.replay, stall=100e-6) / len(calls)
+
+
+def queued(calls: Sequence[Call]) -> Timer:
+    """GPU time of calls that cannot be captured: they queue up behind a stall."""
+    cycle, count = itertools.cycle(calls), min(len(calls), 32)
+
+    def run() -> None:
+        for call in itertools.islice(cycle, count):
+            call()
+
+    return lambda: _elapsed(run, stall=count * 300e-6) / count
+
+
+def _elapsed(run: Call, stall: float) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    runtime.stall(stall)  # So that the GPU never waits for the host.
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def interleave(timers: dict[str, Timer]) -> dict[str, float]:
+    """Medians, in rotating order: the card slows as it heats, which favours whoever is first."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    names, start = list(timers), time.perf_counter()
+    while time.perf_counter() - start < WARM_SECONDS * ON_GPU:
+        for timer in timers.values():
+            timer()
+    deadline = time.perf_counter() + TOTAL_SECONDS * ON_GPU
+    for turn in itertools.count(1):
+        for name in names:
+            samples[name].append(timers[name]())
+        names = names[1:] + names[:1]
+        if turn >= 3 and time.perf_counter() > deadline:
+            break
+    return {name: statistics.median(values) for name, values in samples.items()}

@@ -1,0 +1,213 @@
+"""Every kernel and config, forced, on operands inside buffers of NaN."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import tritongemm
+from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
+from tritongemm import kernels, planning
+from tritongemm.problem import Config
+
+BF16 = torch.bfloat16
+MODES = {
+    2: [(BF16, None), (torch.float16, None)],
+    4: [(torch.float32, "ieee"), (torch.float32, "tf32")],
+    8: [(torch.float64, None)],
+}
+LAYOUTS = ["NN", "NT", "TN", "TT"]
+
+
+def every_tile():
+    for name, kernel in kernels.KERNELS.items():
+        for size, tiles in kernel.TILES.items():
+            for index, tile in enumerate(tiles):
+                for dtype, precision in MODES[size]:
+                    if (name, precision) != ("persistent", "ieee"):
+                        repack = (name, precision) == ("persistent", "tf32")
+                        config = Config(name, *tile, repack=repack)
+                        layout = LAYOUTS[(index + (dtype == BF16)) % 4]
+                        label = f"{name}-{'x'.join(map(str, tile))}-{precision or dtype}-{layout}"
+                        yield pytest.param(config, dtype, precision, layout, id=label)
+
+
+def operands(m, n, k, dtype=BF16, layout="NN", batch=(), shift=0):
+    a = Guarded(*batch, m, k, dtype=dtype, transposed=layout[0] == "T", shift=shift)
+    b = Guarded(*batch, k, n, dtype=dtype, transposed=layout[1] == "T", shift=shift)
+    return a.tensor, b.tensor
+
+
+def pick(a, b, kernel, *, splits=1, swap=False, repack=False, **arguments):
+    """The best candidate of this kind."""
+    wanted = {"kernel": kernel, "splits": splits, "swap": swap, "repack": repack}
+    candidates = tritongemm.plan(a, b, **arguments).candidates
+    if kernel == "persistent" and ON_GPU and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs TMA")
+    return next(c for c in candidates if wanted.items() <= dataclasses.asdict(c).items())
+
+
+def check(config, a, b, *, precision=None, out_dtype=None, **out_layout):
+    out = Guarded(*(a @ b).shape, dtype=out_dtype or a.dtype, fill=False, **out_layout)
+    plan = tritongemm.plan(a, b, config=config, precision=precision, out_dtype=out_dtype)
+    assert plan(a, b, out=out.tensor) is out.tensor
+    assert_right(out.tensor, a, b, tf32=precision == "tf32")
+    out.assert_intact()
+
+
+KINDS = pytest.mark.parametrize(
+    "kind",
+    [
+        {"kernel": kernel, "splits": splits, "swap": swap}
+        for kernel in kernels.KERNELS
+        for splits in (1, 3)
+        for swap in (False, True)
+    ],
+    ids=lambda kind: "-".join(map(str, kind.values())),
+)
+
+
+@pytest.mark.parametrize(("config", "dtype", "precision", "layout"), list(every_tile()))
+def test_every_tile(config, dtype, precision, layout, launches):
+    # On the GPU there are enough tiles for every block to take several, round the whole pipeline.
+    tiles, steps = (20, 9) if ON_GPU else (1, 1)
+    m, n = tiles * config.block_m + 8, tiles * config.block_n + 24
+    a, b = operands(m, n, steps * config.block_k * config.unroll + 8, dtype, layout)
+    problem = planning.find("mm", a, b, None, None, 1, 1, None, precision, None).problem
+    if problem.device.arch != 90 and config not in kernels.candidates(problem):
+        pytest.skip("not legal on this GPU")
+    check(config, a, b, precision=precision)
+    assert launches[-1] == config.kernel
+
+
+@KINDS
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(kind, layout, launches):
+    a, b = operands(24, 72, 712, layout=layout)
+    check(pick(a, b, **kind), a, b)
+    assert launches == [kind["kernel"], *["split_k_sum"] * (kind["splits"] > 1)]
+
+
+@KINDS
+@pytest.mark.parametrize("out_layout", [{"shift": 1}, {"transposed": True}], ids=str)
+def test_awkward_outputs(kind, out_layout):
+    a, b = operands(24, 72, 712)
+    check(pick(a, b, **kind), a, b, **out_layout)
+
+
+@KINDS
+def test_float32_output(kind):
+    a, b = operands(24, 72, 328)
+    check(pick(a, b, **kind, out_dtype=torch.float32), a, b, out_dtype=torch.float32)
+
+
+@KINDS
+@pytest.mark.parametrize("shared", [None, 0, 1])
+def test_batches(kind, shared):
+    pair = list(operands(8, 40, 328, batch=(2,)))
+    if shared is not None:
+        pair[shared] = pair[shared][:1]
+    check(pick(*pair, **kind), *pair)
+
+
+@KINDS
+@pytest.mark.parametrize("bias_shape", [(72,), (24, 1), (24, 72), ()], ids=str)
+def test_epilogue(kind, bias_shape):
+    a, b = operands(24, 72, 328)
+    bias = randn(*bias_shape, dtype=BF16) * 16
+    result = planning.run("addmm", a, b, bias, None, 0.3, -1.7, None, None, pick(a, b, **kind))
+    assert_right(result, a, b, bias, alpha=0.3, beta=-1.7)
+
+
+def test_epilogue_of_every_persistent_tile():
+    a, b = operands(136, 328, 72)
+    bias = randn(328, dtype=BF16) * 8
+    for c in tritongemm.plan(a, b).candidates:
+        if c.kernel == "persistent" and c.splits == 1 and c.block_n > 64:
+            assert_right(planning.run("addmm", a, b, bias, None, 1, 1, None, None, c), a, b, bias)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("kernel", "repack"), [("general", False), ("general", True), ("persistent", True)]
+)
+def test_ragged_edges(kernel, repack, layout, launches):
+    a, b = operands(100, 99, 101, layout=layout)
+    check(pick(a, b, kernel, repack=repack), a, b)
+    assert launches == [*["repack"] * 2 * repack, kernel]
+
+
+def test_only_the_operand_that_needs_it_is_repacked(launches):
+    a, b = operands(40, 99, 64, batch=(3,))
+    check(pick(a, b[:1].expand(3, -1, -1), "persistent", repack=True), a, b[:1].expand(3, -1, -1))
+    assert launches == ["repack", "persistent"]
+
+
+@pytest.mark.parametrize("mode", MODES[4] + MODES[8], ids=str)
+@pytest.mark.parametrize("repack", [False, True])
+def test_wide_dtypes_split_and_repacked(mode, repack):
+    dtype, precision = mode
+    a, b = operands(7, 19, 301, dtype, shift=1)
+    config = pick(a, b, "general", splits=3, swap=True, repack=repack, precision=precision)
+    check(config, a, b, precision=precision)
+
+
+@KINDS
+def test_partial_sums_stay_wide_and_repeat(kind):
+    a = 256 * ones(16, 8192, dtype=torch.float16)
+    b = ones(8192, 24, dtype=torch.float16)
+    b[4096:] = -1
+    plan = tritongemm.plan(a, b, config=pick(a, b, **kind))
+    assert not plan(a, b).any()
+    if ON_GPU:
+        a.normal_()
+        first = plan(a, b)
+        assert all(torch.equal(plan(a, b), first) for _ in range(100))
+
+
+@pytest.mark.parametrize(("kernel", "repack"), [("general", False), ("persistent", True)])
+def test_tf32_rounds_to_nearest(kernel, repack):
+    values = [1 + 2**-11 + 2**-20, 1 + 2**-12, -1 - 3 * 2**-12, math.inf, math.nan]
+    a = torch.tensor(values, device=DEVICE)[:, None]
+    a.view(torch.int32)[-1] = 0x7FFFFFFF  # The NaN that a careless rounding carries into -0.
+    b = ones(1, 1, dtype=torch.float32)
+    config = pick(a, b, kernel, repack=repack, precision="tf32")
+    result = tritongemm.plan(a, b, precision="tf32", config=config)(a, b)
+    expected = a.new_tensor([1 + 2**-10, 1, -1 - 2**-10, math.inf, math.nan])[:, None]
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_result_is_rounded_once_to_nearest_even(dtype):
+    a, b = (torch.randint(-60, 60, (32, 32), device=DEVICE).to(dtype) for _ in range(2))
+    assert torch.equal(tritongemm.matmul(a, b), (a.double() @ b.double()).to(dtype))
+
+
+def far_apart(shape, strides):
+    """Random values spread over more than 2³¹ elements. On the CPU, untouched pages cost nothing."""
+    return torch.empty_strided(shape, strides, dtype=BF16, device=DEVICE).copy_(randn(*shape))
+
+
+@pytest.mark.parametrize("kernel", kernels.KERNELS)
+@pytest.mark.parametrize("far", ["rows", "depth", "batch"])
+def test_offsets_past_32_bits(kernel, far):
+    strides = {"rows": (128, 2**25, 1), "depth": (128, 1, 2**25), "batch": (2**30 + 8, 72, 1)}
+    a, out = (far_apart((3, 72, 72), strides[far]) for _ in range(2))
+    b = randn(3, 72, 72, dtype=BF16)
+    tritongemm.plan(a, b, config=pick(a, b, kernel))(a, b, out=out)
+    assert_right(out.contiguous(), a.contiguous(), b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", kernels.KERNELS)
+def test_output_of_more_than_2_to_the_31_elements(kernel):
+    a, b = ones(32769, 16), ones(16, 65536)
+    result = tritongemm.plan(a, b, config=pick(a, b, kernel))(a, b)
+    assert result.min() == result.max() == 16
+
+
+@pytest.mark.gpu
+def test_more_matrices_than_a_grid_has_rows():
+    result = tritongemm.matmul(ones(65536, 2, 2), ones(65536, 2, 2))
+    assert result.min() == result.max() == 2

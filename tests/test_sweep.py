@@ -1,0 +1,92 @@
+"""`python -m perf.sweep`, on small shapes."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+
+from perf import measure, providers, sweep
+from perf.suites import SUITES
+from tests.reference import ON_GPU, python
+
+
+def test_writes_tables_plots_and_a_page(tmp_path):
+    arguments = "--suite", "square", "train", "--shape", "64x32X48", "--dtype", "BF16"
+    done = python("-m", "perf.sweep", *arguments, "--out", tmp_path, TRITON_INTERPRET=None)
+    page = (tmp_path / "index.html").read_text(encoding="utf-8")
+    for text in done.stdout, page, (tmp_path / "train.csv").read_text(encoding="utf-8"):
+        assert ("NOT GPU TIMINGS" in text) != ON_GPU
+        assert "32×48×64 TN" in text
+    rows = pd.read_csv(tmp_path / "square.csv").set_index("provider")
+    assert list(rows["check"]) == ["pass", "pass"]
+    ours = rows.loc["tritongemm"]
+    assert ours["ratio"] == pytest.approx(rows.loc["torch.mm", "µs"] / ours["µs"])
+    assert ours["TFLOP/s"] == pytest.approx(2 * 64 * 32 * 48 / ours["µs"] / 1e6)
+    assert "stages" in ours["detail"]
+    assert (tmp_path / "square.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((tmp_path / "machine.json").read_text())["torch"] == torch.__version__
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.02, lambda x: x * torch.nan])
+def test_a_wrong_result_fails_the_run(spoil, tmp_path, monkeypatch, capsys):
+    wrong = providers.Provider(lambda a, b: spoil(a @ b))
+    monkeypatch.setitem(providers.PAIR, "tritongemm", wrong)
+    assert sweep.main(["--shape", "16,16,16", "--out", str(tmp_path)]) == 1
+    assert "WRONG RESULT from tritongemm at 16³" in capsys.readouterr().out
+
+
+def test_ladder_leaves_slow_baselines_blank(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(measure, "HOST_LIMIT_SECONDS", 0)
+    monkeypatch.setattr(providers.importlib.util, "find_spec", lambda name: None)
+    chosen = ["--provider", "python", "naive", "cupy", "--dtype", "fp32"]
+    assert sweep.main([*chosen, "--shape", "32x32x32", "--out", str(tmp_path)]) == 0
+    times = pd.read_csv(tmp_path / "ladder.csv").set_index("provider")["µs"]
+    assert list(times.index) == ["python", *["naive"] * ON_GPU, "torch.mm"]
+    assert pd.isna(times["python"])
+    assert times["torch.mm"] > 0
+    assert "Skipped cupy: cupy is not installed" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU the models are full size: that is a benchmark")
+def test_models(tmp_path, launches):
+    pytest.importorskip("transformers")
+    assert sweep.main(["--suite", "models", "--out", str(tmp_path)]) == 0
+    assert list(pd.read_csv(tmp_path / "models.csv")["check"].dropna()) == ["pass"] * 4
+    assert launches
+
+
+@pytest.mark.parametrize("text", ["1x2x3", "1X2X3", "1×2×3", "1,2,3", " (1, 2, 3) ", "1 x 2 x 3"])
+def test_shape_spellings(text):
+    assert sweep.shape(text) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--suite cube", "square"),
+        ("--dtype int8", "bfloat16"),
+        ("--shape 4x4", "1024x512x2048"),
+        ("--shape 0x4x4", "positive"),
+        ("--shape 1,024x512x64", "three"),
+        ("--provider cublas", "naive"),
+        ("--suite square --provider naive", "only to --suite ladder"),
+        ("--suite ladder --dtype bf16", "float32 and float16"),
+        ("--suite models --shape 4x4x4", "shapes of its own"),
+        ("--out {folder}", "would be overwritten"),
+        ("--out {folder}/square.csv", "cannot make the folder"),
+    ],
+)
+def test_bad_arguments_get_one_line(arguments, message, tmp_path, capsys):
+    (tmp_path / "square.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        sweep.main([word.format(folder=tmp_path) for word in arguments.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert (tmp_path / "square.csv").read_text() == "mine"
+
+
+def test_list(capsys):
+    assert sweep.main(["--list"]) == 0
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in [*SUITES, *providers.LADDER])

@@ -1,0 +1,196 @@
+"""The cost model, the tuner and the store."""
+
+import dataclasses
+import json
+import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+import tritongemm
+from tests.compile_for import problem
+from tests.reference import ON_GPU, assert_right, ones, randn
+from tritongemm import kernels, matmul, planning
+from tritongemm.tuning import cost, store, timing
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def operands():
+    return randn(32, 64, dtype=BF16), randn(64, 32, dtype=BF16)
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_yet(monkeypatch):
+    monkeypatch.setattr(store, "_warned", False)
+
+
+def restart():
+    """Forget what a new process would not know."""
+    planning._cache.clear()
+    store._tuned.clear()
+
+
+def entries():
+    return sorted(store.folder().rglob("*.json"))
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_model_knows_the_broad_strokes():
+    def first(*shape):
+        return cost.ranked(problem(90, *shape, BF16))[0]
+
+    large = first(8192, 8192, 8192)
+    assert (large.kernel, large.splits, large.block_m * large.block_n) == ("persistent", 1, 2**15)
+    assert first(64, 64, 65536).splits >= 16
+    assert first(4095, 4097, 4099).repack
+
+
+def test_winner_is_stored_and_reused(timings, operands, caplog):
+    with caplog.at_level(logging.INFO, "tritongemm"):
+        assert_right(matmul(*operands), *operands)
+    winner = tritongemm.plan(*operands).config
+    assert f"tuned 32×32×64 NN bfloat16: {winner}" in caplog.text
+    restart()
+    plan = tritongemm.plan(*operands)
+    assert (plan.config, len(timings)) == (winner, 1)
+    assert "from the tuning store" in repr(plan)
+
+
+def test_fastest_wins(timings, operands, monkeypatch):
+    monkeypatch.setattr(timing, "measure", lambda _, p: {c: 1 / (i + 1) for i, c in enumerate(p)})
+    plan = tritongemm.plan(*operands)
+    assert plan.config == cost.short_list(plan._executable.problem)[-1]
+
+
+def test_autotune_times_every_candidate(timings):
+    a, b = randn(8, 8, dtype=torch.float64), randn(8, 8, dtype=torch.float64)
+    plan = tritongemm.plan(a, b)
+    assert plan.autotune() == plan.config == store.read(timings[0])
+    assert f"the fastest of {len(plan.candidates)} timed" in repr(plan)
+    assert_right(plan(a, b), a, b)
+
+
+@pytest.mark.parametrize("fault", ["writes nothing", "doubles the result"])
+def test_a_wrong_candidate_never_wins(fault, timings, operands, monkeypatch, caplog):
+    problem = planning.find("mm", *operands, None, None, 1, 1, None, None, None).problem
+    broken, load = cost.short_list(problem)[0], kernels.load
+
+    def sabotaged(problem, config):
+        program = load(problem, config)
+        if config != broken:
+            return program
+        if fault == "writes nothing":
+            return lambda *args: []
+        return lambda a, *rest: program(a * 2, *rest)
+
+    monkeypatch.setattr(kernels, "load", sabotaged)
+    assert tritongemm.plan(*operands).config != broken
+    assert "gave a wrong result" in caplog.text
+
+
+def test_tuning_leaves_the_users_tensors_alone(timings):
+    c = ones(16, 16)
+    tritongemm.addmm(c, ones(16, 16), ones(16, 16), out=c)
+    assert timings
+    assert (c == 17).all()
+
+
+def test_nothing_is_timed_when_off_or_deterministic(timings, operands):
+    with tritongemm.options(tuning="off"):
+        matmul(*operands)
+    torch.use_deterministic_algorithms(True)
+    try:
+        result, plan = matmul(*operands), tritongemm.plan(*operands)
+        assert plan.autotune() == plan.candidates[0]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_right(result, *operands)
+    assert not timings
+    assert not entries()
+
+
+def test_no_memory_to_tune_in(timings, operands, monkeypatch):
+    def full(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(timing, "Scratch", full)
+    assert_right(matmul(*operands), *operands)
+    assert not entries()
+
+
+def test_rows_from_1_to_2048_fall_in_about_a_dozen_buckets():
+    assert len({store.path(problem(90, m, 1024, 1024, BF16)) for m in range(1, 2049)}) <= 12
+
+
+@pytest.mark.gpu
+def test_rows_from_1_to_2048_take_about_a_dozen_tunings(timings):
+    a, b = randn(2048, 1024, dtype=BF16), randn(1024, 1024, dtype=BF16)
+    for rows in range(1, 2049, 7):
+        matmul(a[:rows], b)
+    assert len(timings) <= 14
+
+
+def entry(**changes):
+    config = dataclasses.asdict(kernels.general.configs(problem(90, 8, 8, 8, BF16))[-1])
+    return json.dumps({"format": 1, "config": config | changes})
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", entry()[:30], "[1]", '{"format": 1}', "\udcff", entry(block_m=48), entry(new=1)],
+    ids=["empty", "truncated", "list", "no config", "binary", "illegal", "unknown field"],
+)
+def test_damaged_entry_is_tuned_again(text, timings, operands, caplog):
+    matmul(*operands)
+    (file,) = entries()
+    file.write_text(text, errors="surrogateescape")
+    for _ in range(2):
+        restart()
+        assert_right(matmul(*operands), *operands)
+    assert len(timings) == 2
+    assert not warnings(caplog)
+
+
+def test_newer_format_is_kept(timings, operands, caplog):
+    matmul(*operands)
+    (file,) = entries()
+    file.write_text('{"format": 2}')
+    for _ in range(2):
+        restart()
+        assert_right(matmul(*operands), *operands)
+    assert file.read_text() == '{"format": 2}'
+    (warning,) = warnings(caplog)
+    assert "a newer tritongemm" in warning
+
+
+def test_folder_that_cannot_be_written(timings, operands, caplog):
+    store.folder().write_text("a file in the way")  # Permissions would not stop root.
+    a, b = operands
+    for rows in 32, 31, 8:
+        assert_right(matmul(a[:rows], b), a[:rows], b)
+    assert len(timings) == 2
+    assert len(warnings(caplog)) == 1
+
+
+def _write_many(worker):
+    config = kernels.general.configs(problem(90, 8, 8, 8, BF16))[0]
+    for _ in range(20):
+        for m in 16, 2 ** (worker + 5):
+            case = problem(90, m, 64, 64, BF16)
+            store.write(case, config)
+            store._tuned.clear()
+            assert store.read(case) == config
+
+
+def test_eight_processes_share_one_folder():
+    context = multiprocessing.get_context("spawn" if ON_GPU else "fork")
+    with ProcessPoolExecutor(8, context) as pool:
+        list(pool.map(_write_many, range(8)))
+    assert len(entries()) == 9

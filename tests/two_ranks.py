@@ -1,0 +1,82 @@
+"""`python -m tests.two_ranks FILE`: sharded models against one process, on two gloo ranks.
+
+The ranks compute on the CPU, in the interpreter: gloo lacks some collectives for CUDA tensors.
+"""
+
+import itertools
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+import tritongemm
+from tritongemm.kernels.launch import Launch
+
+
+def mlp(nn):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(nn.Linear(8, 16), torch.nn.Tanh(), nn.Linear(16, 8))
+
+
+def step(model, x):
+    x = x.clone().requires_grad_()
+    result = model(x)
+    result.square().sum().backward()
+    grads = [p.grad for p in model.parameters()]
+    return result, x.grad, [g.full_tensor() if hasattr(g, "full_tensor") else g for g in grads]
+
+
+def tensor_parallel(mesh, x):
+    styles = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model = parallelize_module(mlp(tritongemm.nn), mesh, styles)
+    assert_close(step(model, x), step(mlp(torch.nn), x))
+    with CommDebugMode() as communication:
+        model(x)
+    assert communication.get_total_counts() == 1, "only the final all-reduce is needed"
+
+
+def overridden(mesh, x):
+    model = parallelize_module(mlp(torch.nn), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with tritongemm.override():
+        results = step(model, x)
+    assert_close(results, step(mlp(torch.nn), x))
+
+
+def fully_sharded(mesh, x):
+    rank, model = mesh.get_rank(), fully_shard(mlp(tritongemm.nn), mesh=mesh)
+    result, x_grad, grads = step(model, x[rank])
+    expected, expected_x_grad, sums = step(mlp(torch.nn), x)
+    assert_close((result, x_grad), (expected[rank], expected_x_grad[rank]))
+    assert_close(grads, [total / 2 for total in sums])
+
+
+def placements(mesh, x):
+    a, b, c = x, x.mT.cos(), x[0, :, :1].sin()
+    for layout in itertools.product([Replicate(), Shard(0), Shard(1), Shard(2)], repeat=2):
+        left, right = (distribute_tensor(t, mesh, [p]) for t, p in zip((a, b), layout, strict=True))
+        result = tritongemm.baddbmm(distribute_tensor(c, mesh), left, right, alpha=2, beta=3)
+        assert_close(result.full_tensor(), torch.baddbmm(c, a, b, alpha=2, beta=3))
+
+
+def main(rank, rendezvous):
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    launches, launch = [], Launch.__call__
+    Launch.__call__ = lambda *args: launches.append(launch(*args))
+    x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
+    for check in tensor_parallel, overridden, fully_sharded, placements:
+        launches.clear()
+        check(mesh, x)
+        assert len(launches) >= 6
+        print(check.__name__, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
