@@ -26,9 +26,12 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
     providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
     sets = list(_input_sets(case, dtype))
     exact, bound = _reference(*sets[0])
-    on_host = [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
+    on_host = (
+        [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
+    )
 
-    rows, timers, host_timers = {}, {}, {}
+    rows: dict[str, Row] = {}
+    timers, host_timers = {}, {}
     for name, provider in providers.items():
         rows[name] = {"case": case.label, "dtype": case.dtype, "provider": name}
         inputs: list[Any] = on_host if provider.on_host else sets

@@ -14,7 +14,10 @@ from perf.measure import DEVICE, Row
 from perf.providers import OURS
 
 FULL_SIZE = timing.ON_GPU
-CONTEXTS: dict[str, Callable[[], Any]] = {"torch": contextlib.nullcontext, OURS: tritongemm.override}
+CONTEXTS: dict[str, Callable[[], Any]] = {
+    "torch": contextlib.nullcontext,
+    OURS: tritongemm.override,
+}
 MAX_DIFFERENCE = 0.03  # Between the two outputs, relative to their norm: a few bf16 roundings.
 
 

@@ -54,7 +54,7 @@ def _figure(rows: pd.DataFrame, heights: list[float], width: float) -> tuple[Fig
 
 def _ticks(axes: Axes, labels: pd.Index) -> None:
     slanted = sum(map(len, labels)) > 60
-    style = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    style: dict = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axes.set_xticks(range(len(labels)), labels, fontsize=9, **style)
 
 
@@ -102,8 +102,8 @@ def _lines(axes: Axes, rows: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 
 def _legend(figure: Figure) -> None:
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    named = {label: line for label, line in lines.items() if not str(label).startswith("_")}
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    named = {label: line for label, line in lines.items() if not label.startswith("_")}
     figure.legend(named.values(), named, loc="outside right center", frameon=False, fontsize=9)
 
 

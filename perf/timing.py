@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def interleave(timers: dict[str, Timer]) -> dict[str, float]:
+def interleave(timers: Mapping[str, Timer]) -> dict[str, float]:
     """Medians, in rotating order: the card slows as it heats, which favours whoever is first."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     names, start = list(timers), time.perf_counter()

@@ -17,7 +17,9 @@ def problem(arch, m, n, k, dtype, precision="ieee", bias=False):
     device = Device(f"sm_{arch}", arch, 108, SHARED_KB[arch] * 1024, 40 << 20)
     a, b, out = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (n, k), (m, n)))
     described = layout.operands(a, b.T, out, out[0] if bias else None)
-    return Problem(device, *described[:3], precision, Epilogue(described[3] if bias else None, bias))
+    return Problem(
+        device, *described[:3], precision, Epilogue(described[3] if bias else None, bias)
+    )
 
 
 def cases(arch):

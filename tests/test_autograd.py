@@ -128,7 +128,9 @@ def test_float32_output_gives_narrow_gradients():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant, launches):
     args = doubles((4, 8), (6, 8))
-    checkpoint(lambda *xs: tritongemm.linear(*xs).sin(), *args, use_reentrant=reentrant).sum().backward()
+    checkpoint(
+        lambda *xs: tritongemm.linear(*xs).sin(), *args, use_reentrant=reentrant
+    ).sum().backward()
     assert_close([x.grad for x in args], torch.autograd.grad(F.linear(*args).sin().sum(), args))
     assert len(launches) == 4
 

@@ -9,6 +9,7 @@ import torch
 import tritongemm
 from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
 from tritongemm import kernels, planning
+from tritongemm.call import Call
 from tritongemm.problem import Config
 
 BF16 = torch.bfloat16
@@ -74,7 +75,7 @@ def test_every_tile(config, dtype, precision, layout, launches):
     tiles, steps = (20, 9) if ON_GPU else (1, 1)
     m, n = tiles * config.block_m + 8, tiles * config.block_n + 24
     a, b = operands(m, n, steps * config.block_k * config.unroll + 8, dtype, layout)
-    problem = planning.find("mm", a, b, None, None, 1, 1, None, precision, None).problem
+    problem = planning.find(Call("mm", a, b, precision=precision)).problem
     if problem.device.arch != 90 and config not in kernels.candidates(problem):
         pytest.skip("not legal on this GPU")
     check(config, a, b, precision=precision)
@@ -116,16 +117,18 @@ def test_batches(kind, shared):
 def test_epilogue(kind, bias_shape):
     a, b = operands(24, 72, 328)
     bias = randn(*bias_shape, dtype=BF16) * 16
-    result = planning.run("addmm", a, b, bias, None, 0.3, -1.7, None, None, pick(a, b, **kind))
+    result = planning.run(Call("addmm", a, b, bias, 0.3, -1.7, config=pick(a, b, **kind)))
     assert_right(result, a, b, bias, alpha=0.3, beta=-1.7)
 
 
-def test_epilogue_of_every_persistent_tile():
-    a, b = operands(136, 328, 72)
-    bias = randn(328, dtype=BF16) * 8
-    for c in tritongemm.plan(a, b).candidates:
-        if c.kernel == "persistent" and c.splits == 1 and c.block_n > 64:
-            assert_right(planning.run("addmm", a, b, bias, None, 1, 1, None, None, c), a, b, bias)
+@pytest.mark.parametrize("bias_shape", [(328,), (136, 328)], ids=str)
+@pytest.mark.parametrize("tile", kernels.persistent.TILES[2], ids=str)
+def test_bias_in_every_persistent_tile(tile, bias_shape):
+    call = Call("addmm", *operands(136, 328, 72), randn(*bias_shape, dtype=BF16) * 8)
+    config = Config("persistent", *tile)
+    if config not in kernels.candidates(planning.find(call).problem):
+        pytest.skip("too little shared memory is left for the bias")
+    assert_right(planning.run(call._replace(config=config)), call.a, call.b, call.bias)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -148,7 +151,7 @@ def test_only_the_operand_that_needs_it_is_repacked(launches):
 @pytest.mark.parametrize("repack", [False, True])
 def test_wide_dtypes_split_and_repacked(mode, repack):
     dtype, precision = mode
-    a, b = operands(7, 19, 301, dtype, shift=1)
+    a, b = operands(7, 67, 301, dtype, shift=1)
     config = pick(a, b, "general", splits=3, swap=True, repack=repack, precision=precision)
     check(config, a, b, precision=precision)
 
@@ -185,7 +188,7 @@ def test_result_is_rounded_once_to_nearest_even(dtype):
 
 
 def far_apart(shape, strides):
-    """Random values spread over more than 2³¹ elements. On the CPU, untouched pages cost nothing."""
+    """Random values spread over more than 2³¹ elements. On the CPU the gaps cost no memory."""
     return torch.empty_strided(shape, strides, dtype=BF16, device=DEVICE).copy_(randn(*shape))
 
 

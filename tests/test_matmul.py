@@ -127,7 +127,9 @@ def test_float32_is_tf32_only_on_request(request):
     assert (matmul(a, b, precision="ieee") == 2049).all()
 
 
-@pytest.mark.parametrize("shape", [(2, 64), (256, 48)] if DEVICE == "cpu" else [(1, 4096), (512, 512)])
+@pytest.mark.parametrize(
+    "shape", [(2, 64), (256, 48)] if DEVICE == "cpu" else [(1, 4096), (512, 512)]
+)
 def test_long_float32_sums_are_as_good_as_torchs(shape):
     a, b = randn(shape[0], 2048), randn(2048, shape[1])
     assert_right(matmul(a, b), a, b)
@@ -176,7 +178,11 @@ class TestOut:
 
 
 BAD_CALLS = [
-    (RuntimeError, r"\(4, 8\) by \(9, 2\): the inner sizes 8 and 9", lambda: {"other": randn(9, 2)}),
+    (
+        RuntimeError,
+        r"\(4, 8\) by \(9, 2\): the inner sizes 8 and 9",
+        lambda: {"other": randn(9, 2)},
+    ),
     (
         RuntimeError,
         "batch sizes 2 and 3",

@@ -13,6 +13,7 @@ import tritongemm
 from tests.compile_for import problem
 from tests.reference import ON_GPU, assert_right, ones, randn
 from tritongemm import kernels, matmul, planning
+from tritongemm.call import Call
 from tritongemm.tuning import cost, store, timing
 
 BF16 = torch.bfloat16
@@ -79,7 +80,7 @@ def test_autotune_times_every_candidate(timings):
 
 @pytest.mark.parametrize("fault", ["writes nothing", "doubles the result"])
 def test_a_wrong_candidate_never_wins(fault, timings, operands, monkeypatch, caplog):
-    problem = planning.find("mm", *operands, None, None, 1, 1, None, None, None).problem
+    problem = planning.find(Call("mm", *operands)).problem
     broken, load = cost.short_list(problem)[0], kernels.load
 
     def sabotaged(problem, config):

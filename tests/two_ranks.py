@@ -42,7 +42,9 @@ def tensor_parallel(mesh, x):
 
 
 def overridden(mesh, x):
-    model = parallelize_module(mlp(torch.nn), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = parallelize_module(
+        mlp(torch.nn), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
     with tritongemm.override():
         results = step(model, x)
     assert_close(results, step(mlp(torch.nn), x))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tritongemm import checks, planning
+from tritongemm.call import Call
 from tritongemm.compat import compiler, runtime
 
 _BACKENDS = ("CUDA", "CPU") if compiler.INTERPRETING else ("CUDA",)
@@ -69,13 +70,14 @@ def _kernel(name: str, original: Any, in_place: bool) -> Callable[..., Tensor]:
     adds = "add" in name
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        bias, a, b, *dtype = args if adds else (None, *args)
-        out = bias if in_place else kwargs.get("out")
+        bias, (a, b, *dtype) = (args[0], args[1:]) if adds else (None, args)
         alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
+        out = args[0] if in_place else kwargs.get("out")
+        call = Call(name, a, b, bias, alpha, beta, dtype[0] if dtype else None, None, out)
+        if in_place and args[0].shape != checks.result_shape(call):
+            raise RuntimeError(f"{name}_: {tuple(args[0].shape)} is not the product's shape")
         try:
-            if in_place and out.shape != checks.result_shape(name, a, b, bias):
-                raise RuntimeError(f"{name}_: {tuple(out.shape)} is not the product's shape")
-            return planning.run(name, a, b, bias, out, alpha, beta, *(dtype or [None]), None)
+            return planning.run(call)
         except checks.NoKernelError as error:
             error.raise_if_strict()
         return original.call_boxed(keys, *args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongemm import devices, layout, settings
+from tritongemm.call import Call
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PRECISIONS = ("ieee", "tf32")
@@ -38,10 +39,9 @@ def addend(name: str, input: Any, alpha: Any, beta: Any) -> None:
             raise RuntimeError(f"{name}: {label} is {value}, but the tensors are {input.dtype}")
 
 
-def call(
-    name: str, a: Any, b: Any, bias: Any, out_dtype: Any, precision: Any
-) -> tuple[tuple[int, ...], torch.dtype]:
+def result(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and dtype. NoKernelError says that this call is one for torch."""
+    name, a, b, bias, precision = call.name, call.a, call.b, call.bias, call.precision
     operands = [a, b] if bias is None else [a, b, bias]
     for x in operands:
         tensor(name, x)
@@ -55,13 +55,15 @@ def call(
                 f"{name}: expected all tensors to be on the same device, "
                 f"but found {a.device} and {x.device}"
             )
-    result = result_shape(name, a, b, bias), _result_dtype(name, a, b, bias, out_dtype)
+    shape, dtype = result_shape(call), _result_dtype(call)
     if reason := devices.why_unsupported(a.device) if a.dtype in DTYPES else str(a.dtype):
         raise NoKernelError(f"{name}: no kernel for {reason}")
-    return result
+    return shape, dtype
 
 
-def result_shape(name: str, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[int, ...]:
+def result_shape(call: Call) -> tuple[int, ...]:
+    name, a, b, bias = call.name, call.a, call.b, call.bias
+
     def mismatch(cause: str) -> RuntimeError:
         shapes = f"{tuple(a.shape)} by {tuple(b.shape)}"
         return RuntimeError(f"{name}: cannot multiply {shapes}: {cause}")
@@ -93,12 +95,11 @@ def result_shape(name: str, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[
     return shape
 
 
-def _result_dtype(
-    name: str, a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any
-) -> torch.dtype:
+def _result_dtype(call: Call) -> torch.dtype:
+    name, a, b, bias = call.name, call.a, call.b, call.bias
     if a.dtype != b.dtype:
         raise RuntimeError(f"{name}: the operands' dtypes {a.dtype} and {b.dtype} differ")
-    dtype = a.dtype if out_dtype is None else out_dtype
+    dtype = a.dtype if call.out_dtype is None else call.out_dtype
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name}: out_dtype must be a torch.dtype, not {dtype!r}")
     if dtype != a.dtype and not (a.dtype in DTYPES[:2] and dtype == torch.float32):

@@ -19,7 +19,7 @@ def describe(device: torch.device) -> Device:
         return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
     arch, sms = 10 * gpu.major + gpu.minor, gpu.multi_processor_count
-    shared_bytes = gpu.shared_memory_per_block_optin
+    shared_bytes = runtime.shared_bytes(gpu)
     return Device(gpu.name, arch, sms, shared_bytes, gpu.L2_cache_size, device.index)
 
 

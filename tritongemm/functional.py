@@ -4,12 +4,11 @@
 `torch.backends.cuda.matmul.fp32_precision`. `out_dtype` may be float32 for 16-bit operands.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tritongemm import checks, ops, planning, sharding
+from tritongemm.call import Call
 from tritongemm.compat import runtime
 
 
@@ -22,7 +21,7 @@ def matmul(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.matmul`: 1-D, 2-D, batched and broadcast operands with any strides."""
-    return _gemm("matmul", input, other, None, out, 1, 1, out_dtype, precision)
+    return _gemm(Call("matmul", input, other, None, 1, 1, out_dtype, precision, out))
 
 
 def mm(
@@ -34,7 +33,7 @@ def mm(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.mm`: the product of two matrices."""
-    return _gemm("mm", input, mat2, None, out, 1, 1, out_dtype, precision)
+    return _gemm(Call("mm", input, mat2, None, 1, 1, out_dtype, precision, out))
 
 
 def bmm(
@@ -46,7 +45,7 @@ def bmm(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.bmm`: the products of two equal batches of matrices."""
-    return _gemm("bmm", input, mat2, None, out, 1, 1, out_dtype, precision)
+    return _gemm(Call("bmm", input, mat2, None, 1, 1, out_dtype, precision, out))
 
 
 def addmm(
@@ -62,7 +61,7 @@ def addmm(
 ) -> Tensor:
     """As `torch.addmm`: beta * input + alpha * mat1 @ mat2. With beta=0, input is not read."""
     checks.addend("addmm", input, alpha, beta)
-    return _gemm("addmm", mat1, mat2, input, out, alpha, beta, out_dtype, precision)
+    return _gemm(Call("addmm", mat1, mat2, input, alpha, beta, out_dtype, precision, out))
 
 
 def baddbmm(
@@ -78,7 +77,7 @@ def baddbmm(
 ) -> Tensor:
     """As `torch.baddbmm`: `addmm` for two equal batches of matrices."""
     checks.addend("baddbmm", input, alpha, beta)
-    return _gemm("baddbmm", batch1, batch2, input, out, alpha, beta, out_dtype, precision)
+    return _gemm(Call("baddbmm", batch1, batch2, input, alpha, beta, out_dtype, precision, out))
 
 
 def linear(
@@ -88,56 +87,60 @@ def linear(
     checks.tensor("linear", weight)
     if weight.dim() > 2:
         raise RuntimeError(f"linear: weight must be 1-D or 2-D, not {tuple(weight.shape)}")
-    return _gemm("linear", input, weight.t(), bias, None, 1, 1, None, precision)
+    return _gemm(Call("linear", input, weight.t(), bias, 1, 1, None, precision))
 
 
-def _gemm(name: str, a: Any, b: Any, bias: Any, out: Any, *rest: Any) -> Tensor:
-    """`rest` is alpha, beta, out_dtype and precision."""
+def _gemm(call: Call) -> Tensor:
     try:
-        if not runtime.is_plain(a, b, bias, out):
-            return _through_operator(name, a, b, bias, out, *rest)
-        result = planning.run(name, a, b, bias, out, *rest)
+        if not runtime.is_plain(call.a, call.b, call.bias, call.out):
+            return _through_operator(call)
+        result = planning.run(call)
     except checks.NoKernelError as error:
         error.raise_if_strict()
-    else:
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return result
-    return _by_torch(name, a, b, bias, out, *rest)
+        return _by_torch(call)
+    if call.out is not None:
+        torch.autograd.graph.increment_version(call.out)
+    return result
 
 
-def _through_operator(name: str, a: Any, b: Any, bias: Any, out: Any, *rest: Any) -> Tensor:
+def _through_operator(call: Call) -> Tensor:
     """The way for autograd, autocast, tracing, transforms and tensor subclasses."""
-    alpha, beta, out_dtype, precision = rest
-    if out is None:
-        a, b, bias = ops.autocast(a), ops.autocast(b), ops.autocast(bias)
-    _, dtype = checks.call(name, a, b, bias, out_dtype, precision)
+    name, a, b, bias, alpha, beta, out_dtype, precision, out, _ = call
     if out is not None:
-        checks.output(name, out, dtype, a.device)
-        if torch.is_grad_enabled() and any(
-            x is not None and x.requires_grad for x in (a, b, bias, out)
-        ):
-            raise RuntimeError(
-                f"{name}: functions with out= don't support automatic differentiation, "
-                "but an argument requires grad"
-            )
-        with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):  # As in torch.
-            result = _through_operator(name, a, b, bias, None, *rest)
-        return checks.copy_to_output(name, result, out)
-
-    if b.dim() == 1:
-        bias = None if bias is None else bias.unsqueeze(-1)
-        return _through_operator(name, a, b.unsqueeze(-1), bias, None, *rest).squeeze(-1)
-    if a.dim() == 1:
-        return _through_operator(name, a.unsqueeze(0), b, bias, None, *rest).squeeze(-2)
+        return _into(out, call)
+    a, b, bias = ops.autocast(a), ops.autocast(b), ops.autocast(bias)
+    checks.result(Call(name, a, b, bias, alpha, beta, out_dtype, precision))
+    # The operator takes matrices: a vector gains a dimension, and the result loses it again.
+    row, column = a.dim() == 1, b.dim() == 1
+    if row:
+        a = a.unsqueeze(0)
+    if column:
+        b, bias = b.unsqueeze(-1), None if bias is None else bias.unsqueeze(-1)
     sharding.register_if_needed()
-    return ops.gemm(a, b, bias, float(alpha), float(beta), out_dtype, precision)
+    result = ops.gemm(a, b, bias, float(alpha), float(beta), out_dtype, precision)
+    result = result.squeeze(-2) if row else result
+    return result.squeeze(-1) if column else result
 
 
-def _by_torch(name: str, a: Any, b: Any, bias: Any, out: Any, *rest: Any) -> Tensor:
-    alpha, beta, out_dtype, _ = rest
+def _into(out: Tensor, call: Call) -> Tensor:
+    """As in torch, out= has neither autograd nor autocast."""
+    checks.output(call.name, out, checks.result(call)[1], call.a.device)
+    tensors = call.a, call.b, call.bias, out
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        raise RuntimeError(
+            f"{call.name}: functions with out= don't support automatic differentiation, "
+            "but an argument requires grad"
+        )
+    with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
+        result = _through_operator(call._replace(out=None))
+    return checks.copy_to_output(call.name, result, out)
+
+
+def _by_torch(call: Call) -> Tensor:
+    name, a, b, bias, alpha, beta, out_dtype, _, out, _ = call
     if out_dtype is not None:  # torch has out_dtype only for some functions, on some devices.
-        a, b, bias = (x if x is None else x.to(out_dtype) for x in (a, b, bias))
+        a, b = a.to(out_dtype), b.to(out_dtype)
+        bias = None if bias is None else bias.to(out_dtype)
     if name == "linear":
         return torch.nn.functional.linear(a, b.t(), bias)
     if bias is None:

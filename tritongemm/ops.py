@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tritongemm import checks, derivatives, planning
+from tritongemm.call import Call
 from tritongemm.compat import runtime
 
 _library = torch.library.Library("tritongemm", "DEF")
@@ -22,14 +23,14 @@ _library.define(
 gemm = torch.ops.tritongemm.gemm.default
 
 
-def _run(a: Tensor, b: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    return planning.run("gemm", a, b, bias, None, *rest)
+def _run(*args: Any) -> Tensor:
+    return planning.run(Call("gemm", *args))
 
 
 @torch.library.register_fake(gemm, lib=_library)
-def _fake(a: Tensor, b: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    _, _, out_dtype, _ = rest
-    return a.new_empty(checks.result_shape("gemm", a, b, bias), dtype=out_dtype or a.dtype)
+def _fake(*args: Any) -> Tensor:
+    call = Call("gemm", *args)
+    return call.a.new_empty(checks.result_shape(call), dtype=call.out_dtype or call.a.dtype)
 
 
 def autocast(x: Any) -> Any:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tritongemm import checks, devices, kernels, layout, settings
+from tritongemm.call import Call
 from tritongemm.compat import compiler, runtime
 from tritongemm.kernels import launch
-from tritongemm.problem import Config, Epilogue, Problem
+from tritongemm.problem import VECTOR_BYTES, Config, Epilogue, Problem
 from tritongemm.tuning import cost, timing, tuner
 
 MAX_CACHED = 2048
@@ -33,6 +34,7 @@ class Executable:
     ) -> None:
         self.problem, self.device, self.forced = problem, device, forced
         self.shape, self.dtype, self.empty = tuple(result.shape), result.dtype, not result.numel()
+        self.allocate = runtime.allocator(self.shape, self.dtype, device)
         # A split of K changes the bits, so in deterministic mode timing must not pick one.
         self.tune = settings.current.tuning == "auto" and not runtime.is_deterministic()
         self.choice: tuner.Choice | None = None
@@ -56,95 +58,76 @@ class Executable:
             if timing.is_meaningful() and not self.empty and not runtime.is_deterministic():
                 self.choice = tuner.tune(self.problem, cost.ranked(self.problem))
 
-    def __call__(
-        self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, alpha: Any, beta: Any
-    ) -> Tensor:
+    def __call__(self, call: Call, out: Tensor | None) -> Tensor:
         stream = 0 if compiler.INTERPRETING else runtime.current_stream(self.problem.device.index)
         if stream is None:
             with devices.selected(self.problem.device):
-                return self(a, b, bias, out, alpha, beta)
-        if self.empty:
-            return a.new_empty(self.shape, dtype=self.dtype) if out is None else out
-        program = (self.choice or self.choose()).program
+                return self(call, out)
         if out is None:
-            out = a.new_empty(self.shape, dtype=self.dtype)
-        args = a, b, out, bias if beta != 0 else None, float(alpha), float(beta)
+            out = self.allocate()
+        if self.empty:
+            return out
+        program = (self.choice or self.choose()).program
+        bias = call.bias if self.problem.epilogue.bias else None
+        args = call.a, call.b, out, bias, float(call.alpha), float(call.beta)
         try:
-            launch.run(program, stream, *args)
+            launch.run(program, stream, args)
         except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
             with _lock:
                 program = tuner.without_workspace(self.problem).program
-            launch.run(program, stream, *args)
+            launch.run(program, stream, args)
         return out
 
-    def clobbers(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    def clobbers(self, call: Call, out: Tensor) -> bool:
         """Whether writing to `out` could change an element that is still to be read."""
         start = out.data_ptr()
         end = start + (out.nbytes if out.is_contiguous() else layout.extent(out))
-        reads = [(a, self.problem.a), (b, self.problem.b)]
+        reads = [(call.a, self.problem.a), (call.b, self.problem.b)]
         # A bias that *is* the output is safe: each element is read by the block that writes it.
-        if bias is not None and self.problem.epilogue.bias and not bias.is_set_to(out):
-            reads.append((bias, self.problem.epilogue.bias))
+        if call.bias is not None and self.problem.epilogue.bias and not call.bias.is_set_to(out):
+            reads.append((call.bias, self.problem.epilogue.bias))
         return any(start - x.span * t.itemsize < t.data_ptr() < end for t, x in reads)
 
 
-def run(
-    name: str,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out: Tensor | None,
-    alpha: Any,
-    beta: Any,
-    out_dtype: torch.dtype | None,
-    precision: str | None,
-    config: Config | None = None,
-) -> Tensor:
-    """alpha * a @ b + beta * bias, for real tensors, below autograd. `name` is the caller's."""
-    executable = find(name, a, b, bias, None, alpha, beta, out_dtype, precision, config)
+def run(call: Call) -> Tensor:
+    """Run a call on real tensors, below autograd."""
+    executable, out = find(call), call.out
     if out is not None:
-        checks.output(name, out, executable.dtype, executable.device)
-        if out.shape != executable.shape or executable.clobbers(out, a, b, bias):
-            return checks.copy_to_output(name, executable(a, b, bias, None, alpha, beta), out)
-        if not out.is_contiguous() or out.data_ptr() % 16:
-            executable = find(name, a, b, bias, out, alpha, beta, out_dtype, precision, config)
-    return executable(a, b, bias, out, alpha, beta)
+        checks.output(call.name, out, executable.dtype, executable.device)
+        if out.shape != executable.shape or executable.clobbers(call, out):
+            return checks.copy_to_output(call.name, executable(call, None), out)
+        if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
+            executable = find(call, out)
+    return executable(call, out)
 
 
-def find(
-    name: str,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    out: Tensor | None,
-    alpha: Any,
-    beta: Any,
-    out_dtype: torch.dtype | None,
-    precision: str | None,
-    config: Config | None,
-) -> Executable:
-    """The key holds all that checks and compilation depend on, so a hit needs neither."""
+def find(call: Call, out: Tensor | None = None) -> Executable:
+    """What runs the call into a new tensor, or into one laid out as `out`.
+
+    The key holds all that checks and compilation depend on, so a hit needs neither.
+    """
+    name, a, b, bias, alpha, beta, out_dtype, precision, _, config = call
     if precision is None and a.dtype is torch.float32:
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    scaled = alpha != 1 or beta != 1
+    scaled = bool(alpha != 1 or beta != 1)
     try:
-        key = (
-            *(name, _key(a), _key(b), bias is None or _key(bias), out is None or _key(out)),
-            *(bool(scaled), bool(beta == 0), out_dtype, precision, config),
-            *(settings.current.tuning, runtime.is_deterministic()),
-        )
+        tensors = _key(a), _key(b), bias is None or _key(bias), out is None or _key(out)
+        modes = settings.current.tuning, runtime.is_deterministic()
+        key = name, tensors, scaled, bool(beta == 0), out_dtype, precision, config, modes
         return _cache[key]
     except (KeyError, RuntimeError):  # A sparse tensor has no key; the checks refuse it.
         pass
 
-    shape, dtype = checks.call(name, a, b, bias, out_dtype, precision)
+    shape, dtype = checks.result(call)
     result = torch.empty(shape, dtype=dtype, device="meta") if out is None else out
-    operands = layout.operands(a, b, result, bias if beta != 0 else None)
+    left, right, product, *addend = layout.operands(a, b, result, bias if beta != 0 else None)
     problem = Problem(
         devices.describe(a.device),
-        *operands[:3],
-        precision=precision if precision and a.dtype == torch.float32 else "ieee",
-        epilogue=Epilogue(operands[3] if len(operands) > 3 else None, bool(scaled)),
+        left,
+        right,
+        product,
+        precision if precision and a.dtype == torch.float32 else "ieee",
+        Epilogue(addend[0] if addend else None, scaled),
     )
     _check_limits(name, problem)
     if config and config not in kernels.candidates(problem):
@@ -156,7 +139,7 @@ def find(
 
 
 def _key(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
 
 
 def _check_limits(name: str, problem: Problem) -> None:

@@ -1,11 +1,10 @@
 """Plan once, run many times."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tritongemm import checks, planning
+from tritongemm.call import Call
 from tritongemm.compat import runtime
 from tritongemm.problem import Config
 from tritongemm.tuning import cost
@@ -52,13 +51,13 @@ class Plan:
             raise RuntimeError(f"plan: made for {self._operands}, but called with {operands}")
         executable = self._executable
         config = (executable.choice or executable.choose()).config
-        call: Any = ("plan", a, b, None, out, 1, 1, executable.dtype, executable.problem.precision)
+        call = Call("plan", a, b, None, 1, 1, executable.dtype, executable.problem.precision, out)
         try:
-            result = planning.run(*call, config)
+            result = planning.run(call._replace(config=config))
         except planning.IllegalConfigError:
             if executable.forced:
                 raise
-            result = planning.run(*call)
+            result = planning.run(call)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return result
@@ -79,7 +78,9 @@ def plan(
     """Choose, compile and load what `matmul(a, b)` runs, or `config`: one of `.candidates`."""
     if not isinstance(config, Config | None):
         raise TypeError(f"plan: config must be one of a plan's candidates, not {config!r}")
-    checks.call("plan", a, b, None, out_dtype, precision)
+    call = Call("plan", a, b, out_dtype=out_dtype, precision=precision, config=config)
+    checks.result(call)
     if a.is_meta:
         raise RuntimeError("plan: meta tensors are on no GPU to plan for")
-    return Plan(a, b, planning.find("matmul", a, b, None, None, 1, 1, out_dtype, precision, config))
+    # Under matmul's name, so that what `autotune` finds is what matmul runs.
+    return Plan(a, b, planning.find(call._replace(name="matmul")))

@@ -33,7 +33,7 @@ def _strategies(a: Any, b: Any, bias: Any, *_: Any) -> list[tuple[list[Any], lis
         broadcast = x is None or x.ndim < -dim or x.shape[dim] != size
         return Replicate() if broadcast else Shard(x.ndim + dim)
 
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (Replicate(), Replicate(), Replicate(), Replicate()),
         (Shard(rank - 2), Shard(a.ndim - 2), Replicate(), along(bias, -2, a.shape[-2])),
         (Shard(rank - 1), Replicate(), Shard(b.ndim - 1), along(bias, -1, b.shape[-1])),

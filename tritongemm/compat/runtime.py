@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -94,6 +95,21 @@ def current_stream(index: int) -> int | None:
         torch.cuda.is_current_stream_capturing()
         _thread.has_context = True
     return _C._cuda_getCurrentRawStream(index)
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty` for when `device` is current. On a GPU it skips the dispatcher's 2 µs."""
+    if device.type != "cuda":
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = torch.empty(shape, device="meta").stride()
+    guards: Any = _C._dynamo.guards
+    return partial(guards._empty_strided_cuda, shape, strides, dtype)
+
+
+def shared_bytes(gpu: Any) -> int:
+    return gpu.shared_memory_per_block_optin
 
 
 def stall(seconds: float) -> None:

@@ -13,9 +13,6 @@ from tritongemm.problem import Config, Problem
 
 KERNELS = {"general": general, "persistent": persistent}
 
-# The MMA is 64 rows tall but can be 8 columns narrow, so a few rows do better as columns.
-FEW_ROWS = 128
-
 
 def inner_problem(problem: Problem, config: Config) -> Problem:
     """The problem that `config.kernel` itself is given."""
@@ -33,14 +30,15 @@ def shared_bytes(problem: Problem, config: Config) -> int:
 def candidates(problem: Problem) -> list[Config]:
     """Every legal config."""
     packed = repack.packed(problem)
-    swaps = (False, True) if problem.m <= FEW_ROWS and problem.m < problem.n else (False,)
     whole = [
-        replace(config, swap=swap, repack=repacked)
+        replace(config, repack=repacked)
         for repacked in ((False,) if packed == problem else (False, True))
         for kernel in KERNELS.values()
         for config in kernel.configs(packed if repacked else problem)
-        for swap in swaps
     ]
+    # An MMA is 64 rows tall but can be 8 columns narrow, so a few rows do better as columns.
+    swaps = [(config, replace(config, swap=True)) for config in whole]
+    whole += [new for old, new in swaps if new.tiles(problem) < old.tiles(problem)]
     split = [replace(c, splits=s) for c in whole for s in split_k.legal_splits(problem, c)]
     return [c for c in whole + split if shared_bytes(problem, c) <= problem.device.shared_bytes]
 

@@ -59,7 +59,7 @@ Steps = list[tuple[Launch, tuple[Any, ...]]]
 Program = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Steps]
 
 
-def run(program: Program, stream: int, *args: Any) -> None:
+def run(program: Program, stream: int, args: tuple[Any, ...]) -> None:
     for launch, launch_args in program(*args):
         launch(stream, launch_args)
 

@@ -21,47 +21,34 @@ TILES = {
         (256, 128, 64, 4, 8),
         (128, 192, 64, 5, 4),
         (128, 160, 64, 5, 4),
-        (128, 144, 64, 5, 4),
-        (64, 192, 64, 6, 4),
-        (64, 192, 128, 3, 4),
-        (64, 288, 64, 4, 4),
-        (64, 320, 64, 4, 4),
-        (64, 384, 64, 3, 4),
-        (128, 128, 128, 3, 4),
-        (128, 64, 128, 4, 4),
-        (128, 48, 128, 4, 4),
-        (64, 48, 128, 6, 4),
         (128, 128, 64, 5, 4),
         (128, 128, 64, 3, 4),
         (128, 128, 128, 3, 8),
-        (128, 96, 64, 6, 4),
-        (128, 64, 128, 4, 8),
-        (128, 64, 64, 4, 4),
+        (64, 320, 64, 4, 4),
+        (64, 288, 64, 4, 4),
         (64, 256, 64, 5, 4),
+        (64, 192, 64, 6, 4),
         (64, 128, 128, 4, 4),
         (64, 128, 64, 4, 4),
-        (64, 96, 128, 4, 4),
         (64, 64, 128, 6, 4),
         (64, 64, 128, 3, 4),
-        (64, 64, 64, 4, 4),
-        (128, 32, 128, 5, 4),
         (64, 32, 128, 8, 4),
-        (64, 32, 128, 4, 4),
         (64, 16, 128, 5, 4),
         (64, 16, 256, 5, 4),
     ],
-    4: [
-        (128, 256, 32, 4, 8),
-        (128, 128, 32, 5, 4),
-        (64, 128, 64, 4, 4),
-        (64, 64, 64, 3, 4),
-    ],
+    4: [(128, 256, 32, 4, 8), (128, 128, 32, 5, 4), (64, 128, 64, 4, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
 
 
 @triton.jit
-def _load(desc: tl.tensor_descriptor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def _load(
+    desc: tl.tensor_descriptor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
     """A column-major operand (T) is described as its transpose; the MMA reads either."""
     if T:
         tile = desc.load([matrix, column, row])
@@ -74,29 +61,25 @@ def _load(desc: tl.tensor_descriptor, matrix: tl.tensor, row: tl.tensor, column:
 
 @triton.jit
 def _store(
-    acc: tl.tensor,
     out: tl.tensor,
-    out_view: View,
-    terms: tl.tuple,
+    view: View,
     matrix: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
+    values: tl.tensor,
     WIDTH: tl.constexpr,
     TMA: tl.constexpr,
-    SCALED: tl.constexpr,
 ) -> None:
-    if acc.shape[1] > WIDTH:
+    if values.shape[1] > WIDTH:
         # Storing in halves frees the shared memory for another stage.
-        HALF: tl.constexpr = acc.shape[1] // 2
-        left, right = acc.reshape(acc.shape[0], 2, HALF).permute(0, 2, 1).split()
-        _store(left, out, out_view, terms, matrix, row, column, WIDTH, TMA, SCALED)
-        _store(right, out, out_view, terms, matrix, row, column + HALF, WIDTH, TMA, SCALED)
+        HALF: tl.constexpr = values.shape[1] // 2
+        left, right = values.reshape(values.shape[0], 2, HALF).permute(0, 2, 1).split()
+        _store(out, view, matrix, row, column, left, WIDTH, TMA)
+        _store(out, view, matrix, row, column + HALF, right, WIDTH, TMA)
     elif TMA:
-        result = epilogue.finish(acc, terms, matrix, row, column, SCALED, out.dtype)
-        out.store([matrix, row, column], result.reshape(1, acc.shape[0], acc.shape[1]))
+        out.store([matrix, row, column], values.reshape(1, values.shape[0], values.shape[1]))
     else:
-        result = epilogue.finish(acc, terms, matrix, row, column, SCALED, out.dtype.element_ty)
-        pointers.store(out, out_view, matrix, row, column, result)
+        pointers.store(out, view, matrix, row, column, values)
 
 
 @triton.jit
@@ -130,6 +113,7 @@ def tritongemm_persistent(
 ) -> None:
     """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two."""
     terms = alpha, beta, bias, bias_view
+    DTYPE: tl.constexpr = out.dtype if TMA_OUT else out.dtype.element_ty
     tl.assume(steps > 0)
     await_inputs(PDL)
     # Flattening makes one pipeline of both loops: the next tile loads while this one is stored.
@@ -146,13 +130,14 @@ def tritongemm_persistent(
             y = _load(b, source * b_batched, k, column, B_T)
             if EXTRA_N > 0:
                 z = _load(b_extra, source * b_batched, k, column + BLOCK_N, B_T)
-            acc = multiply(x, y, acc, PRECISION)
-            if EXTRA_N > 0:
                 extra = multiply(x, z, extra, PRECISION)
-        _store(acc, out, out_view, terms, matrix, row, column, STORE_N, TMA_OUT, SCALED)
+            # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
+            acc = multiply(x, y, acc, PRECISION)
+        result = epilogue.finish(acc, terms, matrix, row, column, SCALED, DTYPE)
+        _store(out, out_view, matrix, row, column, result, STORE_N, TMA_OUT)
         if EXTRA_N > 0:
-            rest = column + BLOCK_N
-            _store(extra, out_extra, out_view, terms, matrix, row, rest, STORE_N, TMA_OUT, SCALED)
+            rest = epilogue.finish(extra, terms, matrix, row, column + BLOCK_N, SCALED, DTYPE)
+            _store(out_extra, out_view, matrix, row, column + BLOCK_N, rest, STORE_N, TMA_OUT)
 
 
 def configs(problem: Problem) -> list[Config]:
@@ -175,9 +160,11 @@ def _widths(problem: Problem, config: Config) -> tuple[int, int, int]:
 
 
 def shared_bytes(problem: Problem, config: Config) -> int:
-    _, extra, store = _widths(problem, config)
+    main, extra, store = _widths(problem, config)
     stage = (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
     staging = config.block_m * (store + extra % store) * problem.out.dtype.itemsize
+    if bias := problem.epilogue.bias:  # It changes layout on its way to the accumulator.
+        staging += (staging if all(bias.strides[-2:]) else 0) + 4 * max(main, config.block_m)
     barriers = 256
     return config.stages * stage + staging + barriers
 

@@ -63,7 +63,12 @@ def advance(tile: tl.tensor, view: View, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 @triton.jit
 def store(
-    base: tl.tensor, view: View, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor
+    base: tl.tensor,
+    view: View,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
 ) -> None:
     tile = open_tile(base, view, matrix, row, column, values.shape[0], values.shape[1])
     if BLOCK_POINTERS:

@@ -6,6 +6,7 @@ The copy costs time in proportion to the operand; the product is M or N times mo
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -64,13 +65,19 @@ def packed(problem: Problem) -> Problem:
         a, b = _padded(problem.a, False), _padded(problem.b, True)
         return replace(problem, a=a, b=b, rounded=True)
     a, b = (x if x.regular else _padded(x, x.column_major) for x in (problem.a, problem.b))
+    if b.dtype == torch.float32 and b.column_major:
+        b = _padded(problem.b, False)  # The FMA loop reads b across N, or conflicts on banks.
     return replace(problem, a=a, b=b)
 
 
-def _copy(problem: Problem, source: Operand, target: Operand) -> Launch | None:
-    tf32 = problem.precision == "tf32"
-    if source == target and not tf32:
-        return None
+def copies(problem: Problem) -> list[Operand | None]:
+    """What a and b are copied to. None for one that is left where it is."""
+    after = packed(problem)
+    pairs = (problem.a, after.a), (problem.b, after.b)
+    return [new if new != old or after.rounded else None for old, new in pairs]
+
+
+def _launch(problem: Problem, source: Operand, target: Operand) -> Launch:
     if target.column_major:
         source, target = source.transposed(), target.transposed()
     source, target = _distinct(source), _distinct(target)
@@ -86,22 +93,23 @@ def _copy(problem: Problem, source: Operand, target: Operand) -> Launch | None:
         packed_view=view(target),
         ROWS=rows,
         COLUMNS=columns,
-        TF32=tf32,
+        TF32=problem.precision == "tf32",
     )
 
 
 def build(problem: Problem, multiply: Program) -> Program:
     """`multiply` runs `packed(problem)`."""
-    after = packed(problem)
-    pairs = (problem.a, after.a), (problem.b, after.b)
-    copies = [(_copy(problem, source, target), target.span) for source, target in pairs]
+    launches = [
+        (index, _launch(problem, (problem.a, problem.b)[index], target), target.span)
+        for index, target in enumerate(copies(problem))
+        if target
+    ]
 
     def program(a: Tensor, b: Tensor, *rest: Any) -> Steps:
         operands, steps = [a, b], Steps()
-        for index, (launch, size) in enumerate(copies):
-            if launch:
-                source, operands[index] = operands[index], a.new_empty(size)
-                steps.append((launch, (source, operands[index])))
-        return steps + multiply(*operands, *rest)
+        for index, launch, size in launches:
+            source, operands[index] = operands[index], a.new_empty(size)
+            steps.append((launch, (source, operands[index])))
+        return steps + multiply(operands[0], operands[1], *rest)
 
     return program

@@ -1,22 +1,119 @@
+"""How long a config should take: a pure function of the problem, with no GPU in it.
+
+The constants are fitted to timings on an H100. Elsewhere the model still counts waves,
+wasted tiles and traffic rightly, and timing the short list does the rest.
+"""
+
+from dataclasses import replace
+
 from tritongemm import kernels
-from tritongemm.problem import Config, Problem, ceil_div
+from tritongemm.kernels import repack
+from tritongemm.problem import Config, Operand, Problem, ceil_div
 
 SHORT_LIST = 8
+MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with near twins.
+
+# For one SM. Rates are in FLOP/s and bytes/s, times in seconds.
+MMA_RATE = 7.3e12  # With 16-bit inputs.
+FMA_RATE = 0.37e12
+FP64_RATE = 0.45e12
+LOAD_RATE = {"persistent": 110e9, "general": 81e9}
+STORE_RATE = 44e9
+LATENCY = 0.87e-6  # Of a load. The pipeline's stages share it.
+STEP_GAP = {"persistent": 0.0, "general": 0.04e-6}  # Issuing the loads of one step of K.
+SECOND_WARP_GROUP_GAP = 0.07e-6  # Two warp groups meet at barriers, which a wide MMA hides.
+TILE_GAP = 0.17e-6
+
+# Slowdowns.
+IRREGULAR_LOADS = 5.6  # They go an element at a time.
+IRREGULAR_STORES = 2.5
+STRADDLED_LINES = 1.3  # Rows that do not start on a cache line.
+BANK_CONFLICTS = 3.0  # The FMA loop on a column-major b.
+
+# For the whole GPU.
+DRAM_RATE = 3e12
+COPY_RATE = 2.6e12
+LAUNCH = {"persistent": 3e-6, "general": 2.4e-6}
+EXTRA_LAUNCH = 1.4e-6
+
+
 def seconds(problem: Problem, config: Config) -> float:
-    p = kernels.inner_problem(problem, config); c = config
-    size = p.a.dtype.itemsize
-    rate = {2: 700e12, 4: 350e12 if p.precision == "tf32" else 45e12, 8: 55e12}[size] / 132
-    bk = c.block_k * c.unroll
-    slow = 1 if p.a.regular and p.b.regular else 4
-    step = max(2 * c.block_m * c.block_n * bk / rate, (c.block_m + c.block_n) * bk * size / 90e9) * slow * (1.2 if c.kernel == "general" else 1)
-    t = ceil_div(c.tiles(problem), p.device.sms) * (c.steps(problem) * step + c.block_m * c.block_n * 3e-11)
-    t = max(t, (p.a.nbytes + p.b.nbytes + p.out.nbytes) / 2.9e12) + 0.1 * t + 2e-6
-    if c.splits > 1: t += 1.5e-6 + p.out.nbytes / 3e12
-    if c.repack: t += sum(2e-6 + 2 * x.nbytes / 2.5e12 for x in (problem.a, problem.b) if not x.regular or p.rounded)
-    return t
+    inner = kernels.inner_problem(problem, config)
+    tiles, steps = config.tiles(problem), config.steps(problem)
+    depth, device = config.block_k * config.unroll, problem.device
+
+    # One step of one tile: what it takes of the SM, and how long it lasts if it has the SM alone.
+    step_bytes = depth * (config.block_m * _weight(inner.a) + config.block_n * _weight(inner.b))
+    multiplying = 2 * config.block_m * config.block_n * depth / _rate(inner)
+    busy = _larger(multiplying, step_bytes / LOAD_RATE[config.kernel])
+    alone = _larger(busy + _gap(config), LATENCY / (config.stages - 1))
+
+    # Blocks that share an SM hide each other's gaps.
+    per_sm = ceil_div(tiles, device.sms)
+    resident = min(4, device.shared_bytes // kernels.shared_bytes(problem, config))
+    waves = ceil_div(per_sm, resident)
+    if config.kernel == "persistent":  # Its blocks cannot move to an SM that has gone idle.
+        per_sm = waves * min(resident, per_sm)
+    storing = config.block_m * config.block_n * inner.out.dtype.itemsize / STORE_RATE
+    if not inner.out.regular or inner.out.column_major:
+        storing *= IRREGULAR_STORES
+    flattened = config.kernel == "persistent" and config.block_n.bit_count() == 1
+    refilling = 0 if flattened else (waves - 1) * LATENCY
+    on_sms = max(per_sm * steps * busy, waves * steps * alone) + refilling
+    on_sms += waves * storing + per_sm * TILE_GAP
+
+    in_dram = (inner.a.nbytes + inner.b.nbytes + inner.out.nbytes) / DRAM_RATE
+    main = LAUNCH[config.kernel] + _larger(on_sms, in_dram)
+    return main + _other_passes(problem, config, inner)
+
+
+def _larger(*times: float) -> float:
+    """A soft maximum: limits that are nearly level get in each other's way."""
+    return sum(time**6 for time in times) ** (1 / 6)
+
+
+def _rate(problem: Problem) -> float:
+    size = problem.a.dtype.itemsize
+    if size == 2 or problem.precision == "tf32":
+        # Operands that are rounded in registers reach the tensor cores the slow way.
+        return MMA_RATE / (1 if size == 2 else 2 if problem.rounded else 6)
+    if size == 8:
+        return FP64_RATE
+    return FMA_RATE / (BANK_CONFLICTS if problem.b.column_major else 1)
+
+
+def _weight(operand: Operand) -> float:
+    """What loading an element costs, in bytes of a perfect load."""
+    size = operand.dtype.itemsize
+    if not operand.regular:
+        return size * IRREGULAR_LOADS
+    straddles = max(operand.strides[-2:]) * size % repack.LINE_BYTES
+    return size * STRADDLED_LINES if straddles else size
+
+
+def _gap(config: Config) -> float:
+    crowded = SECOND_WARP_GROUP_GAP * (config.warps == 8) * 128 / config.block_n
+    return STEP_GAP[config.kernel] + crowded
+
+
+def _other_passes(problem: Problem, config: Config, inner: Problem) -> float:
+    moved = [inner.out.nbytes] if config.splits > 1 else []
+    if config.repack:
+        moved += [2 * copy.nbytes for copy in repack.copies(problem) if copy]
+    return sum(EXTRA_LAUNCH + size / COPY_RATE for size in moved)
+
 
 def ranked(problem: Problem) -> list[Config]:
-    return sorted(kernels.candidates(problem), key=lambda c: seconds(problem, c))
+    """Every legal config, best first."""
+    return sorted(kernels.candidates(problem), key=lambda config: seconds(problem, config))
+
 
 def short_list(problem: Problem) -> list[Config]:
-    return ranked(problem)[:SHORT_LIST]
+    chosen: list[Config] = []
+    for config in ranked(problem):
+        twins = [c for c in chosen if replace(c, splits=config.splits) == config]
+        if len(twins) < MAX_SPLITS_OF_A_TILE:
+            chosen.append(config)
+        if len(chosen) == SHORT_LIST:
+            break
+    return chosen

@@ -54,7 +54,7 @@ class Scratch:
         stream = 0 if compiler.INTERPRETING else runtime.current_stream(self.device.index)
         for call in range(calls):
             a, b = self.inputs[call % len(self.inputs)]
-            launch.run(program, stream or 0, a, b, self.out, self.bias, 1.0, 1.0)
+            launch.run(program, stream or 0, (a, b, self.out, self.bias, 1.0, 1.0))
 
     def is_right(self, program: launch.Program) -> bool:
         """Whether every element is written, and a grid of them agrees with float64.
