@@ -22,10 +22,22 @@ HOST_LIMIT_SECONDS = 1.5  # For one call.
 
 def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     """A row for each provider that takes the case's dtype. One that is too slow has no time."""
+    flags = torch.backends.cuda.matmul
+    before, flags.fp32_precision = (
+        flags.fp32_precision,
+        "tf32" if case.precision == "tf32" else "ieee",
+    )
+    try:
+        return _products(suite, case, providers)
+    finally:
+        flags.fp32_precision = before
+
+
+def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     dtype = getattr(torch, case.dtype)
     providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
     sets = list(_input_sets(case, dtype))
-    exact, bound = _reference(*sets[0])
+    exact, bound = _reference(*sets[0], tf32=case.precision == "tf32")
     on_host = (
         [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
     )
@@ -33,7 +45,7 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
     rows: dict[str, Row] = {}
     timers, host_timers = {}, {}
     for name, provider in providers.items():
-        rows[name] = {"case": case.label, "dtype": case.dtype, "provider": name}
+        rows[name] = {"case": case.label, "dtype": case.number_format, "provider": name}
         inputs: list[Any] = on_host if provider.on_host else sets
         multiply = provider.planner(*inputs[0]) if provider.planner else provider.multiply
         assert multiply
@@ -43,6 +55,7 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
         error = (torch.from_dlpack(multiply(*inputs[0])).to(DEVICE).double() - exact).abs()
         passed = bool((error <= bound).all())  # NaN compares false.
         rows[name] |= {"max error": error.max().item(), "check": "pass" if passed else "FAIL"}
+        rows[name]["rel. error"] = (error.norm() / exact.norm()).item()
         rows[name]["detail"] = provider.detail(*inputs[0])
         if not passed:
             continue
@@ -62,7 +75,7 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
         "GFLOP/s": 2e-9 * m * n * k,
         "GB/s": 1e-9 * (m * k + k * n + m * n) * dtype.itemsize,
         "calls/ms": 1e-3,
-    }[suite.metric]
+    }[suite.metric] * math.prod(case.batch)
     for name, row in rows.items():
         taken = seconds.get(name, math.nan)
         row |= {"M": m, "N": n, "K": k, "µs": taken * 1e6, suite.metric: work / taken}
@@ -74,23 +87,27 @@ def _input_sets(case: Case, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor
     """Random operands, in enough sets to fill L2 three times over."""
     m, n, k = case.shape
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if timing.ON_GPU else 1
-    count = min(MAX_INPUT_SETS, math.ceil(3 * l2_bytes / ((m + n) * k * dtype.itemsize)))
+    count = min(
+        MAX_INPUT_SETS,
+        math.ceil(3 * l2_bytes / (math.prod(case.batch) * (m + n) * k * dtype.itemsize)),
+    )
 
     def random(rows: int, columns: int, order: str) -> Tensor:
         if order == "T":
-            return random(columns, rows, "N").T
-        return torch.randn(rows, columns, dtype=dtype, device=DEVICE)
+            return random(columns, rows, "N").mT
+        return torch.randn(*case.batch, rows, columns, dtype=dtype, device=DEVICE)
 
     for _ in range(count):
         yield random(m, k, case.layout[0]), random(k, n, case.layout[1])
 
 
-def _reference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     """The product in float64, and how far each element may be from it.
 
     That is one rounding of the result, plus the usual bound on a float32 sum of K products.
     """
-    summing = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps * (a.shape[1] + 2)
+    summing = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps * (a.shape[-1] + 2)
+    summing += tf32 * 2**-10  # Both factors of each product are rounded to 11 bits.
     number = torch.finfo(a.dtype)
     a, b = a.double(), b.double()
     exact = a @ b

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import pandas as pd
@@ -40,11 +41,15 @@ def _by_provider(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     return report.run(return_df=True).set_index("case").set_axis(names, axis=1).astype(float)
 
 
-def _figure(rows: pd.DataFrame, heights: list[float], width: float) -> tuple[Figure, list]:
+def _figure(
+    rows: pd.DataFrame, heights: list[float], width: float, sharey: Any = False
+) -> tuple[Figure, list]:
     """A column of axes for each dtype, as (dtype, its rows, its axes)."""
     groups = list(rows.groupby("dtype", sort=False))
     figure = Figure((max(9, width * len(groups)), 2.1 * sum(heights) + 1), layout="constrained")
-    grid = figure.subplots(len(heights), len(groups), squeeze=False, height_ratios=heights)
+    grid = figure.subplots(
+        len(heights), len(groups), squeeze=False, height_ratios=heights, sharey=sharey
+    )
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
@@ -60,7 +65,7 @@ def _ticks(axes: Axes, labels: pd.Index) -> None:
 
 def pair(rows: pd.DataFrame, metric: str) -> Figure:
     """Ours beside torch: throughput above, the ratio below."""
-    figure, columns = _figure(rows, [1.4, 1], width=max(6, 0.5 * rows["case"].nunique()))
+    figure, columns = _figure(rows, [1.4, 1], max(6, 0.5 * rows["case"].nunique()), sharey="row")
     for dtype, group, (top, bottom) in columns:
         table = _by_provider(group, metric)
         positions = pd.RangeIndex(len(table))

@@ -100,15 +100,22 @@ RUNG_PROVIDERS = {
     for kernel, rung in RUNGS.items()
     for tile in rung.tiles or [None]
 }
-PAIR = {
-    BASELINE: Provider(torch.mm),
-    OURS: Provider(tritongemm.matmul, detail=lambda a, b: str(tritongemm.plan(a, b).config)),
-}
+
+
+def pair(precision: str | None = None, batched: bool = False) -> dict[str, Provider]:
+    """torch and tritongemm, with nothing between the clock and the call."""
+    ours = Provider(
+        partial(tritongemm.matmul, precision=precision) if precision else tritongemm.matmul,
+        detail=lambda a, b: str(tritongemm.plan(a, b, precision=precision).config),
+    )
+    return {BASELINE: Provider(torch.bmm if batched else torch.mm), OURS: ours}
+
+
 _PEER: dict[str, Any] = {"dtypes": _LADDER_DTYPES, "capturable": False, "needs_gpu": True}
 LADDER = {
     **_HOST,
     **RUNG_PROVIDERS,
-    **PAIR,
+    **pair(),
     "cupy": Provider(_cupy, module="cupy", **_PEER),
     "nvmath": Provider(planner=_plan_nvmath, module="nvmath", **_PEER),
 }

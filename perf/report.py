@@ -19,8 +19,10 @@ NOT_A_GPU = "NOT GPU TIMINGS: Triton's interpreter on the CPU"
 FORMATS = {
     "µs": "{:.1f}",
     "torch µs": "{:.1f}",
-    "ratio": "{:.3f}",
+    "ratio": "{:.3f}" if timing.ON_GPU else "{:.2g}",
     "max error": "{:.1e}",
+    "rel. error": "{:.1e}",
+    "torch rel. error": "{:.1e}",
     "difference": "{:.1e}",
     "× cpu": "{:,.1f}",
     "× naive": "{:.2f}",
@@ -36,18 +38,20 @@ class Report:
         self.machine = f"{device}, torch {torch.__version__}, Triton {triton.__version__}"
         versions = {"torch": torch.__version__, "triton": triton.__version__}
         versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
-        (folder / "machine.json").write_text(json.dumps({"device": device, **versions}, indent=2))
+        self.details = json.dumps({"device": device, **versions}, indent=2)
 
     def add(self, name: str, suite: Suite, measured: list[Row]) -> str:
         """Save a suite's CSV and plot, update the page, and return its text."""
         rows = pd.DataFrame(measured)
         if name in ("ladder", "transfers"):
-            rows = table = _with_speed_ups(rows)
+            rows = _with_speed_ups(rows)
+            table = rows.drop(columns="rel. error", errors="ignore")
             figure = getattr(plots, name)(rows, suite.metric)
             notes = _transfer_notes(rows) if name == "transfers" else []
         else:
             table, figure = _ours_beside_torch(rows), plots.pair(rows, suite.metric)
             notes = _ratio_notes(table)
+        (self.folder / "machine.json").write_text(self.details)
         rows.assign(machine=self.machine).to_csv(self.folder / f"{name}.csv", index=False)
         plots.save(figure, suite.about, self.machine, self.folder / f"{name}.png")
 
@@ -69,9 +73,11 @@ class Report:
 
 def _ours_beside_torch(rows: pd.DataFrame) -> pd.DataFrame:
     ours, theirs = rows[rows["provider"] == OURS].copy(), rows[rows["provider"] != OURS]
-    ours["torch µs"] = theirs["µs"].to_numpy()
-    if "peak MB" in rows:
-        ours["torch peak MB"] = theirs["peak MB"].to_numpy()
+    # Errors differ from torch's only in float32, where the arithmetic may.
+    if not any(ours["dtype"].str.startswith("float32")):
+        ours = ours.drop(columns="rel. error", errors="ignore")
+    for column in {"µs", "peak MB", "rel. error"} & set(ours):
+        ours[f"torch {column}"] = theirs[column].to_numpy()
     return ours.drop(columns="provider")
 
 
@@ -84,11 +90,14 @@ def _with_speed_ups(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _ratio_notes(table: pd.DataFrame) -> list[str]:
-    timed = table.dropna(subset="ratio")
-    if timed.empty:
-        return []
-    mean, worst = statistics.geometric_mean(timed["ratio"]), timed.loc[timed["ratio"].idxmin()]
-    return [f"Geometric mean {mean:.3f} of torch; worst {worst['ratio']:.3f}, at {worst['case']}."]
+    notes, show = [], FORMATS["ratio"].format
+    for dtype, timed in table.dropna(subset="ratio").groupby("dtype", sort=False):
+        mean, worst = statistics.geometric_mean(timed["ratio"]), timed.loc[timed["ratio"].idxmin()]
+        notes.append(
+            f"{dtype}: geometric mean {show(mean)} of torch; "
+            f"worst {show(worst['ratio'])}, at {worst['case']}."
+        )
+    return notes
 
 
 def _transfer_notes(rows: pd.DataFrame) -> list[str]:
@@ -111,7 +120,8 @@ def _transfer_notes(rows: pd.DataFrame) -> list[str]:
 
 def _formatted(table: pd.DataFrame, metric: str) -> pd.DataFrame:
     order = ["case", "dtype", "provider", "µs", "torch µs", metric, "ratio", "× cpu", "× naive"]
-    order += ["peak MB", "torch peak MB", "max error", "difference", "check", "detail"]
+    order += ["peak MB", "torch peak MB", "max error", "rel. error", "torch rel. error"]
+    order += ["difference", "check", "detail"]
     table = table[[column for column in order if column in table]].copy()
     for column in table.select_dtypes("number"):
         pattern = FORMATS.get(column, "{:,.1f}" if timing.ON_GPU else "{:.3g}")

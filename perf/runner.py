@@ -41,7 +41,8 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
         print(f"Skipped {note}")
     for row in wrong:
         print(f"WRONG RESULT from {row['provider']} at {row['case']}, {row['dtype']}")
-    print(f"Saved in {folder}")
+    if texts:
+        print(f"Saved in {folder}")
     return not wrong
 
 
@@ -51,18 +52,24 @@ def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str]) -> Job
             return models.BENCHMARKS
         skipped.append("models: transformers is not installed (the 'models' extra has it)")
         return {}
-    table = {"ladder": providers.LADDER, "transfers": providers.TRANSFERS}.get(name)
-    usable = dict(table or providers.PAIR)
-    for label, provider in (table or {}).items():
+    table = {"ladder": providers.LADDER, "transfers": providers.TRANSFERS}.get(name, {})
+    usable = {}
+    for label, provider in table.items():
         base = label.split(",")[0]
         if chosen and base not in (*chosen, providers.BASELINE):
-            del usable[label]
-        elif reason := provider.why_skipped():
+            continue
+        if reason := provider.why_skipped():
             skipped.append(f"{base if name == 'ladder' else name}: {reason}")
-            del usable[label]
+        else:
+            usable[label] = provider
     if name == "transfers" and not any(provider.needs_gpu for provider in usable.values()):
         return {}
     return {
-        f"{case.label} {case.dtype}": partial(measure.products, suite, case, usable)
+        f"{case.label} {case.number_format}": partial(
+            measure.products,
+            suite,
+            case,
+            usable or providers.pair(case.precision, bool(case.batch)),
+        )
         for case in suite.cases()
     }

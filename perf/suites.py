@@ -1,6 +1,7 @@
 """What is measured. Shapes are M×N×K: an M×K matrix times a K×N one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 Shape = tuple[int, int, int]
 
@@ -10,34 +11,52 @@ LLAMA = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]  # Llama-3-8B
 @dataclass(frozen=True)
 class Case:
     shape: Shape
-    dtype: str
-    layout: str  # For each operand: N is row-major, T is column-major.
+    layout: str = "NN"  # For each operand: N is row-major, T is column-major.
+    batch: tuple[int, ...] = ()
+    dtype: str = "bfloat16"
+    precision: str | None = None
 
     @property
     def label(self) -> str:
         size = f"{self.shape[0]}³" if len(set(self.shape)) == 1 else "×".join(map(str, self.shape))
+        size = f"{self.batch[0]} of {size}" if self.batch else size
         return size if self.layout == "NN" else f"{size} {self.layout}"
+
+    @property
+    def number_format(self) -> str:
+        return f"{self.dtype} {self.precision}" if self.precision else self.dtype
+
+
+def layer(m: int, n: int, k: int) -> list[Case]:
+    """A linear layer's forward product, input gradient and weight gradient."""
+    return [Case((m, n, k), "NT"), Case((m, k, n), "NN"), Case((n, k, m), "TN")]
 
 
 @dataclass(frozen=True)
 class Suite:
     about: str
-    shapes: list[Shape]
-    small: list[Shape]  # For the interpreter.
+    shapes: Sequence[Shape | Case]  # A bare shape runs in each of `layouts`.
+    small: Sequence[Shape | Case]  # For the interpreter.
     dtypes: tuple[str, ...] = ("bfloat16",)
-    layout: str = "NN"
-    gradients: bool = False  # Also the two products of the backward pass.
+    layouts: tuple[str, ...] = ("NN",)
+    gradients: bool = False  # A bare shape is a layer, in place of `layouts`.
+    precisions: tuple[str | None, ...] = (None,)  # For float32.
     metric: str = "TFLOP/s"
     eager: bool = False  # Wall time of calls back to back, not graph replays.
 
     def cases(self) -> list[Case]:
-        cases = []
-        for dtype in self.dtypes:
-            for m, n, k in self.shapes:
-                cases.append(Case((m, n, k), dtype, self.layout))
-                if self.gradients:
-                    cases += [Case((m, k, n), dtype, "NN"), Case((n, k, m), dtype, "TN")]
-        return cases
+        return [
+            replace(case, dtype=dtype, precision=precision)
+            for dtype in self.dtypes
+            for precision in (self.precisions if dtype == "float32" else [None])
+            for shape in dict.fromkeys(self.shapes)
+            for case in self._expand(shape)
+        ]
+
+    def _expand(self, shape: Shape | Case) -> list[Case]:
+        if isinstance(shape, Case):
+            return [shape]
+        return layer(*shape) if self.gradients else [Case(shape, x) for x in self.layouts]
 
 
 def cubes(*sizes: int) -> list[Shape]:
@@ -55,14 +74,13 @@ SUITES = {
         "Transformer layers: forward (NT), input gradient (NN), weight gradient (TN)",
         [*((4096, n, k) for n, k in LLAMA), (8192, 3072, 768), (8192, 768, 3072)],
         small=[(128, 96, 64), (128, 64, 192)],
-        layout="NT",
         gradients=True,
     ),
     "decode": Suite(
         "A few tokens through Llama-3-8B's layers",
         [(m, n, k) for n, k in LLAMA for m in (1, 4, 16, 32, 64, 128)],
-        small=[(m, 128, 512) for m in (1, 4, 16)],
-        layout="NT",
+        small=[(1, 128, 512), (4, 64, 4096), (16, 128, 512)],
+        layouts=("NT",),
         metric="GB/s",
     ),
     "host": Suite(
@@ -72,6 +90,36 @@ SUITES = {
         metric="calls/ms",
         eager=True,
     ),
+    "deep": Suite(
+        "Few tiles and a long K",
+        [(64, 64, 65536), (128, 128, 16384), (256, 256, 32768), (32, 1024, 16384)],
+        small=[(32, 32, 4096)],
+        layouts=("NT", "TN"),
+    ),
+    "unaligned": Suite(
+        "Sizes that are no multiple of 8, and GPT-2's head with its gradients",
+        [(4095, 4097, 4099), (1023, 1025, 1027), (9477, 1152, 588), *layer(4096, 50257, 768)],
+        small=[(127, 129, 131)],
+    ),
+    "batched": Suite(
+        "Batches, against torch.bmm",
+        [
+            Case((1024, 1024, 64), "NT", batch=(96,)),
+            Case((1024, 64, 1024), batch=(96,)),
+            Case((512, 512, 512), batch=(32,)),
+            Case((32, 32, 32), batch=(4096,)),
+        ],
+        small=[Case((32, 32, 32), batch=(4,))],
+    ),
+    "fp32": Suite(
+        "float32 in each precision; torch has TF32 on only against tf32",
+        [*cubes(1024), (1024, 512, 2048), *cubes(2000, 2048, 4096, 8192)],
+        small=cubes(64),
+        dtypes=("float32",),
+        layouts=("NN", "NT"),
+        precisions=("bf16x6", "ieee", "tf32"),
+    ),
+    "fp64": Suite("float64", cubes(1024, 2048, 4096), small=cubes(64), dtypes=("float64",)),
     "ladder": Suite(
         "The CUDA C rungs beside the CPU and the libraries",
         [*cubes(128, 256, 512, 1024), (1024, 512, 2048), *cubes(2000, 2048, 4096)],

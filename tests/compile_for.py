@@ -24,11 +24,11 @@ def problem(arch, m, n, k, dtype, precision="ieee", bias=False):
 
 def cases(arch):
     """Each tile once, then the other kernels and the narrowest output."""
-    modes = (torch.bfloat16, "ieee"), (torch.float32, "ieee"), (torch.float64, "ieee")
+    modes = (torch.bfloat16, "ieee"), (torch.float32, "bf16x6"), (torch.float64, "ieee")
     for dtype, precision in (*modes, (torch.float32, "tf32")):
         square = problem(arch, 4096, 4096, 4096, dtype, precision)
         configs = kernels.candidates(square)
-        if precision == "tf32":  # The general kernel's tiles are those of "ieee".
+        if precision == "tf32":  # The general kernel's tiles are compiled already.
             configs = configs[:1] + [c for c in configs if c.kernel == "persistent"]
         yield from ((square, config) for config in configs if config.splits == 1)
     awkward = problem(arch, 4099, 1, 4099, torch.float16, bias=True)
@@ -41,7 +41,7 @@ def main(arch):
     for case, config in cases(arch):
         for launch, args in example_steps(kernels.build(case, config), case):
             with compiler.compiling():
-                binary = launch.compile(args)
+                binary = launch.binary(args).compile()
             used = binary.metadata.shared
             assert used <= case.device.shared_bytes, f"{case}: [{config}] needs {used} bytes"
             if case.a.dtype == torch.bfloat16:

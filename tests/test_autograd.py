@@ -58,6 +58,7 @@ TRANSFORMS = {
     "jvp of grad": lambda f, args: func.jvp(
         func.grad(lambda xs: f(*xs).sin().sum()), (args,), (args,)
     ),
+    "jvp of jvp": lambda f, args: func.jvp(lambda *xs: func.jvp(f, xs, xs)[1], args, args),
     "grad of jvp": lambda f, args: func.grad(lambda xs: func.jvp(f, xs, xs)[1].sin().sum())(args),
 }
 

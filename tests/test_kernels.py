@@ -1,13 +1,13 @@
 """Every kernel and config, forced, on operands inside buffers of NaN."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
 
 import tritongemm
-from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
+from tests.forcing import LAYOUTS, check, operands, pick
+from tests.reference import DEVICE, ON_GPU, assert_right, ones, randn
 from tritongemm import kernels, planning
 from tritongemm.call import Call
 from tritongemm.problem import Config
@@ -18,14 +18,16 @@ MODES = {
     4: [(torch.float32, "ieee"), (torch.float32, "tf32")],
     8: [(torch.float64, None)],
 }
-LAYOUTS = ["NN", "NT", "TN", "TT"]
+NARROW_KERNELS = [name for name, kernel in kernels.KERNELS.items() if 2 in kernel.TILES]
 
 
 def every_tile():
     for name, kernel in kernels.KERNELS.items():
         for size, tiles in kernel.TILES.items():
             for index, tile in enumerate(tiles):
-                for dtype, precision in MODES[size]:
+                for dtype, precision in (
+                    [(torch.float32, name)] if name == "bf16x6" else MODES[size]
+                ):
                     if (name, precision) != ("persistent", "ieee"):
                         repack = (name, precision) == ("persistent", "tf32")
                         config = Config(name, *tile, repack=repack)
@@ -34,34 +36,11 @@ def every_tile():
                         yield pytest.param(config, dtype, precision, layout, id=label)
 
 
-def operands(m, n, k, dtype=BF16, layout="NN", batch=(), shift=0):
-    a = Guarded(*batch, m, k, dtype=dtype, transposed=layout[0] == "T", shift=shift)
-    b = Guarded(*batch, k, n, dtype=dtype, transposed=layout[1] == "T", shift=shift)
-    return a.tensor, b.tensor
-
-
-def pick(a, b, kernel, *, splits=1, swap=False, repack=False, **arguments):
-    """The best candidate of this kind."""
-    wanted = {"kernel": kernel, "splits": splits, "swap": swap, "repack": repack}
-    candidates = tritongemm.plan(a, b, **arguments).candidates
-    if kernel == "persistent" and ON_GPU and torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs TMA")
-    return next(c for c in candidates if wanted.items() <= dataclasses.asdict(c).items())
-
-
-def check(config, a, b, *, precision=None, out_dtype=None, **out_layout):
-    out = Guarded(*(a @ b).shape, dtype=out_dtype or a.dtype, fill=False, **out_layout)
-    plan = tritongemm.plan(a, b, config=config, precision=precision, out_dtype=out_dtype)
-    assert plan(a, b, out=out.tensor) is out.tensor
-    assert_right(out.tensor, a, b, tf32=precision == "tf32")
-    out.assert_intact()
-
-
 KINDS = pytest.mark.parametrize(
     "kind",
     [
         {"kernel": kernel, "splits": splits, "swap": swap}
-        for kernel in kernels.KERNELS
+        for kernel in NARROW_KERNELS
         for splits in (1, 3)
         for swap in (False, True)
     ],
@@ -192,7 +171,7 @@ def far_apart(shape, strides):
     return torch.empty_strided(shape, strides, dtype=BF16, device=DEVICE).copy_(randn(*shape))
 
 
-@pytest.mark.parametrize("kernel", kernels.KERNELS)
+@pytest.mark.parametrize("kernel", NARROW_KERNELS)
 @pytest.mark.parametrize("far", ["rows", "depth", "batch"])
 def test_offsets_past_32_bits(kernel, far):
     strides = {"rows": (128, 2**25, 1), "depth": (128, 1, 2**25), "batch": (2**30 + 8, 72, 1)}
@@ -203,7 +182,7 @@ def test_offsets_past_32_bits(kernel, far):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", kernels.KERNELS)
+@pytest.mark.parametrize("kernel", NARROW_KERNELS)
 def test_output_of_more_than_2_to_the_31_elements(kernel):
     a, b = ones(32769, 16), ones(16, 65536)
     result = tritongemm.plan(a, b, config=pick(a, b, kernel))(a, b)

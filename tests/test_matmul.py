@@ -102,6 +102,18 @@ def test_empty(shapes):
     assert torch.equal(matmul(a, b, out=torch.full_like(a @ b, torch.nan)), a @ b)
 
 
+def test_gradient_of_an_empty_batch_has_no_tma_config():
+    a, b = randn(0, 768, dtype=BF16).T, randn(0, 3072, dtype=BF16)
+    assert {config.kernel for config in tritongemm.plan(a, b).candidates} == {"general"}
+
+
+def test_zeros_that_have_no_storage():
+    x = randn(4, 4, grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros.data_ptr() == 0
+    assert not matmul(zeros, randn(4, 4)).any()
+
+
 def test_negative_bit_view():
     a, b = torch.complex(randn(8, 8), randn(8, 8)).conj().imag, randn(8, 8)
     assert a.is_neg()
@@ -201,7 +213,7 @@ BAD_CALLS = [
     (TypeError, "Tensor, not NoneType", lambda: {"other": None}),
     (TypeError, "Tensor, not int", lambda: {"out": 3}),
     (TypeError, "out_dtype.*'float32'", lambda: {"out_dtype": "float32"}),
-    (ValueError, "precision.*'ieee', 'tf32'.*'fast'", lambda: {"precision": "fast"}),
+    (ValueError, "precision.*'ieee', 'bf16x6', 'tf32'.*'fast'", lambda: {"precision": "fast"}),
 ]
 
 

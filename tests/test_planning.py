@@ -66,9 +66,11 @@ def test_bad_plans():
 def test_options_nest_and_are_restored():
     with pytest.raises(KeyError), tritongemm.options(tuning="auto"):
         with tritongemm.options(strict=False):
-            assert settings.current == settings.Settings(tuning="auto", strict=False)
+            assert settings.current == settings.Settings(
+                "auto", batch_invariant=False, strict=False
+            )
         raise KeyError
-    assert settings.current == settings.Settings(tuning="off", strict=True)
+    assert settings.current == settings.Settings("off", batch_invariant=False, strict=True)
     with pytest.raises(ValueError, match="'auto' or 'off', not 'on'"):
         tritongemm.options(tuning="on").__enter__()
     with pytest.raises(TypeError, match="True or False, not 'no'"):

@@ -31,7 +31,8 @@ def test_writes_tables_plots_and_a_page(tmp_path):
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.02, lambda x: x * torch.nan])
 def test_a_wrong_result_fails_the_run(spoil, tmp_path, monkeypatch, capsys):
     wrong = providers.Provider(lambda a, b: spoil(a @ b))
-    monkeypatch.setitem(providers.PAIR, "tritongemm", wrong)
+    pair = providers.pair() | {"tritongemm": wrong}
+    monkeypatch.setattr(providers, "pair", lambda *_: pair)
     assert sweep.main(["--shape", "16,16,16", "--out", str(tmp_path)]) == 1
     assert "WRONG RESULT from tritongemm at 16³" in capsys.readouterr().out
 

@@ -85,6 +85,13 @@ def test_export_save_and_load(strict, tmp_path, launches):
     assert len(launches) == 2
 
 
+def test_symbolic_trace(launches):
+    ours, theirs = mlps()
+    x = randn(4, 16)
+    assert_close(torch.fx.symbolic_trace(ours)(x), theirs(x))
+    assert len(launches) == 2
+
+
 def test_flop_counter():
     counts = []
     for model in mlps():

@@ -145,8 +145,17 @@ def entry(**changes):
 
 @pytest.mark.parametrize(
     "text",
-    ["", entry()[:30], "[1]", '{"format": 1}', "\udcff", entry(block_m=48), entry(new=1)],
-    ids=["empty", "truncated", "list", "no config", "binary", "illegal", "unknown field"],
+    [
+        "",
+        entry()[:30],
+        "[1]",
+        '{"format": 1}',
+        "\udcff",
+        entry(block_m=48),
+        entry(warps=2.0),
+        entry(new=1),
+    ],
+    ids=["empty", "truncated", "list", "no config", "binary", "illegal", "float", "unknown field"],
 )
 def test_damaged_entry_is_tuned_again(text, timings, operands, caplog):
     matmul(*operands)
@@ -157,6 +166,15 @@ def test_damaged_entry_is_tuned_again(text, timings, operands, caplog):
         assert_right(matmul(*operands), *operands)
     assert len(timings) == 2
     assert not warnings(caplog)
+
+
+def test_a_winner_serves_its_whole_bucket(timings, operands):
+    matmul(*operands)
+    entries()[0].write_text(entry(swap=True, splits=8))  # Neither could pay at this size.
+    restart()
+    assert_right(matmul(*operands), *operands)
+    assert tritongemm.plan(*operands).config.splits == 8
+    assert len(timings) == 1
 
 
 def test_newer_format_is_kept(timings, operands, caplog):

@@ -11,7 +11,7 @@ from tritongemm import devices, layout, settings
 from tritongemm.call import Call
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-PRECISIONS = ("ieee", "tf32")
+PRECISIONS = ("ieee", "bf16x6", "tf32")
 _NUMBERS = (int, float, Number, torch.SymInt, torch.SymFloat)
 _RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 
@@ -118,7 +118,10 @@ def output(name: str, out: Any, dtype: torch.dtype, device: torch.device) -> Non
         raise RuntimeError(f"{name}: expected out to have dtype {dtype}, but it has {out.dtype}")
     if out.device != device:
         raise RuntimeError(f"{name}: expected out to be on {device}, but it is on {out.device}")
-    if not out.is_contiguous() and layout.may_overlap_itself(out):
+    # Symbolic strides cannot be sorted; under compilation torch's own copy does the check.
+    if not (torch.compiler.is_compiling() or out.is_contiguous()) and layout.may_overlap_itself(
+        out
+    ):
         raise RuntimeError(
             f"{name}: elements of out may share memory: "
             f"it has shape {tuple(out.shape)} and strides {out.stride()}"

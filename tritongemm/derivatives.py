@@ -49,15 +49,15 @@ class Gemm(runtime.OperatorFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Tensor:
-        a, b = ctx.saved_tensors
         tangent_a, tangent_b, total = tangents[:3]
         beta = ctx.beta
-        if tangent_a is None and tangent_b is None:
-            return (total * beta).to(ctx.out_dtype).expand(ctx.out_shape).contiguous()
-        for left, right in (tangent_a, b), (a, tangent_b):
-            if left is not None and right is not None:
-                total = _gemm(left, right, total, ctx.alpha, beta, ctx.out_dtype, ctx.precision)
-                beta = 1.0
+        with runtime.primals(*ctx.saved_tensors) as (a, b):
+            if tangent_a is None and tangent_b is None:
+                return (total * beta).to(ctx.out_dtype).expand(ctx.out_shape).contiguous()
+            for left, right in (tangent_a, b), (a, tangent_b):
+                if left is not None and right is not None:
+                    total = _gemm(left, right, total, ctx.alpha, beta, ctx.out_dtype, ctx.precision)
+                    beta = 1.0
         return total
 
 

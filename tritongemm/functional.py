@@ -1,7 +1,8 @@
 """torch's matrix products, on our kernels.
 
-`precision` applies to float32 operands: "ieee", "tf32", or None to follow
-`torch.backends.cuda.matmul.fp32_precision`. `out_dtype` may be float32 for 16-bit operands.
+`precision` applies to float32 operands: "ieee", "bf16x6" (as accurate, and used where it is
+faster) or "tf32". None is "tf32" if `torch.backends.cuda.matmul.fp32_precision` is, and otherwise
+"bf16x6". `out_dtype` may be float32 for 16-bit operands.
 """
 
 import torch

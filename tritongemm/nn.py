@@ -7,6 +7,8 @@ from tritongemm.functional import linear
 
 __all__ = ["Linear"]
 
+torch.fx.wrap("linear")  # Symbolic tracing records the call, and does not look inside it.
+
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear`, with the same arguments, initialisation and `state_dict`."""

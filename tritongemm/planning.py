@@ -108,11 +108,15 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     """
     name, a, b, bias, alpha, beta, out_dtype, precision, _, config = call
     if precision is None and a.dtype is torch.float32:
-        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
     scaled = bool(alpha != 1 or beta != 1)
     try:
         tensors = _key(a), _key(b), bias is None or _key(bias), out is None or _key(out)
-        modes = settings.current.tuning, runtime.is_deterministic()
+        modes = (
+            settings.current.tuning,
+            settings.current.batch_invariant,
+            runtime.is_deterministic(),
+        )
         key = name, tensors, scaled, bool(beta == 0), out_dtype, precision, config, modes
         return _cache[key]
     except (KeyError, RuntimeError):  # A sparse tensor has no key; the checks refuse it.
@@ -128,9 +132,10 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
         product,
         precision if precision and a.dtype == torch.float32 else "ieee",
         Epilogue(addend[0] if addend else None, scaled),
+        invariant=settings.current.batch_invariant,
     )
     _check_limits(name, problem)
-    if config and config not in kernels.candidates(problem):
+    if config and not kernels.is_legal(problem, config):
         raise IllegalConfigError(f"{name}: [{config}] cannot run {problem} with these strides")
     with _lock:
         if len(_cache) >= MAX_CACHED:

@@ -25,7 +25,7 @@ class Plan:
 
     @property
     def candidates(self) -> list[Config]:
-        """Every legal config, best first by the cost model."""
+        """The configs that could run it, best first by the cost model."""
         return cost.ranked(self._executable.problem)
 
     def autotune(self) -> Config:

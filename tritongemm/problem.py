@@ -60,7 +60,8 @@ class Operand:
         return (
             self.aligned
             and column_stride == 1
-            and row_stride >= columns > 0
+            and row_stride >= columns
+            and 0 not in self.shape
             and all(count % vector == 0 for count in (columns, *self.strides[:-1]))
         )
 
@@ -109,8 +110,9 @@ class Problem:
     a: Operand
     b: Operand
     out: Operand
-    precision: str = "ieee"
+    precision: str = "ieee"  # For float32: the arithmetic that may be used besides IEEE's.
     epilogue: Epilogue = Epilogue()
+    invariant: bool = False  # Only configs that give one another's bits are legal.
     rounded: bool = False  # a and b have been rounded to TF32 already.
 
     @property

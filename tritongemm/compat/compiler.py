@@ -4,7 +4,7 @@
 than a whole `torch.mm`. Here that is done once, and the caller promises that it does not change.
 """
 
-import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,10 +45,37 @@ def compiling() -> Iterator[None]:
         yield
 
 
-def compile_kernel(
-    kernel: Any, args: Sequence[Any], device: Device, **options: int
-) -> CompiledKernel:
-    """Compile for `device`, which need not be present, specialised on the example `args`.
+class Binary:
+    """One specialisation of a kernel, compiled and loaded once however many threads ask."""
+
+    def __init__(self, source: ASTSource, arch: int, options: dict[str, int]) -> None:
+        self._source, self._target = source, GPUTarget("cuda", arch, 32)
+        self._options = {"enable_fp_fusion": True, **options}
+        self._kernel: CompiledKernel | None = None
+        self._lock = threading.RLock()
+
+    def compile(self) -> CompiledKernel:
+        """This needs no GPU."""
+        with self._lock:
+            if self._kernel is None:
+                self._kernel = triton.compile(self._source, self._target, self._options)
+            return self._kernel
+
+    def load(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """Load onto the current GPU. To launch: `run(x, y, z, stream, *handles, *args)`."""
+        with self._lock:
+            kernel = self.compile()
+            kernel._init_handles()  # Reading `run` would raise OutOfResources only once.
+            return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+
+
+# Never emptied: newer Tritons unload a kernel that is freed, and a CUDA graph may still hold it.
+_binaries: dict[tuple[Any, ...], Binary] = {}
+_binaries_lock = threading.Lock()
+
+
+def specialise(kernel: Any, args: Sequence[Any], device: Device, **options: int) -> Binary:
+    """The binary of `kernel` for `device`, and for arguments like `args`.
 
     None and 1 become constants. Pointers, and integers inside tuples, are marked if they are
     whole 16-byte vectors. Triton's own rule, a multiple of 16 *elements*, would load a bf16
@@ -75,39 +102,21 @@ def compile_kernel(
         return mangle_type(value)
 
     types = tuple(type_of(arg, (index,)) for index, arg in enumerate(args))
-    return _compile(kernel, device, types, tuple(constants), tuple(divisors), **options)
+    key = kernel, device, types, tuple(constants), tuple(divisors), tuple(options.items())
+    with _binaries_lock:
+        if key not in _binaries:
+            signature = dict(zip(kernel.arg_names, types, strict=True))
+            hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors}
+            source = ASTSource(kernel, signature, dict(constants), hints)
+            _binaries[key] = Binary(source, device.arch, options)
+        return _binaries[key]
 
 
 def _is_one(value: Any) -> bool:
     return isinstance(value, int) and value == 1
 
 
-@functools.cache  # Also keeps each binary alive: newer Tritons unload one that is freed.
-def _compile(
-    kernel: Any,
-    device: Device,
-    types: tuple[Any, ...],
-    constants: tuple[tuple[Path, Any], ...],
-    divisors: tuple[tuple[Path, int], ...],
-    **options: int,
-) -> CompiledKernel:
-    source = ASTSource(
-        kernel,
-        dict(zip(kernel.arg_names, types, strict=True)),
-        dict(constants),
-        {path: [["tt.divisibility", divisor]] for path, divisor in divisors},
-    )
-    target = GPUTarget("cuda", device.arch, 32)
-    return triton.compile(source, target=target, options={"enable_fp_fusion": True, **options})
-
-
 def start_driver() -> None:
     """Build Triton's driver module now, so that a pool of threads does not race to do it."""
     if not INTERPRETING:
         triton.runtime.driver.active.get_current_target()
-
-
-def load(binary: CompiledKernel) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """Load onto the current GPU. To launch: `run(x, y, z, stream, *handles, *args)`."""
-    run = binary.run  # Reading it is what loads `function`.
-    return run, (binary.function, binary.packed_metadata, None, None, None)

@@ -1,7 +1,8 @@
 """The parts of torch's dispatcher and CUDA runtime that have no public or no cheap form."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,7 +41,10 @@ def is_plain(a: Any, b: Any, *optional: Any) -> bool:
     grad = torch.is_grad_enabled()
     for x in (a, b, *optional):
         if x is not None and (
-            type(x) not in _PLAIN_TYPES or (grad and x.requires_grad) or x.is_neg()
+            type(x) not in _PLAIN_TYPES
+            or (grad and x.requires_grad)
+            or x.is_neg()
+            or x._is_zerotensor()
         ):
             return False
     return not a.is_meta
@@ -65,6 +69,16 @@ def autograd_kernel(op: Any, function: Any) -> Callable[..., Tensor]:
             return function.apply(below, *args)
 
     return kernel
+
+
+@contextmanager
+def primals(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """For a `jvp` rule: its saved tensors, with the outer levels of forward mode still on.
+
+    torch turns them off there, and a jvp of a jvp would be zero.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(x, level=0).primal for x in tensors]
 
 
 def run_while_tracing(function: F) -> F:

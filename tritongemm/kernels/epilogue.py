@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.kernels.launch import View, view
-from tritongemm.kernels.tiles import INTERPRETING, batch_offset
+from tritongemm.kernels.tiles import batch_offset, narrow
 from tritongemm.problem import Problem
 
 
@@ -43,7 +43,7 @@ def finish(
         if SCALED:
             bias *= tl.full((), terms[1], acc.dtype)
         acc += bias
-    return _round(acc, DTYPE)
+    return narrow(acc, DTYPE)
 
 
 @triton.jit
@@ -67,12 +67,3 @@ def _load_bias(
         bias = bias + columns.to(tl.int64) * view.strides[-1]
         inside = inside & (columns < view.shape[-1])
     return tl.load(bias, inside)
-
-
-@triton.jit
-def _round(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETING and tl.bfloat16 == DTYPE:  # Its own cast does not round to nearest even.
-        bits = x.to(tl.uint32, bitcast=True)
-        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    return x.to(DTYPE)

@@ -103,7 +103,7 @@ def build(problem: Problem, config: Config, tiles: int, steps: int) -> Program:
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
         UNROLL=config.unroll,
-        PRECISION=problem.precision,
+        PRECISION="tf32" if problem.precision == "tf32" else "ieee",
         ROUND=problem.precision == "tf32" and not problem.rounded,
         **epilogue.arguments(problem),
     )

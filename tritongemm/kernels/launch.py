@@ -35,14 +35,14 @@ class Launch:
         self.options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
         self.fixed = tuple(fixed[name] for name in kernel.arg_names[-len(fixed) :])
 
-    def compile(self, args: tuple[Any, ...]) -> Any:
-        """Compile for `args`, which may be meta tensors. This needs no GPU."""
-        return compiler.compile_kernel(self.kernel, args + self.fixed, self.device, **self.options)
+    def binary(self, args: tuple[Any, ...]) -> compiler.Binary:
+        """`args` may hold meta tensors."""
+        return compiler.specialise(self.kernel, args + self.fixed, self.device, **self.options)
 
     def load(self, args: tuple[Any, ...]) -> None:
         """Get ready for calls whose arguments have the types and alignment of `args`."""
         if not compiler.INTERPRETING:
-            self.run, self.handles = compiler.load(self.compile(args))
+            self.run, self.handles = self.binary(args).load()
 
     def __call__(self, stream: int, args: tuple[Any, ...]) -> None:
         if compiler.INTERPRETING:

@@ -1,17 +1,15 @@
 """Resident blocks that walk over the tiles and load through TMA: sm_90 and later."""
 
-from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritongemm.compat.compiler import Descriptor
-from tritongemm.kernels import epilogue, pointers
+from tritongemm.kernels import epilogue, pointers, tma
 from tritongemm.kernels.launch import Launch, Program, Steps, View
 from tritongemm.kernels.tiles import await_inputs, locate, multiply
-from tritongemm.problem import Config, Operand, Problem
+from tritongemm.problem import Config, Problem
 
 # By bytes in an element: block_m, block_n, block_k, stages, warps.
 TILES = {
@@ -39,24 +37,6 @@ TILES = {
     4: [(128, 256, 32, 4, 8), (128, 128, 32, 5, 4), (64, 128, 64, 4, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
-
-
-@triton.jit
-def _load(
-    desc: tl.tensor_descriptor,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    T: tl.constexpr,
-) -> tl.tensor:
-    """A column-major operand (T) is described as its transpose; the MMA reads either."""
-    if T:
-        tile = desc.load([matrix, column, row])
-        tile = tile.reshape(tile.shape[1], tile.shape[2]).T
-    else:
-        tile = desc.load([matrix, row, column])
-        tile = tile.reshape(tile.shape[1], tile.shape[2])
-    return tile
 
 
 @triton.jit
@@ -126,10 +106,10 @@ def tritongemm_persistent(
             extra = tl.zeros((BLOCK_M, EXTRA_N), tl.float32)
         for step in range(steps):
             k = (first + step) * BLOCK_K
-            x = _load(a, source * a_batched, row, k, A_T)
-            y = _load(b, source * b_batched, k, column, B_T)
+            x = tma.load(a, source * a_batched, row, k, A_T)
+            y = tma.load(b, source * b_batched, k, column, B_T)
             if EXTRA_N > 0:
-                z = _load(b_extra, source * b_batched, k, column + BLOCK_N, B_T)
+                z = tma.load(b_extra, source * b_batched, k, column + BLOCK_N, B_T)
                 extra = multiply(x, z, extra, PRECISION)
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
             acc = multiply(x, y, acc, PRECISION)
@@ -164,21 +144,9 @@ def shared_bytes(problem: Problem, config: Config) -> int:
     stage = (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
     staging = config.block_m * (store + extra % store) * problem.out.dtype.itemsize
     if bias := problem.epilogue.bias:  # It changes layout on its way to the accumulator.
-        staging += (staging if all(bias.strides[-2:]) else 0) + 4 * max(main, config.block_m)
+        staging += 32768 if all(bias.strides[-2:]) else 4 * max(main, config.block_m)
     barriers = 256
     return config.stages * stage + staging + barriers
-
-
-def _describe(operand: Operand, rows: int, columns: int) -> Callable[[Tensor], Descriptor | None]:
-    """A function from the operand's tensor to a descriptor for tiles of this size."""
-    if operand.column_major:
-        return _describe(operand.transposed(), columns, rows)
-    if rows * columns == 0:
-        return lambda _: None
-    shape, strides, block = list(operand.shape), list(operand.strides), [1, rows, columns]
-    if strides[0] == 0:  # TMA cannot broadcast, so the kernel stays on matrix 0.
-        shape[0], strides[0] = 1, strides[1]
-    return lambda tensor: Descriptor(tensor, shape, strides, block)
 
 
 def build(problem: Problem, config: Config, tiles: int, steps: int) -> Program:
@@ -209,9 +177,9 @@ def build(problem: Problem, config: Config, tiles: int, steps: int) -> Program:
         PRECISION=problem.precision,
         **epilogue.arguments(problem),
     )
-    a_desc = _describe(problem.a, block_m, block_k)
-    b_desc, b_extra = (_describe(problem.b, block_k, width) for width in (main, extra))
-    out_desc, out_extra = (_describe(problem.out, block_m, min(w, store)) for w in (main, extra))
+    a_desc = tma.describe(problem.a, block_m, block_k)
+    b_desc, b_extra = (tma.describe(problem.b, block_k, width) for width in (main, extra))
+    out_desc, out_extra = (tma.describe(problem.out, block_m, min(w, store)) for w in (main, extra))
 
     def program(a: Tensor, b: Tensor, out: Tensor, *terms: Any) -> Steps:
         outs = (out_desc(out), out_extra(out)) if tma_out else (out, out)

@@ -3,6 +3,7 @@
 The copy costs time in proportion to the operand; the product is M or N times more work.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from tritongemm.kernels import pointers
 from tritongemm.kernels.launch import Launch, Program, Steps, View, view
 from tritongemm.kernels.tiles import await_inputs, locate, round_to_tf32
-from tritongemm.problem import Operand, Problem, ceil_div, contiguous_strides, round_up
+from tritongemm.problem import Device, Operand, Problem, ceil_div, contiguous_strides, round_up
 
 LINE_BYTES = 128  # Rows are padded with zeros to whole cache lines.
 
@@ -39,19 +40,19 @@ def tritongemm_repack(
     pointers.store(packed, packed_view, matrix, row, column, values)
 
 
-def _distinct(operand: Operand) -> Operand:
+def distinct(operand: Operand) -> Operand:
     """Without the repeats of a broadcast batch."""
     sizes = zip(operand.shape[:-2], operand.strides, strict=False)
     batch = [size if stride else 1 for size, stride in sizes]
     return replace(operand, shape=(*batch, *operand.shape[-2:]))
 
 
-def _padded(operand: Operand, column_major: bool) -> Operand:
+def padded(operand: Operand, column_major: bool) -> Operand:
     if column_major:
-        return _padded(operand.transposed(), False).transposed()
+        return padded(operand.transposed(), False).transposed()
     *batch, rows, columns = operand.shape
     shape = (*batch, rows, round_up(columns, LINE_BYTES // operand.dtype.itemsize))
-    *outer, row_stride, _ = contiguous_strides((*_distinct(operand).shape[:-1], shape[-1]))
+    *outer, row_stride, _ = contiguous_strides((*distinct(operand).shape[:-1], shape[-1]))
     outer = [new if old else 0 for new, old in zip(outer, operand.strides, strict=False)]
     return Operand(operand.dtype, shape, (*outer, row_stride, 1))
 
@@ -62,11 +63,11 @@ def packed(problem: Problem) -> Problem:
         return problem
     if problem.precision == "tf32":
         # TF32 tensor cores read only operands that run along K, and they do not round.
-        a, b = _padded(problem.a, False), _padded(problem.b, True)
+        a, b = padded(problem.a, False), padded(problem.b, True)
         return replace(problem, a=a, b=b, rounded=True)
-    a, b = (x if x.regular else _padded(x, x.column_major) for x in (problem.a, problem.b))
+    a, b = (x if x.regular else padded(x, x.column_major) for x in (problem.a, problem.b))
     if b.dtype == torch.float32 and b.column_major:
-        b = _padded(problem.b, False)  # The FMA loop reads b across N, or conflicts on banks.
+        b = padded(problem.b, False)  # The FMA loop reads b across N, or conflicts on banks.
     return replace(problem, a=a, b=b)
 
 
@@ -77,32 +78,34 @@ def copies(problem: Problem) -> list[Operand | None]:
     return [new if new != old or after.rounded else None for old, new in pairs]
 
 
-def _launch(problem: Problem, source: Operand, target: Operand) -> Launch:
+def copier(kernel: Any, device: Device, source: Operand, target: Operand, **fixed: Any) -> Launch:
+    """A launch with a block for each tile of each distinct matrix, along the target's rows."""
     if target.column_major:
         source, target = source.transposed(), target.transposed()
-    source, target = _distinct(source), _distinct(target)
+    source, target = distinct(source), distinct(target)
     rows, columns = (64, 64) if source.column_major else (8, 256)
     *_, m, n = target.shape
     return Launch(
-        tritongemm_repack,
-        problem.device,
-        target.span // (m * n) * ceil_div(m, rows) * ceil_div(n, columns),
+        kernel,
+        device,
+        math.prod(source.shape[:-2]) * ceil_div(m, rows) * ceil_div(n, columns),
         warps=4,
         stages=1,
         source_view=view(source),
         packed_view=view(target),
         ROWS=rows,
         COLUMNS=columns,
-        TF32=problem.precision == "tf32",
+        **fixed,
     )
 
 
 def build(problem: Problem, multiply: Program) -> Program:
     """`multiply` runs `packed(problem)`."""
+    sources, tf32 = (problem.a, problem.b), problem.precision == "tf32"
     launches = [
-        (index, _launch(problem, (problem.a, problem.b)[index], target), target.span)
-        for index, target in enumerate(copies(problem))
-        if target
+        (index, copier(tritongemm_repack, problem.device, sources[index], x, TF32=tf32), x.span)
+        for index, x in enumerate(copies(problem))
+        if x
     ]
 
     def program(a: Tensor, b: Tensor, *rest: Any) -> Steps:

@@ -52,17 +52,19 @@ def tritongemm_split_k_sum(
     pointers.store(out, out_view, matrix, row, column, result)
 
 
-def legal_splits(problem: Problem, config: Config) -> list[int]:
+def worthwhile(problem: Problem, config: Config) -> list[int]:
     """The splits that leave no slice empty and at most two tiles for each SM."""
     tiles, steps = config.tiles(problem), config.steps(problem)
-    slice_bytes = problem.batch * problem.m * problem.n * problem.accumulator.itemsize
     return [
         splits
         for splits in SPLITS
         if tiles * splits <= 2 * problem.device.sms
         and ceil_div(steps, splits) * (splits - 1) < steps
-        and slice_bytes * splits <= MAX_WORKSPACE_BYTES
     ]
+
+
+def is_legal(problem: Problem, splits: int) -> bool:
+    return splits in SPLITS and sliced(problem, splits).out.nbytes <= MAX_WORKSPACE_BYTES
 
 
 def sliced(problem: Problem, splits: int) -> Problem:

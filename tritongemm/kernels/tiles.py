@@ -46,6 +46,15 @@ def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETING and tl.bfloat16 == DTYPE:  # Its own cast does not round to nearest even.
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """The tensor cores would truncate, which more than doubles the error."""
     rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

@@ -7,7 +7,7 @@ wasted tiles and traffic rightly, and timing the short list does the rest.
 from dataclasses import replace
 
 from tritongemm import kernels
-from tritongemm.kernels import repack
+from tritongemm.kernels import bf16x6, repack
 from tritongemm.problem import Config, Operand, Problem, ceil_div
 
 SHORT_LIST = 8
@@ -17,10 +17,14 @@ MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with n
 MMA_RATE = 7.3e12  # With 16-bit inputs.
 FMA_RATE = 0.37e12
 FP64_RATE = 0.45e12
-LOAD_RATE = {"persistent": 110e9, "general": 81e9}
+LOAD_RATE = {"persistent": 110e9, "general": 81e9, "bf16x6": 110e9}
 STORE_RATE = 44e9
 LATENCY = 0.87e-6  # Of a load. The pipeline's stages share it.
-STEP_GAP = {"persistent": 0.0, "general": 0.04e-6}  # Issuing the loads of one step of K.
+STEP_GAP = {
+    "persistent": 0.0,
+    "general": 0.04e-6,
+    "bf16x6": 0.3e-6,
+}  # Issuing the loads of one step of K.
 SECOND_WARP_GROUP_GAP = 0.07e-6  # Two warp groups meet at barriers, which a wide MMA hides.
 TILE_GAP = 0.17e-6
 
@@ -33,7 +37,7 @@ BANK_CONFLICTS = 3.0  # The FMA loop on a column-major b.
 # For the whole GPU.
 DRAM_RATE = 3e12
 COPY_RATE = 2.6e12
-LAUNCH = {"persistent": 3e-6, "general": 2.4e-6}
+LAUNCH = {"persistent": 3e-6, "general": 2.4e-6, "bf16x6": 3e-6}
 EXTRA_LAUNCH = 1.4e-6
 
 
@@ -43,8 +47,11 @@ def seconds(problem: Problem, config: Config) -> float:
     depth, device = config.block_k * config.unroll, problem.device
 
     # One step of one tile: what it takes of the SM, and how long it lasts if it has the SM alone.
-    step_bytes = depth * (config.block_m * _weight(inner.a) + config.block_n * _weight(inner.b))
-    multiplying = 2 * config.block_m * config.block_n * depth / _rate(inner)
+    a, b, pieces = inner.a, inner.b, 1
+    if config.kernel == "bf16x6":
+        a, b, pieces = bf16x6.pieces(a), bf16x6.pieces(b), 3
+    step_bytes = pieces * depth * (config.block_m * _weight(a) + config.block_n * _weight(b))
+    multiplying = 2 * config.block_m * config.block_n * depth / _rate(inner, config)
     busy = _larger(multiplying, step_bytes / LOAD_RATE[config.kernel])
     alone = _larger(busy + _gap(config), LATENCY / (config.stages - 1))
 
@@ -62,7 +69,7 @@ def seconds(problem: Problem, config: Config) -> float:
     on_sms = max(per_sm * steps * busy, waves * steps * alone) + refilling
     on_sms += waves * storing + per_sm * TILE_GAP
 
-    in_dram = (inner.a.nbytes + inner.b.nbytes + inner.out.nbytes) / DRAM_RATE
+    in_dram = (a.nbytes + b.nbytes + inner.out.nbytes) / DRAM_RATE
     main = LAUNCH[config.kernel] + _larger(on_sms, in_dram)
     return main + _other_passes(problem, config, inner)
 
@@ -72,7 +79,9 @@ def _larger(*times: float) -> float:
     return sum(time**6 for time in times) ** (1 / 6)
 
 
-def _rate(problem: Problem) -> float:
+def _rate(problem: Problem, config: Config) -> float:
+    if config.kernel == "bf16x6":
+        return MMA_RATE / 6
     size = problem.a.dtype.itemsize
     if size == 2 or problem.precision == "tf32":
         # Operands that are rounded in registers reach the tensor cores the slow way.
@@ -100,20 +109,24 @@ def _other_passes(problem: Problem, config: Config, inner: Problem) -> float:
     moved = [inner.out.nbytes] if config.splits > 1 else []
     if config.repack:
         moved += [2 * copy.nbytes for copy in repack.copies(problem) if copy]
+    if config.kernel == "bf16x6":
+        moved += [x.nbytes + bf16x6.pieces(x).nbytes for x in (inner.a, inner.b)]
     return sum(EXTRA_LAUNCH + size / COPY_RATE for size in moved)
 
 
 def ranked(problem: Problem) -> list[Config]:
-    """Every legal config, best first."""
+    """The candidates, best first."""
     return sorted(kernels.candidates(problem), key=lambda config: seconds(problem, config))
 
 
 def short_list(problem: Problem) -> list[Config]:
-    chosen: list[Config] = []
-    for config in ranked(problem):
+    """The configs that are worth timing."""
+    configs, chosen = ranked(problem), list[Config]()
+    hopeless = 2 * seconds(problem, configs[0])
+    for config in configs:
+        if len(chosen) == SHORT_LIST or seconds(problem, config) > hopeless:
+            break
         twins = [c for c in chosen if replace(c, splits=config.splits) == config]
         if len(twins) < MAX_SPLITS_OF_A_TILE:
             chosen.append(config)
-        if len(chosen) == SHORT_LIST:
-            break
     return chosen

@@ -46,7 +46,7 @@ def path(problem: Problem) -> Path:
     fields = [
         dtype_name(a.dtype),
         dtype_name(out.dtype),
-        problem.precision,
+        problem.precision + ".invariant" * problem.invariant,
         *map(_layout, (a, b, out)),
         "nobias" if not bias else "fullbias" if all(bias.strides[-2:]) else "bias",
         f"{batch}in{len(out.shape) - 2}d",
@@ -88,7 +88,7 @@ def write(problem: Problem, config: Config) -> None:
 def _entry(file: Path) -> dict:
     """A missing or damaged file is an empty entry: tuning again repairs it."""
     try:
-        entry = json.loads(file.read_bytes())
+        entry = json.loads(file.read_bytes(), parse_float=str)  # No field is a float.
     except (OSError, ValueError):
         return {}
     return entry if isinstance(entry, dict) else {}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -29,9 +30,8 @@ def choose(problem: Problem, tuning: bool) -> Choice:
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), modelled)
     stored = store.read(problem)
-    legal = [config for config in kernels.candidates(problem) if config == stored]
-    for config, program in _load_all(problem, legal).items():
-        return Choice(config, program, "from the tuning store")
+    if stored and kernels.is_legal(problem, stored) and (loaded := _load_all(problem, [stored])):
+        return Choice(stored, loaded[stored], "from the tuning store")
     if not timing.is_possible():
         choice = first_that_fits(problem, cost.ranked(problem), f"{modelled}, in graph capture")
         return choice._replace(provisional=True)
@@ -43,7 +43,7 @@ def choose(problem: Problem, tuning: bool) -> Choice:
 
 
 def without_workspace(problem: Problem) -> Choice:
-    configs = [c for c in cost.ranked(problem) if c.splits == 1 and not c.repack]
+    configs = [c for c in cost.ranked(problem) if not kernels.needs_workspace(c)]
     return first_that_fits(problem, configs, "no memory for a workspace")
 
 
@@ -78,7 +78,9 @@ def _load_all(problem: Problem, configs: list[Config]) -> dict[Config, Program]:
             log.debug("%s: skipping [%s]: %s", problem, config, error)
             return None
 
+    # A pool takes no work once the main thread has ended.
+    parallel = len(configs) > 1 and threading.main_thread().is_alive()
     compiler.start_driver()
     with compiler.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        programs = (pool.map if len(configs) > 1 else map)(load, configs)
+        programs = (pool.map if parallel else map)(load, configs)
         return {config: p for config, p in zip(configs, programs, strict=True) if p}
