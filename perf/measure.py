@@ -43,7 +43,7 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
     )
 
     rows: dict[str, Row] = {}
-    timers, host_timers = {}, {}
+    timers, seconds = {}, {}
     for name, provider in providers.items():
         rows[name] = {"case": case.label, "dtype": case.number_format, "provider": name}
         inputs: list[Any] = on_host if provider.on_host else sets
@@ -61,14 +61,13 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
             continue
         calls = [partial(multiply, *operands) for operands in inputs]
         if provider.on_host and not provider.needs_gpu:
-            host_timers[name] = timing.wall(calls)
+            seconds[name] = timing.on_cpu(calls)
         elif provider.on_host or suite.eager or not timing.ON_GPU:
             timers[name] = timing.wall(calls)
         else:
             timers[name] = (timing.graph if provider.capturable else timing.queued)(calls)
 
-    # The CPU goes apart: the GPU would cool down meanwhile, and idle OpenMP threads spin.
-    seconds = timing.interleave(timers) | {name: timer() for name, timer in host_timers.items()}
+    seconds |= timing.interleave(timers)
     m, n, k = case.shape
     work = {
         "TFLOP/s": 2e-12 * m * n * k,

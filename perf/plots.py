@@ -89,14 +89,18 @@ def pair(rows: pd.DataFrame, metric: str) -> Figure:
 
 def _lines(axes: Axes, rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Throughput against size, the cube root of M·N·K. CPUs are dotted, libraries dashed."""
+    cubes = rows[(rows["M"] == rows["N"]) & (rows["N"] == rows["K"])]
+    rows = rows if cubes.empty else cubes  # Other shapes would put kinks in the lines.
     table = _by_provider(rows, metric)
     first = rows.drop_duplicates("case")
     sizes = (first["M"] * first["N"] * first["K"]).to_numpy(float) ** (1 / 3)
-    order = sizes.argsort()
+    order, palette = sizes.argsort(), matplotlib.colormaps["tab20"]
     for name in table:
         base = name.split(",")[0]
         style = ":" if LADDER[base].on_host else "-" if base in RUNG_PROVIDERS else "--"
-        colour = matplotlib.colormaps["tab20"](list(LADDER).index(base) * 2 % 19)
+        colour = {OURS: BLUE, BASELINE: "black"}.get(base) or palette(
+            list(LADDER).index(base) * 2 % 19
+        )
         marker = "s" if name.endswith("streams") else "."
         values = table[name].iloc[order]
         axes.plot(sizes[order], values, style, marker=marker, ms=5, color=colour, label=name)
@@ -122,7 +126,7 @@ def ladder(rows: pd.DataFrame, metric: str) -> Figure:
         colours = [BLUE if name in RUNG_PROVIDERS else GREY for name in percent.index]
         bars = bottom.barh(percent.index, percent, color=colours)
         bottom.bar_label(bars, fmt="{:.3g}", fontsize=8, padding=2)
-        bottom.axvline(100, color="black", linewidth=1)
+        bottom.axvline(100, color=GREY, linewidth=1, zorder=0)
         bottom.set_xlabel(f"percent of torch.mm at {largest.name}")
         bottom.margins(x=0.1)
         bottom.grid(False)

@@ -35,6 +35,14 @@ def wall(calls: Sequence[Call]) -> Timer:
     return timer
 
 
+def on_cpu(calls: Sequence[Call]) -> float:
+    """The CPU is not interleaved: the threads of one library spin on, in the way of the next."""
+    time.sleep(0.15)
+    timer = wall(calls)
+    first = timer()
+    return first if first > 0.25 else statistics.median([first, timer(), timer()])
+
+
 def graph(calls: Sequence[Call]) -> Timer:
     """GPU time, from replays of a CUDA graph that makes each of the calls at least once."""
     calls = list(calls) * max(1, round(SAMPLE_SECONDS / queued(calls[:4])() / len(calls)))

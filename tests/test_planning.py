@@ -1,5 +1,6 @@
 """Plans, options, and the cache on the call path."""
 
+import ast
 import dataclasses
 import gc
 import warnings
@@ -12,7 +13,7 @@ from triton.runtime import _allocation
 
 import tritongemm
 from tests.compile_for import SHARED_KB, problem
-from tests.reference import DEVICE, ON_GPU, assert_right, python, randn
+from tests.reference import DEVICE, ON_GPU, ROOT, assert_right, python, randn
 from tritongemm import devices, kernels, matmul, planning, settings
 from tritongemm.compat import compiler
 from tritongemm.kernels import split_k
@@ -100,6 +101,24 @@ tritongemm.matmul(a, a)
 """
     done = python("-c", code, check=False, TRITON_INTERPRET=None)
     assert "no kernel for tensors on cpu" in done.stderr
+
+
+LAYERS = """compat.runtime problem compat.compiler call settings layout devices checks kernels
+tuning planning derivatives ops sharding functional plans aten nn"""
+
+
+def test_imports_point_downward():
+    def level(module):
+        return next(i for i, x in enumerate(LAYERS.split()) if f"{module}.".startswith(f"{x}."))
+
+    package = ROOT / "tritongemm"
+    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        module = ".".join(file.relative_to(package).with_suffix("").parts)
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("tritongemm"):
+                for alias in node.names:
+                    imported = f"{node.module}.{alias.name}".removeprefix("tritongemm.")
+                    assert level(imported) <= level(module), f"{module} imports {imported}"
 
 
 def test_old_gpus_are_refused(monkeypatch):

@@ -20,9 +20,27 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tritongemm.problem import VECTOR_BYTES, Device
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
-HAS_BLOCK_POINTERS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+HAS_BLOCK_POINTERS = _VERSION < (3, 9)
 
 Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETING and _VERSION == (3, 6):
+    _mend_interpreter()
 
 
 class Descriptor(TensorDescriptor):

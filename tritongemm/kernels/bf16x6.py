@@ -20,18 +20,7 @@ from tritongemm.kernels.tiles import await_inputs, locate, multiply, narrow
 from tritongemm.problem import Config, Operand, Problem
 
 # By bytes in an element: block_m, block_n, block_k, stages, warps.
-TILES = {
-    4: [
-        (64, 128, 32, 3, 4),
-        (64, 128, 64, 3, 4),
-        (128, 128, 32, 4, 8),
-        (128, 128, 64, 2, 8),
-        (128, 64, 32, 3, 4),
-        (64, 64, 64, 2, 4),
-        (64, 64, 64, 4, 4),
-        (64, 64, 32, 3, 4),
-    ]
-}
+TILES = {4: [(128, 64, 32, 3, 4), (128, 64, 64, 3, 4), (64, 128, 64, 3, 4), (64, 64, 64, 2, 4)]}
 
 
 @triton.jit

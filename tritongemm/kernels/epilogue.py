@@ -35,14 +35,17 @@ def finish(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """`terms` is (alpha, beta, bias, bias_view); the position is that of `acc` in the output."""
-    if SCALED:
-        acc *= tl.full((), terms[0], acc.dtype)
+    alpha = tl.full((), terms[0], acc.dtype)
     if terms[2] is not None:
         bias = _load_bias(terms[2], terms[3], matrix, row, column, acc.shape[0], acc.shape[1])
         bias = bias.to(acc.dtype)
         if SCALED:
-            bias *= tl.full((), terms[1], acc.dtype)
-        acc += bias
+            # Left to itself, the compiler fuses one product or the other, depending on the tile.
+            acc = tl.fma(acc, alpha, bias * tl.full((), terms[1], acc.dtype))
+        else:
+            acc += bias
+    elif SCALED:
+        acc *= alpha
     return narrow(acc, DTYPE)
 
 
