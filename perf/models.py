@@ -52,7 +52,7 @@ def gpt2_step() -> list[Row]:
     config = GPT2Config() if FULL_SIZE else GPT2Config(**small)
     model = _model("AutoModelForCausalLM", config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    tokens = torch.randint(config.vocab_size, (8, 1024) if FULL_SIZE else (2, 16), device=DEVICE)
+    tokens = torch.randint(config.vocab_size, (8, 1024) if FULL_SIZE else (1, 8), device=DEVICE)
 
     def step() -> None:
         model.train()(tokens, labels=tokens, use_cache=False).loss.backward()

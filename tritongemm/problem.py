@@ -36,6 +36,10 @@ class Device:
     l2_bytes: int
     index: int = 0
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return 100 <= self.arch < 120
+
 
 @dataclass(frozen=True)
 class Operand:

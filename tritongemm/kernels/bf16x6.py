@@ -117,8 +117,10 @@ def configs(problem: Problem) -> list[Config]:
 
 
 def shared_bytes(problem: Problem, config: Config) -> int:
-    barriers = 256
-    return config.stages * (config.block_m + config.block_n) * config.block_k * 6 + barriers
+    # With tensor memory, Triton takes up to twice the stages for this chain of MMAs.
+    stages = config.stages * (2 if problem.device.has_tensor_memory else 1)
+    barriers = 512
+    return stages * (config.block_m + config.block_n) * config.block_k * 6 + barriers
 
 
 def pieces(operand: Operand) -> Operand:

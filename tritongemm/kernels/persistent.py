@@ -22,6 +22,7 @@ TILES = {
         (128, 128, 64, 5, 4),
         (128, 128, 64, 3, 4),
         (128, 128, 128, 3, 8),
+        (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
         (64, 320, 64, 4, 4),
         (64, 288, 64, 4, 4),
         (64, 256, 64, 5, 4),
@@ -143,6 +144,8 @@ def shared_bytes(problem: Problem, config: Config) -> int:
     main, extra, store = _widths(problem, config)
     stage = (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
     staging = config.block_m * (store + extra % store) * problem.out.dtype.itemsize
+    if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
+        staging += staging // 2
     if bias := problem.epilogue.bias:  # It changes layout on its way to the accumulator.
         staging += 32768 if all(bias.strides[-2:]) else 4 * max(main, config.block_m)
     barriers = 256
