@@ -23,10 +23,8 @@ HOST_LIMIT_SECONDS = 1.5  # For one call.
 def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     """A row for each provider that takes the case's dtype. One that is too slow has no time."""
     flags = torch.backends.cuda.matmul
-    before, flags.fp32_precision = (
-        flags.fp32_precision,
-        "tf32" if case.precision == "tf32" else "ieee",
-    )
+    before = flags.fp32_precision
+    flags.fp32_precision = "tf32" if case.precision == "tf32" else "ieee"
     try:
         return _products(suite, case, providers)
     finally:
@@ -49,7 +47,7 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
         inputs: list[Any] = on_host if provider.on_host else sets
         multiply = provider.planner(*inputs[0]) if provider.planner else provider.multiply
         assert multiply
-        if provider.on_host and not provider.needs_gpu and _too_slow(multiply, *inputs[0]):
+        if provider.cpu_only and _too_slow(multiply, *inputs[0]):
             rows[name]["detail"] = f"over {HOST_LIMIT_SECONDS} s"
             continue
         error = (torch.from_dlpack(multiply(*inputs[0])).to(DEVICE).double() - exact).abs()
@@ -60,7 +58,7 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
         if not passed:
             continue
         calls = [partial(multiply, *operands) for operands in inputs]
-        if provider.on_host and not provider.needs_gpu:
+        if provider.cpu_only:
             seconds[name] = timing.on_cpu(calls)
         elif provider.on_host or suite.eager or not timing.ON_GPU:
             timers[name] = timing.wall(calls)
@@ -86,10 +84,8 @@ def _input_sets(case: Case, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor
     """Random operands, in enough sets to fill L2 three times over."""
     m, n, k = case.shape
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if timing.ON_GPU else 1
-    count = min(
-        MAX_INPUT_SETS,
-        math.ceil(3 * l2_bytes / (math.prod(case.batch) * (m + n) * k * dtype.itemsize)),
-    )
+    set_bytes = math.prod(case.batch) * (m + n) * k * dtype.itemsize
+    count = min(MAX_INPUT_SETS, math.ceil(3 * l2_bytes / set_bytes))
 
     def random(rows: int, columns: int, order: str) -> Tensor:
         if order == "T":

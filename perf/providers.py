@@ -34,6 +34,10 @@ class Provider:
     needs_gpu: bool = False
     module: str | None = None
 
+    @property
+    def cpu_only(self) -> bool:
+        return self.on_host and not self.needs_gpu
+
     def why_skipped(self) -> str | None:
         if self.module and not importlib.util.find_spec(self.module):
             return f"{self.module} is not installed (the 'peers' extra has it)"

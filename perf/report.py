@@ -107,7 +107,7 @@ def _transfer_notes(rows: pd.DataFrame) -> list[str]:
         cases = group.assign(work=group["M"] * group["N"] * group["K"]).sort_values("work")["case"]
         times = group.pivot(index="case", columns="provider", values="µs").loc[cases.unique()]
         streamed = [name for name in times if "stream" in name]
-        for name in [name for name in times if streamed and not TRANSFERS[name].needs_gpu]:
+        for name in [name for name in times if streamed and TRANSFERS[name].cpu_only]:
             behind = times[name] <= times[streamed].min(axis=1)
             ahead = times.index[~behind[::-1].cummax()[::-1]]
             where = f"from {ahead[0]}" if len(ahead) else "at no size measured"

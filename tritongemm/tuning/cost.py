@@ -20,11 +20,8 @@ FP64_RATE = 0.45e12
 LOAD_RATE = {"persistent": 110e9, "general": 81e9, "bf16x6": 110e9}
 STORE_RATE = 44e9
 LATENCY = 0.87e-6  # Of a load. The pipeline's stages share it.
-STEP_GAP = {
-    "persistent": 0.0,
-    "general": 0.04e-6,
-    "bf16x6": 0.3e-6,
-}  # Issuing the loads of one step of K.
+# Idle time in each step of K.
+STEP_GAP = {"persistent": 0.0, "general": 0.04e-6, "bf16x6": 0.3e-6}
 SECOND_WARP_GROUP_GAP = 0.07e-6  # Two warp groups meet at barriers, which a wide MMA hides.
 TILE_GAP = 0.17e-6
 
