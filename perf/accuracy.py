@@ -23,7 +23,7 @@ def errors(a: Tensor, b: Tensor) -> dict[str, float]:
     for precision in "ieee", "tf32":
         torch.backends.cuda.matmul.fp32_precision = precision
         results[f"torch, {precision}"] = a @ b
-    for precision in "ieee", "bf16x6", "tf32":
+    for precision in "ieee", "bf16x6", "fp16x3", "tf32":
         results[precision] = tritongemm.matmul(a, b, precision=precision)
     exact = a.double() @ b.double()
     return {name: ((x - exact).norm() / exact.norm()).item() for name, x in results.items()}

@@ -2,29 +2,30 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from perf import timing
+from perf import layers, timing
 from perf.providers import BASELINE, Provider
 from perf.suites import Case, Suite
+from perf.timing import DEVICE
 
 Row = dict[str, Any]
 
-DEVICE = "cuda" if timing.ON_GPU else "cpu"
 MAX_INPUT_SETS = 4096
 HOST_LIMIT_SECONDS = 1.5  # For one call.
+LAYER_TOLERANCE = 2**-6  # Of the largest element. Eager torch rounds to bf16 several times.
 
 
 def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     """A row for each provider that takes the case's dtype. One that is too slow has no time."""
     flags = torch.backends.cuda.matmul
     before = flags.fp32_precision
-    flags.fp32_precision = "tf32" if case.precision == "tf32" else "ieee"
+    flags.fp32_precision = "tf32" if case.mode == "tf32" else "ieee"
     try:
         return _products(suite, case, providers)
     finally:
@@ -34,8 +35,8 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
 def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     dtype = getattr(torch, case.dtype)
     providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
-    sets = list(_input_sets(case, dtype))
-    exact, bound = _reference(*sets[0], tf32=case.precision == "tf32")
+    sets = _input_sets(partial(_operands, case, dtype))
+    exact, bound = _reference(sets[0][0], sets[0][1], tf32=case.mode == "tf32")
     on_host = (
         [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
     )
@@ -60,40 +61,79 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
         calls = [partial(multiply, *operands) for operands in inputs]
         if provider.cpu_only:
             seconds[name] = timing.on_cpu(calls)
-        elif provider.on_host or suite.eager or not timing.ON_GPU:
+        elif provider.on_host or suite.eager:
             timers[name] = timing.wall(calls)
         else:
             timers[name] = (timing.graph if provider.capturable else timing.queued)(calls)
 
     seconds |= timing.interleave(timers)
-    m, n, k = case.shape
-    work = {
-        "TFLOP/s": 2e-12 * m * n * k,
-        "GFLOP/s": 2e-9 * m * n * k,
-        "GB/s": 1e-9 * (m * k + k * n + m * n) * dtype.itemsize,
-        "calls/ms": 1e-3,
-    }[suite.metric] * math.prod(case.batch)
+    (m, n, k), count = case.shape, math.prod(case.batch)
+    moved = count * (m * k + k * n + m * n) * dtype.itemsize
+    return _timed(suite, case, rows, seconds, 2 * count * m * n * k, moved)
+
+
+def layer(suite: Suite, case: Case) -> list[Row]:
+    """The same for a fused, quantized or grouped product, whose results may be several tensors."""
+    inputs, exact, providers, count = layers.workload(case)
+    sets = _input_sets(inputs)
+    rights = _several(exact(*(x.double() for x in sets[0])))
+    rows, timers = {}, {}
+    for name, function in providers.items():
+        pairs = zip(_several(function(*sets[0])), rights, strict=True)
+        error = torch.stack(
+            [(x - right).abs().max() / right.abs().max() for x, right in pairs]
+        ).max()
+        passed = bool(error <= (0 if case.dtype == "int8" else LAYER_TOLERANCE))
+        rows[name] = dict[str, Any](case=case.label, dtype=case.number_format, provider=name)
+        rows[name] |= {"max error": error.item(), "check": "pass" if passed else "FAIL"}
+        if passed:
+            timers[name] = timing.graph([partial(function, *operands) for operands in sets])
+    del rights, pairs
+    for name in timers if case.family == "fused" else ():
+        added = timing.peak_megabytes(partial(providers[name], *sets[0]))
+        rows[name]["peak MB"] = added - timing.peak_megabytes(lambda: None)
+    flops = 2 * count * math.prod(case.shape)
+    return _timed(suite, case, rows, timing.interleave(timers), flops, math.nan)
+
+
+def _several(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _timed(
+    suite: Suite,
+    case: Case,
+    rows: dict[str, Row],
+    seconds: dict[str, float],
+    flops: int,
+    moved: float,
+) -> list[Row]:
+    work = {"TFLOP/s": flops / 1e12, "GFLOP/s": flops / 1e9, "GB/s": moved / 1e9, "calls/ms": 1e-3}
+    baseline = seconds.get(BASELINE if BASELINE in rows else next(iter(rows)), math.nan)
     for name, row in rows.items():
         taken = seconds.get(name, math.nan)
-        row |= {"M": m, "N": n, "K": k, "µs": taken * 1e6, suite.metric: work / taken}
-        row["ratio"] = seconds.get(BASELINE, math.nan) / taken
+        row |= dict(zip("MNK", case.shape, strict=True)) | {"FLOP": flops, "bytes": moved}
+        row |= {"µs": taken * 1e6, suite.metric: work[suite.metric] / taken}
+        row["ratio"] = baseline / taken
     return list(rows.values())
 
 
-def _input_sets(case: Case, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    """Random operands, in enough sets to fill L2 three times over."""
-    m, n, k = case.shape
+def _input_sets(draw: Callable[[], tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
+    """Enough to fill L2 three times over."""
+    first = draw()
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if timing.ON_GPU else 1
-    set_bytes = math.prod(case.batch) * (m + n) * k * dtype.itemsize
-    count = min(MAX_INPUT_SETS, math.ceil(3 * l2_bytes / set_bytes))
+    count = min(MAX_INPUT_SETS, math.ceil(3 * l2_bytes / sum(x.nbytes for x in first)))
+    return [first, *(draw() for _ in range(count - 1))]
 
+
+def _operands(case: Case, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     def random(rows: int, columns: int, order: str) -> Tensor:
         if order == "T":
             return random(columns, rows, "N").mT
         return torch.randn(*case.batch, rows, columns, dtype=dtype, device=DEVICE)
 
-    for _ in range(count):
-        yield random(m, k, case.layout[0]), random(k, n, case.layout[1])
+    m, n, k = case.shape
+    return random(m, k, case.layout[0]), random(k, n, case.layout[1])
 
 
 def _reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:

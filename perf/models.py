@@ -10,8 +10,9 @@ from torch import Tensor
 
 import tritongemm
 from perf import timing
-from perf.measure import DEVICE, Row
+from perf.measure import Row
 from perf.providers import OURS
+from perf.timing import DEVICE
 
 FULL_SIZE = timing.ON_GPU
 CONTEXTS: dict[str, Callable[[], Any]] = {
@@ -100,8 +101,7 @@ def llama_decode(batch: int) -> list[Row]:
             hidden = layer(hidden, None, positions, cache, position_embeddings=rotation)
         return model.norm(hidden)
 
-    clock = timing.graph if timing.ON_GPU else timing.wall
-    return _compare(f"Llama decode, batch {batch}", decode, decode, clock)
+    return _compare(f"Llama decode, batch {batch}", decode, decode, timing.graph)
 
 
 def _compare(
@@ -120,10 +120,7 @@ def _compare(
         rows[name] = dict[str, Any](case=label, dtype="bfloat16", provider=name)
         with context():
             step()  # Tunes, and makes the optimiser's state.
-            if timing.ON_GPU:
-                torch.cuda.reset_peak_memory_stats()
-                step()
-                rows[name]["peak MB"] = torch.cuda.max_memory_allocated() / 1e6
+            rows[name]["peak MB"] = timing.peak_megabytes(step)
             timers[name] = partial(within, context, clock([step]))
     seconds = timing.interleave(timers)
     for name, taken in seconds.items():

@@ -69,11 +69,13 @@ def pair(rows: pd.DataFrame, metric: str) -> Figure:
     for dtype, group, (top, bottom) in columns:
         table = _by_provider(group, metric)
         positions = pd.RangeIndex(len(table))
-        for offset, name, colour in zip((-0.2, 0.2), table, (GREY, BLUE), strict=False):
-            top.bar(positions + offset, table[name], 0.38, color=colour, label=name)
+        width, greys = 0.8 / table.shape[1], iter((GREY, "#5f6368", "#c9cdd1"))
+        for index, name in enumerate(table):
+            colour, offset = BLUE if name == OURS else next(greys), (index + 0.5) * width - 0.4
+            top.bar(positions + offset, table[name], 0.95 * width, color=colour, label=name)
         top.set(title=dtype, ylabel=metric, xticks=[], xlim=(-0.7, len(table) - 0.3))
         top.margins(y=0.18)
-        top.legend(frameon=False, loc="upper left", ncols=2)
+        top.legend(frameon=False, loc="upper left", ncols=4)
 
         ratios = table[OURS] / table.iloc[:, 0]
         colours = [BLUE if round(ratio, 2) >= 1 else ORANGE for ratio in ratios]

@@ -115,6 +115,26 @@ def pair(precision: str | None = None, batched: bool = False) -> dict[str, Provi
     return {BASELINE: Provider(torch.bmm if batched else torch.mm), OURS: ours}
 
 
+def _plan_with(tuning: str, a: Tensor, b: Tensor) -> Multiply:
+    with tritongemm.options(tuning=tuning):
+        return tritongemm.plan(a, b)
+
+
+def _max_autotune(a: Tensor, b: Tensor) -> Multiply:
+    """`mode="max-autotune"` with only its Triton templates, and without its own CUDA graphs."""
+    torch.compiler.reset()
+    options: Any = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    return torch.compile(lambda a, b: a @ b, dynamic=False, options=options)
+
+
+UNTUNED = {
+    name: Provider(
+        planner=partial(_plan_with, tuning),
+        detail=lambda a, b, tuning=tuning: str(_plan_with(tuning, a, b).config),  # type: ignore
+    )
+    for name, tuning in (("tuning on", "auto"), (OURS, "off"))
+}
+OPTIONAL = {"max-autotune": Provider(planner=_max_autotune, needs_gpu=True)}  # Beside `pair`.
 _PEER: dict[str, Any] = {"dtypes": _LADDER_DTYPES, "capturable": False, "needs_gpu": True}
 LADDER = {
     **_HOST,

@@ -9,20 +9,22 @@ from pathlib import Path
 import pandas as pd
 import torch
 import triton
+from matplotlib.figure import Figure
 
-from perf import plots, timing
+from perf import plots, roofline, timing
 from perf.measure import Row
-from perf.providers import CPU, NAIVE, OURS, TRANSFERS
+from perf.providers import BASELINE, CPU, NAIVE, OURS, TRANSFERS
 from perf.suites import Suite
 
 NOT_A_GPU = "NOT GPU TIMINGS: Triton's interpreter on the CPU"
+RATIO = "{:.3f}" if timing.ON_GPU else "{:.2g}"
 FORMATS = {
+    "ratio": RATIO,
     "µs": "{:.1f}",
-    "torch µs": "{:.1f}",
-    "ratio": "{:.3f}" if timing.ON_GPU else "{:.2g}",
+    "peer µs": "{:.1f}",
     "max error": "{:.1e}",
     "rel. error": "{:.1e}",
-    "torch rel. error": "{:.1e}",
+    "peer rel. error": "{:.1e}",
     "difference": "{:.1e}",
     "× cpu": "{:,.1f}",
     "× naive": "{:.2f}",
@@ -34,6 +36,7 @@ class Report:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.sections = folder, list[str]()
+        self.products: list[pd.DataFrame] = []  # For the roofline.
         device = torch.cuda.get_device_name() if timing.ON_GPU else NOT_A_GPU
         self.machine = f"{device}, torch {torch.__version__}, Triton {triton.__version__}"
         versions = {"torch": torch.__version__, "triton": triton.__version__}
@@ -49,18 +52,28 @@ class Report:
             figure = getattr(plots, name)(rows, suite.metric)
             notes = _transfer_notes(rows) if name == "transfers" else []
         else:
-            table, figure = _ours_beside_torch(rows), plots.pair(rows, suite.metric)
-            notes = _ratio_notes(table)
+            table, figure = _ours_beside_peers(rows), plots.pair(rows, suite.metric)
+            notes = _ratio_notes(table, rows["provider"].iloc[0])
+            if BASELINE in set(rows["provider"]) and not suite.eager:
+                self.products.append(rows[rows["dtype"].isin(["bfloat16", "float16"])])
         (self.folder / "machine.json").write_text(self.details)
         rows.assign(machine=self.machine).to_csv(self.folder / f"{name}.csv", index=False)
-        plots.save(figure, suite.about, self.machine, self.folder / f"{name}.png")
-
         title, table = f"{name}: {suite.about}", _formatted(table, suite.metric)
         paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
-        self.sections.append(
-            f'<h2>{html.escape(title)}</h2><img src="{name}.png" alt="Plot of {name}">'
-            f"{paragraphs}{table.to_html(index=False, border=0)}"
-        )
+        self._show(name, suite.about, figure, paragraphs + table.to_html(index=False, border=0))
+        return "\n".join(["", title, table.to_string(index=False), *notes])
+
+    def add_roofline(self) -> None:
+        if any(map(len, self.products)):
+            figure = roofline.plot(
+                pd.concat(self.products, ignore_index=True), *roofline.ceilings()
+            )
+            self._show("roofline", "The 16-bit products against the ceilings", figure, "")
+
+    def _show(self, name: str, about: str, figure: Figure, body: str) -> None:
+        plots.save(figure, about, self.machine, self.folder / f"{name}.png")
+        title = html.escape(f"{name}: {about}")
+        self.sections.append(f'<h2>{title}</h2><img src="{name}.png" alt="Plot of {name}">{body}')
         (self.folder / "index.html").write_text(
             '<!doctype html><meta charset="utf-8"><title>tritongemm sweep</title><style>'
             "body{font:14px sans-serif;margin:2em}img{max-width:100%}"
@@ -68,17 +81,21 @@ class Report:
             f"</style><h1>{html.escape(self.machine)}</h1>{''.join(self.sections)}",
             encoding="utf-8",
         )
-        return "\n".join(["", title, table.to_string(index=False), *notes])
 
 
-def _ours_beside_torch(rows: pd.DataFrame) -> pd.DataFrame:
-    ours, theirs = rows[rows["provider"] == OURS].copy(), rows[rows["provider"] != OURS]
+def _ours_beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
+    """Our rows, with the baseline's figures and the ratio to each other peer."""
+    tables = rows.set_index(["case", "dtype"]).groupby("provider", sort=False)
+    peers = {name: table.drop(columns="provider") for name, table in tables}
+    ours, baseline = peers.pop(OURS), peers.pop(next(iter(peers)))
     # Errors differ from torch's only in float32, where the arithmetic may.
-    if not any(ours["dtype"].str.startswith("float32")):
+    if not any(rows["dtype"].str.startswith("float32")):
         ours = ours.drop(columns="rel. error", errors="ignore")
     for column in {"µs", "peak MB", "rel. error"} & set(ours):
-        ours[f"torch {column}"] = theirs[column].to_numpy()
-    return ours.drop(columns="provider")
+        ours[f"peer {column}"] = baseline[column]
+    for name, table in peers.items():
+        ours[f"to {name}"] = table["µs"] / ours["µs"]
+    return ours.reset_index()
 
 
 def _with_speed_ups(rows: pd.DataFrame) -> pd.DataFrame:
@@ -89,14 +106,19 @@ def _with_speed_ups(rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def _ratio_notes(table: pd.DataFrame) -> list[str]:
-    notes, show = [], FORMATS["ratio"].format
-    for dtype, timed in table.dropna(subset="ratio").groupby("dtype", sort=False):
-        mean, worst = statistics.geometric_mean(timed["ratio"]), timed.loc[timed["ratio"].idxmin()]
-        notes.append(
-            f"{dtype}: geometric mean {show(mean)} of torch; "
-            f"worst {show(worst['ratio'])}, at {worst['case']}."
-        )
+def _ratio_notes(table: pd.DataFrame, baseline: str) -> list[str]:
+    notes = []
+    peers = {"ratio": baseline} | {x: x.removeprefix("to ") for x in table if x.startswith("to ")}
+    for column, peer in peers.items():
+        for dtype, timed in table.dropna(subset=column).groupby("dtype", sort=False):
+            mean, worst = (
+                statistics.geometric_mean(timed[column]),
+                timed.loc[timed[column].idxmin()],
+            )
+            notes.append(
+                f"{dtype}: geometric mean {RATIO.format(mean)} of {peer}; "
+                f"worst {RATIO.format(worst[column])}, at {worst['case']}."
+            )
     return notes
 
 
@@ -119,11 +141,12 @@ def _transfer_notes(rows: pd.DataFrame) -> list[str]:
 
 
 def _formatted(table: pd.DataFrame, metric: str) -> pd.DataFrame:
-    order = ["case", "dtype", "provider", "µs", "torch µs", metric, "ratio", "× cpu", "× naive"]
-    order += ["peak MB", "torch peak MB", "max error", "rel. error", "torch rel. error"]
-    order += ["difference", "check", "detail"]
+    order = ["case", "dtype", "provider", "µs", "peer µs", metric, "ratio", "× cpu", "× naive"]
+    formats = FORMATS | {column: RATIO for column in table if column.startswith("to ")}
+    order += [*list(formats)[len(FORMATS) :], "peak MB", "peer peak MB", "max error"]
+    order += ["rel. error", "peer rel. error", "difference", "check", "detail"]
     table = table[[column for column in order if column in table]].copy()
     for column in table.select_dtypes("number"):
-        pattern = FORMATS.get(column, "{:,.1f}" if timing.ON_GPU else "{:.3g}")
+        pattern = formats.get(column, "{:,.1f}" if timing.ON_GPU else "{:.3g}")
         table[column] = table[column].map(pattern.format, na_action="ignore")
     return table.astype(object).fillna("")

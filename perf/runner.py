@@ -11,13 +11,13 @@ from tqdm import tqdm
 import tritongemm
 from perf import measure, models, providers
 from perf.report import Report
-from perf.suites import Suite
+from perf.suites import FIXED, Case, Suite
 
 Jobs = dict[str, Callable[[], list[measure.Row]]]
 
 
 def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
-    """Measure, print and save. `chosen` narrows the ladder. False if any result was wrong."""
+    """Measure, print and save. `chosen` names providers. False if any result was wrong."""
     report, skipped = Report(folder), list[str]()
     work = {name: _jobs(name, suite, chosen, skipped) for name, suite in suites.items()}
     texts, wrong = [], []
@@ -36,6 +36,7 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
                 texts.append(report.add(name, suites[name], rows))
             wrong += [row for row in rows if row.get("check") == "FAIL"]
 
+    report.add_roofline()
     print(report.machine, *texts, "", sep="\n")
     for note in dict.fromkeys(skipped):
         print(f"Skipped {note}")
@@ -52,24 +53,29 @@ def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str]) -> Job
             return models.BENCHMARKS
         skipped.append("models: transformers is not installed (the 'models' extra has it)")
         return {}
-    table = {"ladder": providers.LADDER, "transfers": providers.TRANSFERS}.get(name, {})
+    cases = {f"{case.label} {case.number_format}": case for case in suite.cases()}
+    if name in FIXED:
+        return {label: partial(measure.layer, suite, case) for label, case in cases.items()}
+
+    table = {"ladder": providers.LADDER, "transfers": providers.TRANSFERS}.get(name)
+    if table:
+        wanted = {*chosen, providers.BASELINE}
+        table = {x: p for x, p in table.items() if not chosen or x.split(",")[0] in wanted}
+    else:
+        table = {x: p for x, p in providers.OPTIONAL.items() if x in chosen}
     usable = {}
     for label, provider in table.items():
-        base = label.split(",")[0]
-        if chosen and base not in (*chosen, providers.BASELINE):
-            continue
         if reason := provider.why_skipped():
-            skipped.append(f"{base if name == 'ladder' else name}: {reason}")
+            skipped.append(f"{name if name == 'transfers' else label}: {reason}")
         else:
             usable[label] = provider
     if name == "transfers" and not any(provider.needs_gpu for provider in usable.values()):
         return {}
-    return {
-        f"{case.label} {case.number_format}": partial(
-            measure.products,
-            suite,
-            case,
-            usable or providers.pair(case.precision, bool(case.batch)),
-        )
-        for case in suite.cases()
-    }
+
+    def compared(case: Case) -> dict[str, providers.Provider]:
+        if name in ("ladder", "transfers"):
+            return usable
+        pair = providers.pair(case.mode, bool(case.batch))
+        return (providers.UNTUNED if name == "untuned" else pair) | usable
+
+    return {x: partial(measure.products, suite, case, compared(case)) for x, case in cases.items()}

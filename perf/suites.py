@@ -1,7 +1,8 @@
 """What is measured. Shapes are M×N×K: an M×K matrix times a K×N one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 Shape = tuple[int, int, int]
 
@@ -14,17 +15,19 @@ class Case:
     layout: str = "NN"  # For each operand: N is row-major, T is column-major.
     batch: tuple[int, ...] = ()
     dtype: str = "bfloat16"
-    precision: str | None = None
+    mode: str | None = None  # A float32 precision, an fp8 scaling, or the passes of a layer.
+    family: str = "product"  # Or one of those in layers.py.
+    variant: str = ""
 
     @property
     def label(self) -> str:
         size = f"{self.shape[0]}³" if len(set(self.shape)) == 1 else "×".join(map(str, self.shape))
         size = f"{self.batch[0]} of {size}" if self.batch else size
-        return size if self.layout == "NN" else f"{size} {self.layout}"
+        return " ".join(filter(None, [size, self.layout.replace("NN", ""), self.variant]))
 
     @property
     def number_format(self) -> str:
-        return f"{self.dtype} {self.precision}" if self.precision else self.dtype
+        return f"{self.dtype} {self.mode}" if self.mode else self.dtype
 
 
 def layer(m: int, n: int, k: int) -> list[Case]:
@@ -40,15 +43,15 @@ class Suite:
     dtypes: tuple[str, ...] = ("bfloat16",)
     layouts: tuple[str, ...] = ("NN",)
     gradients: bool = False  # A bare shape is a layer, in place of `layouts`.
-    precisions: tuple[str | None, ...] = (None,)  # For float32.
+    modes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By dtype.
     metric: str = "TFLOP/s"
     eager: bool = False  # Wall time of calls back to back, not graph replays.
 
     def cases(self) -> list[Case]:
         return [
-            replace(case, dtype=dtype, precision=precision)
+            replace(case, dtype=dtype, mode=mode)
             for dtype in self.dtypes
-            for precision in (self.precisions if dtype == "float32" else [None])
+            for mode in self.modes.get(dtype) or [None]
             for shape in dict.fromkeys(self.shapes)
             for case in self._expand(shape)
         ]
@@ -61,6 +64,36 @@ class Suite:
 
 def cubes(*sizes: int) -> list[Shape]:
     return [(size, size, size) for size in sizes]
+
+
+def fused(variant: str, *shapes: Shape) -> list[Case]:
+    return [Case(shape, family="fused", variant=variant) for shape in shapes]
+
+
+def quantized(*shapes: Shape) -> list[Case]:
+    return [Case(shape, "NT", family="quantized") for shape in shapes]
+
+
+def experts(count: int, shape: Shape) -> list[Case]:
+    """The forward product and both gradients. M counts the rows of all the experts."""
+    return [
+        Case(shape, layout, (count,), family="grouped", variant=filling)
+        for filling in ("even", "uneven")
+        for layout in ("NT", "NN", "TN")
+    ]
+
+
+def unseen(count: int) -> list[Case]:
+    """Random shapes: 4 to 8192 rows, and N and K from 256 to 8192 in multiples of 16."""
+    draw = random.Random(77)
+
+    def size(smallest: int, multiple: int) -> int:
+        return multiple * round(2 ** draw.uniform(smallest, 13) / multiple)
+
+    return [
+        Case((size(2, 1), size(8, 16), size(8, 16)), draw.choice(["NT", "NN"]))
+        for _ in range(count)
+    ]
 
 
 SUITES = {
@@ -117,9 +150,32 @@ SUITES = {
         small=cubes(64),
         dtypes=("float32",),
         layouts=("NN", "NT"),
-        precisions=("bf16x6", "ieee", "tf32"),
+        modes={"float32": ("bf16x6", "fp16x3", "ieee", "tf32")},
     ),
     "fp64": Suite("float64", cubes(1024, 2048, 4096), small=cubes(64), dtypes=("float64",)),
+    "untuned": Suite(
+        "Random shapes with tuning off, against tuning on", unseen(30), small=cubes(64)
+    ),
+    "fused": Suite(
+        "Linear layers with their epilogues",
+        fused("GELU", (8192, 3072, 768), (4096, 16384, 4096))
+        + fused("SwiGLU", (8192, 4864, 896), (4096, 14336, 4096), (16, 14336, 4096))
+        + fused("residual", (8192, 768, 3072)),
+        small=[x for name in ("GELU", "SwiGLU", "residual") for x in fused(name, (32, 64, 48))],
+        modes={"bfloat16": ("forward", "with backward")},
+    ),
+    "quantized": Suite(
+        "fp8 against torch._scaled_mm, and int8 against torch._int_mm",
+        quantized(*cubes(4096, 8192), *((m, n, k) for m in (32, 4096) for n, k in LLAMA)),
+        small=quantized((32, 128, 256)),
+        dtypes=("fp8", "int8"),
+        modes={"fp8": ("tensor fast", "rows fast", "tensor", "rows", "blocks")},
+    ),
+    "grouped": Suite(
+        "Experts: forward (NT), input gradient (NN), weight gradient (TN)",
+        experts(8, (16384, 14336, 4096)) + experts(64, (16384, 1408, 2048)),
+        small=experts(3, (96, 32, 48)),
+    ),
     "ladder": Suite(
         "The CUDA C rungs beside the CPU and the libraries",
         [*cubes(128, 256, 512, 1024), (1024, 512, 2048), *cubes(2000, 2048, 4096)],
@@ -141,5 +197,6 @@ SUITES = {
         metric="steps/s",
     ),
 }
+FIXED = ("fused", "quantized", "grouped", "models")  # They have shapes and dtypes of their own.
 DEFAULT = ("square", "train", "decode", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])

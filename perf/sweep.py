@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import torch
 
-from perf.suites import CUSTOM, DEFAULT, SUITES, Shape, Suite
+from perf.suites import CUSTOM, DEFAULT, FIXED, SUITES, Shape, Suite
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 MAX_INTERPRETED = 512**3
@@ -44,18 +44,20 @@ def _parser() -> Parser:
     add("--suite", type=str.lower, choices=SUITES, help=f"default: {' '.join(DEFAULT)}", **several)
     add("--dtype", type=dtype, choices=DTYPES, help="or bf16 and so on", **several)
     add("--shape", type=shape, metavar="MxNxK", help="in place of a suite's shapes", **several)
-    add("--provider", type=str.lower, help="for the ladder; torch.mm is always run", **several)
+    add("--provider", type=str.lower, help="max-autotune, or those of the ladder", **several)
     add("--out", type=Path, help="folder for the results (default: a new one in results/)")
     add("--list", action="store_true", help="show the suites and providers, and stop")
     return parser
 
 
 def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
-    names = args.suite or (["ladder"] if args.provider else ["custom"] if args.shape else DEFAULT)
-    if args.provider and not {"ladder", "transfers"} & set(names):
-        parser.error("--provider applies only to --suite ladder and transfers")
-    if "models" in names and (args.shape or set(args.dtype) - {"bfloat16"}):
-        parser.error("--suite models has shapes of its own, and runs only in bfloat16")
+    for_ladder = set(args.provider) - {"max-autotune"}
+    names = args.suite or (["ladder"] if for_ladder else ["custom"] if args.shape else DEFAULT)
+    if for_ladder and not {"ladder", "transfers"} & set(names):
+        parser.error(f"--provider {min(for_ladder)} applies only to --suite ladder and transfers")
+    for name in set(names) & set(FIXED):
+        if args.shape or (args.dtype and tuple(args.dtype) != SUITES[name].dtypes):
+            parser.error(f"--suite {name} has shapes of its own, and dtypes of its own")
     if "ladder" in names:
         names = [*names, "transfers"]
     if "transfers" in names and set(args.dtype) - set(SUITES["ladder"].dtypes):
@@ -74,7 +76,12 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
 
 def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
     folder = (args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))).expanduser()
-    files = ["index.html", "machine.json", *(f"{n}.{end}" for n in names for end in ("csv", "png"))]
+    files = [
+        "index.html",
+        "machine.json",
+        "roofline.png",
+        *(f"{n}.{end}" for n in names for end in ("csv", "png")),
+    ]
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -100,10 +107,12 @@ def main(argv: list[str] | None = None) -> int:
         for name, suite in SUITES.items():
             print(f"{name:10} {suite.about}{' (default)' * (name in DEFAULT)}")
         print(f"\nProviders for the ladder: {', '.join(providers.LADDER)}")
+        print(f"For the other plain products: {', '.join(providers.OPTIONAL)}")
         return 0
+    known = providers.LADDER | providers.OPTIONAL
     for name in args.provider:
-        if name not in providers.LADDER:
-            parser.error(f"unknown provider {name!r} (choose from {', '.join(providers.LADDER)})")
+        if name not in known:
+            parser.error(f"unknown provider {name!r} (choose from {', '.join(known)})")
     return 0 if runner.run(suites, args.provider, _folder(args, list(suites), parser)) else 1
 
 

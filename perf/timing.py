@@ -1,6 +1,7 @@
 """Clocks, and a fair order to read them in. A timer returns the seconds that one call took."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ Timer = Callable[[], float]
 Call = Callable[[], Any]
 
 ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 SAMPLE_SECONDS = 2e-3
 WARM_SECONDS = 0.1
 TOTAL_SECONDS = 0.6  # For one case, unless three rounds take longer.
@@ -45,12 +47,14 @@ def on_cpu(calls: Sequence[Call]) -> float:
 
 def graph(calls: Sequence[Call]) -> Timer:
     """GPU time, from replays of a CUDA graph that makes each of the calls at least once."""
+    if not ON_GPU:
+        return wall(calls)
     calls = list(calls) * max(1, round(SAMPLE_SECONDS / queued(calls[:4])() / len(calls)))
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
         for call in calls:
             call()
-    return lambda: _elapsed(captured.replay, stall=100e-6) / len(calls)
+    return lambda: runtime.time_behind_stall(captured.replay, 100e-6)() / len(calls)
 
 
 def queued(calls: Sequence[Call]) -> Timer:
@@ -61,22 +65,21 @@ def queued(calls: Sequence[Call]) -> Timer:
         for call in itertools.islice(cycle, count):
             call()
 
-    return lambda: _elapsed(run, stall=count * 300e-6) / count
-
-
-def _elapsed(run: Call, stall: float) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    runtime.stall(stall)  # So that the GPU never waits for the host.
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+    return lambda: runtime.time_behind_stall(run, count * 300e-6)() / count
 
 
 def _synchronize() -> None:
     if ON_GPU:
         torch.cuda.synchronize()
+
+
+def peak_megabytes(call: Call) -> float:
+    """The most GPU memory in use during a call, with what was in use before it."""
+    if not ON_GPU:
+        return math.nan
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() / 1e6
 
 
 def interleave(timers: Mapping[str, Timer]) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """Running a chosen kernel, on operands inside buffers of NaN."""
 
-import dataclasses
-
 import pytest
 import torch
 
 import tritongemm
 from tests.reference import ON_GPU, Guarded, assert_right
+from tritongemm import planning
+from tritongemm.call import Call
+from tritongemm.tuning import cost
 
 LAYOUTS = ["NN", "NT", "TN", "TT"]
 
@@ -17,18 +18,25 @@ def operands(m, n, k, dtype=torch.bfloat16, layout="NN", batch=(), shift=0):
     return a.tensor, b.tensor
 
 
-def pick(a, b, kernel, *, splits=1, swap=False, repack=False, **arguments):
-    """The best candidate of this kind."""
-    wanted = {"kernel": kernel, "splits": splits, "swap": swap, "repack": repack}
-    candidates = tritongemm.plan(a, b, **arguments).candidates
+def pick(a, b, kernel, *, precision=None, out_dtype=None, **kind):
+    call = Call("matmul", a, b, out_dtype=out_dtype, precision=precision)
+    return forced(call, kernel, **kind).config
+
+
+def forced(call, kernel, **kind):
+    """The call, with the best config of this kind."""
+    wanted = {"kernel": kernel, "splits": 1, "swap": False, "repack": False} | kind
     if kernel != "general" and ON_GPU and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs TMA")
-    return next(c for c in candidates if wanted.items() <= dataclasses.asdict(c).items())
+    configs = cost.ranked(planning.find(call).problem)
+    return call._replace(config=next(c for c in configs if wanted.items() <= vars(c).items()))
 
 
 def check(config, a, b, *, precision=None, out_dtype=None, **out_layout):
-    out = Guarded(*(a @ b).shape, dtype=out_dtype or a.dtype, fill=False, **out_layout)
+    out = Guarded(
+        *(a.float() @ b.float()).shape, dtype=out_dtype or a.dtype, fill=False, **out_layout
+    )
     plan = tritongemm.plan(a, b, config=config, precision=precision, out_dtype=out_dtype)
     assert plan(a, b, out=out.tensor) is out.tensor
-    assert_right(out.tensor, a, b, tf32=precision == "tf32")
+    assert_right(out.tensor, a, b, precision=precision)
     out.assert_intact()

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tritongemm
-from tests.reference import DEVICE, assert_right, randn
+from tests.reference import ACTIVATIONS, DEVICE, assert_right, randn, spread_groups
 
 
 def doubles(*shapes, grad=True):
@@ -22,11 +22,35 @@ def addmm(library):
     return lambda c, a, b: library.addmm(c, a, b, alpha=0.5, beta=-2)
 
 
+def fused(name, shapes):
+    def ours(x, weight, bias, residual=None):
+        return tritongemm.linear(x, weight, bias, activation=name, residual=residual)
+
+    def theirs(x, weight, bias, residual=0):
+        return ACTIVATIONS[name](F.linear(x, weight, bias)) + residual
+
+    return ours, theirs, shapes
+
+
+ENDS = torch.tensor([1, 4], dtype=torch.int32, device=DEVICE)
 CASES = {
     "addmm": (addmm(tritongemm), addmm(torch), [(2,), (3, 4), (4, 2)]),
     "linear": (tritongemm.linear, F.linear, [(2, 3, 4), (5, 4), (5,)]),
     "broadcast": (tritongemm.matmul, torch.matmul, [(2, 1, 3, 4), (2, 4, 2)]),
     "shared left": (tritongemm.matmul, torch.matmul, [(3, 4), (2, 4, 2)]),
+    "gelu": fused("gelu", [(2, 3, 4), (5, 4), (5,), (3, 5)]),
+    "relu": fused("relu", [(3, 4), (5, 4), (5,)]),
+    "residual": fused(None, [(4,), (5, 4), (5,), (5,)]),
+    "gated": (
+        tritongemm.gated_linear,
+        lambda x, gate, up: F.silu(x @ gate.T) * (x @ up.T),
+        [(2, 3, 4), (5, 4), (5, 4)],
+    ),
+    "grouped": (
+        lambda a, b: tritongemm.grouped_mm(a, b, offs=ENDS),
+        lambda a, b: torch.matmul(*spread_groups(a, b, ENDS)),
+        [(5, 4), (2, 4, 3)],
+    ),
     "vector": (tritongemm.matmul, torch.matmul, [(4,), (2, 4, 3)]),
 }
 EACH_CASE = pytest.mark.parametrize(("ours", "theirs", "shapes"), CASES.values(), ids=CASES)
@@ -72,8 +96,10 @@ def test_func_transforms(ours, theirs, shapes, transform, launches):
 
 
 @pytest.mark.parametrize("name", ["grad", "jvp", "vmap"])
-def test_func_transforms_compiled(name, launches):
-    ours, theirs, shapes = CASES["linear"]
+@pytest.mark.parametrize("case", ["linear", "gelu", "relu", "gated"])
+def test_func_transforms_compiled(case, name, launches):
+    torch.compiler.reset()
+    ours, theirs, shapes = CASES[case]
     args, transform = doubles(*shapes, grad=False), TRANSFORMS[name]
     compiled = torch.compile(lambda xs: transform(ours, xs), backend="aot_eager", fullgraph=True)
     assert_close(compiled(args), transform(theirs, args))
@@ -85,6 +111,19 @@ def test_forward_ad(ours, theirs, shapes):
     with forward_ad.dual_level():
         args = [forward_ad.make_dual(x, x.cos()) for x in doubles(*shapes, grad=False)]
         assert_close(*(forward_ad.unpack_dual(f(*args)).tangent for f in (ours, theirs)))
+
+
+def test_forward_ad_compiled():
+    ours, theirs, shapes = CASES["gelu"]
+
+    def tangent(function, args):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(x, x.cos()) for x in args]
+            return forward_ad.unpack_dual(function(*duals)).tangent
+
+    args = doubles(*shapes, grad=False)
+    compiled = torch.compile(lambda xs: tangent(ours, xs), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(args), tangent(theirs, args))
 
 
 @pytest.mark.parametrize("loss", [torch.sum, lambda y: torch.cat([y, y], 1).square().sum()])
@@ -141,7 +180,7 @@ def test_autocast(dtype):
     x, weight, bias = randn(8, 16, dtype=dtype), randn(8, 16, grad=True), randn(8, grad=True)
     with torch.autocast(DEVICE, dtype):
         result = tritongemm.linear(x, weight, bias)
-        direct = torch.ops.tritongemm.gemm(x, weight.T, bias, 1.0, 1.0, None, None)
+        direct = torch.ops.tritongemm.gemm(x, weight.T, bias, 1.0, 1.0, None, None, None)
         wide = tritongemm.mm(x.double(), x.double().T)
         out = tritongemm.mm(x.float(), x.float().T, out=randn(8, 8))
     assert (result.dtype, wide.dtype) == (dtype, torch.float64)

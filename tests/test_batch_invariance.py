@@ -7,6 +7,7 @@ import tritongemm
 from tests.reference import assert_right, randn
 from tritongemm import planning
 from tritongemm.call import Call
+from tritongemm.problem import Extras
 
 MODES = pytest.mark.parametrize(
     ("dtype", "precision"),
@@ -31,7 +32,7 @@ def test_k_is_never_split(dtype, precision):
     a, b = randn(4, 4096, dtype=dtype), randn(4096, 16, dtype=dtype)
     plan = tritongemm.plan(a, b, precision=precision)
     assert {config.splits for config in plan.candidates} == {1}
-    assert_right(plan(a, b), a, b, tf32=precision == "tf32")
+    assert_right(plan(a, b), a, b, precision=precision)
     with tritongemm.options(batch_invariant=False):
         assert tritongemm.plan(a, b, precision=precision).config.splits > 1
 
@@ -42,7 +43,7 @@ def test_k_is_never_split(dtype, precision):
 def test_any_number_of_rows_at_any_position(dtype, precision):
     x, weight, bias = (randn(*shape, dtype=dtype) for shape in ((8192, 1000), (520, 1000), (520,)))
     expected = tritongemm.linear(x, weight, bias, precision=precision)
-    assert_right(expected, x, weight.T, bias, tf32=precision == "tf32")
+    assert_right(expected, x, weight.T, bias, precision=precision)
     for rows in (*range(1, 18), 31, 64, 100, 128, 255, 512, 1000, 2048, 4097, 8191):
         start = (8192 - rows) // 3
         result = tritongemm.linear(x[start : start + rows], weight, bias, precision=precision)
@@ -54,7 +55,7 @@ def test_any_number_of_rows_at_any_position(dtype, precision):
 @pytest.mark.parametrize("rows", [5, 200])
 def test_any_outcome_of_tuning(dtype, precision, rows):
     a, b, bias = (randn(*shape, dtype=dtype) for shape in ((rows, 1000), (520, 1000), (520,)))
-    call = Call("addmm", a, b.T, bias, 0.3, 0.7, precision=precision)
+    call = Call("addmm", a, b.T, Extras(bias), 0.3, 0.7, precision=precision)
     expected = planning.run(call)
     configs = tritongemm.plan(a, b.T, precision=precision).candidates
     results = {c: planning.run(call._replace(config=c)) for c in configs}

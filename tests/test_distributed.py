@@ -6,5 +6,5 @@ from tests.reference import python
 def test_two_ranks_match_one_process(tmp_path):
     on_cpu = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     done = python("-m", "tests.two_ranks", tmp_path / "rendezvous", **on_cpu)
-    for check in "tensor_parallel", "overridden", "fully_sharded", "placements":
+    for check in "tensor_parallel", "overridden", "fully_sharded", "placements", "fused":
         assert done.stdout.count(check) == 2

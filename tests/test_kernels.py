@@ -1,39 +1,39 @@
 """Every kernel and config, forced, on operands inside buffers of NaN."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
 
 import tritongemm
 from tests.forcing import LAYOUTS, check, operands, pick
-from tests.reference import DEVICE, ON_GPU, assert_right, ones, randn
-from tritongemm import kernels, planning
+from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
+from tritongemm import devices, kernels, planning
 from tritongemm.call import Call
-from tritongemm.problem import Config
+from tritongemm.problem import Config, Extras
 
 BF16 = torch.bfloat16
 MODES = {
+    1: [(torch.int8, None)],  # test_scaled.py has fp8.
     2: [(BF16, None), (torch.float16, None)],
     4: [(torch.float32, "ieee"), (torch.float32, "tf32")],
     8: [(torch.float64, None)],
+    **{name: [(torch.float32, name)] for name in ("bf16x6", "fp16x3")},
 }
 NARROW_KERNELS = [name for name, kernel in kernels.KERNELS.items() if 2 in kernel.TILES]
 
 
 def every_tile():
     for name, kernel in kernels.KERNELS.items():
-        for size, tiles in kernel.TILES.items():
-            for index, tile in enumerate(tiles):
-                for dtype, precision in (
-                    [(torch.float32, name)] if name == "bf16x6" else MODES[size]
-                ):
-                    if (name, precision) != ("persistent", "ieee"):
-                        repack = (name, precision) == ("persistent", "tf32")
-                        config = Config(name, *tile, repack=repack)
-                        layout = LAYOUTS[(index + (dtype == BF16)) % 4]
-                        label = f"{name}-{'x'.join(map(str, tile))}-{precision or dtype}-{layout}"
-                        yield pytest.param(config, dtype, precision, layout, id=label)
+        for kind, tiles in kernel.TILES.items():
+            for (index, tile), (dtype, precision) in product(enumerate(tiles), MODES[kind]):
+                layout = LAYOUTS[(index + (dtype == BF16)) % 4]
+                if name == "persistent" and kind in (1, 4):
+                    layout = "NT"
+                if (name, precision) != ("persistent", "ieee"):
+                    label = f"{name}-{'x'.join(map(str, tile))}-{precision or dtype}-{layout}"
+                    yield pytest.param(Config(name, *tile), dtype, precision, layout, id=label)
 
 
 KINDS = pytest.mark.parametrize(
@@ -53,11 +53,12 @@ def test_every_tile(config, dtype, precision, layout, launches):
     # On the GPU there are enough tiles for every block to take several, round the whole pipeline.
     tiles, steps = (20, 9) if ON_GPU else (1, 1)
     m, n = tiles * config.block_m + 8, tiles * config.block_n + 24
-    a, b = operands(m, n, steps * config.block_k * config.unroll + 8, dtype, layout)
-    problem = planning.find(Call("mm", a, b, precision=precision)).problem
+    a, b = operands(m, n, steps * config.block_k * config.unroll + 16, dtype, layout)
+    arguments = {"precision": precision, "out_dtype": torch.int32 if dtype == torch.int8 else None}
+    problem = planning.find(Call("mm", a, b, **arguments)).problem
     if problem.device.arch != 90 and config not in kernels.candidates(problem):
         pytest.skip("not legal on this GPU")
-    check(config, a, b, precision=precision)
+    check(config, a, b, **arguments)
     assert launches[-1] == config.kernel
 
 
@@ -96,18 +97,18 @@ def test_batches(kind, shared):
 def test_epilogue(kind, bias_shape):
     a, b = operands(24, 72, 328)
     bias = randn(*bias_shape, dtype=BF16) * 16
-    result = planning.run(Call("addmm", a, b, bias, 0.3, -1.7, config=pick(a, b, **kind)))
+    result = planning.run(Call("addmm", a, b, Extras(bias), 0.3, -1.7, config=pick(a, b, **kind)))
     assert_right(result, a, b, bias, alpha=0.3, beta=-1.7)
 
 
 @pytest.mark.parametrize("bias_shape", [(328,), (136, 328)], ids=str)
 @pytest.mark.parametrize("tile", kernels.persistent.TILES[2], ids=str)
 def test_bias_in_every_persistent_tile(tile, bias_shape):
-    call = Call("addmm", *operands(136, 328, 72), randn(*bias_shape, dtype=BF16) * 8)
+    call = Call("addmm", *operands(136, 328, 72), Extras(randn(*bias_shape, dtype=BF16) * 8))
     config = Config("persistent", *tile)
     if config not in kernels.candidates(planning.find(call).problem):
         pytest.skip("too little shared memory is left for the bias")
-    assert_right(planning.run(call._replace(config=config)), call.a, call.b, call.bias)
+    assert_right(planning.run(call._replace(config=config)), call.a, call.b, call.extras.bias)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -124,6 +125,20 @@ def test_only_the_operand_that_needs_it_is_repacked(launches):
     a, b = operands(40, 99, 64, batch=(3,))
     check(pick(a, b[:1].expand(3, -1, -1), "persistent", repack=True), a, b[:1].expand(3, -1, -1))
     assert launches == ["repack", "persistent"]
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("tall", [False, True])
+def test_the_ragged_wave_is_peeled(swap, tall, launches):
+    sms = devices.describe(torch.device(DEVICE, 0 if ON_GPU else None)).sms
+    m, n = (64 * sms + 40, 256)[:: 1 if tall else -1]
+    (a, b), bias = operands(m, n, 72), randn(m, n, dtype=BF16)
+    config = Config("persistent", 128, 128, 64, 3, 4, swap=swap, peel=True)
+    out = Guarded(m, n, dtype=BF16, fill=False)
+    planning.run(Call("addmm", a, b, Extras(bias), out=out.tensor, config=config))
+    assert_right(out.tensor, a, b, bias)
+    out.assert_intact()
+    assert len(launches) >= 2
 
 
 @pytest.mark.parametrize("mode", MODES[4] + MODES[8], ids=str)
@@ -150,13 +165,21 @@ def test_partial_sums_stay_wide_and_repeat(kind):
 
 @pytest.mark.parametrize(("kernel", "repack"), [("general", False), ("persistent", True)])
 def test_tf32_rounds_to_nearest(kernel, repack):
-    values = [1 + 2**-11 + 2**-20, 1 + 2**-12, -1 - 3 * 2**-12, math.inf, math.nan]
+    values = [
+        1 + 2**-11,
+        1 + 3 * 2**-11,
+        1 + 2**-11 + 2**-20,
+        1 + 2**-12,
+        -1 - 3 * 2**-12,
+        math.inf,
+        math.nan,
+    ]
     a = torch.tensor(values, device=DEVICE)[:, None]
     a.view(torch.int32)[-1] = 0x7FFFFFFF  # The NaN that a careless rounding carries into -0.
     b = ones(1, 1, dtype=torch.float32)
     config = pick(a, b, kernel, repack=repack, precision="tf32")
     result = tritongemm.plan(a, b, precision="tf32", config=config)(a, b)
-    expected = a.new_tensor([1 + 2**-10, 1, -1 - 2**-10, math.inf, math.nan])[:, None]
+    expected = a.new_tensor([1, 1 + 2**-9, 1 + 2**-10, 1, -1 - 2**-10, math.inf, math.nan])[:, None]
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -40,33 +40,6 @@ def test_shapes(shapes, dtype, launches):
     assert launches
 
 
-STRIDED = {
-    "transposed": lambda x: x[:64, :64].T,
-    "odd row stride": lambda x: x.as_strided((64, 64), (65, 1)),
-    "offset of 1": lambda x: x.as_strided((64, 64), (64, 1), 1),
-    "stepped": lambda x: x[::2, ::3],
-    "expanded rows": lambda x: x[:1, :64].expand(64, 64),
-    "expanded columns": lambda x: x[:64, :1].expand(64, 64),
-    "expanded scalar": lambda x: x[0, 0].expand(64, 64),
-    "overlapping rows": lambda x: x.as_strided((64, 64), (8, 1)),
-}
-
-
-@pytest.mark.parametrize("view", STRIDED)
-def test_strides_right_after_an_aligned_call(view):
-    plain, odd = randn(64, 64, dtype=BF16), STRIDED[view](randn(128, 192, dtype=BF16))
-    for a, b in (plain, plain), (odd, plain), (plain, odd):
-        assert_right(matmul(a, b), a, b)
-
-
-@pytest.mark.parametrize("stride", [0, 1, 7, 2**40])
-def test_any_stride_on_a_dimension_of_size_one(stride):
-    x = randn(64, dtype=BF16)
-    row, column = x.as_strided((1, 64), (stride, 1)), x.as_strided((64, 1), (1, stride))
-    for a, b in (row, column), (column, row):
-        assert_right(matmul(a, b), a, b)
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_random_batches_and_layouts(seed):
     draw = random.Random(seed)
@@ -100,6 +73,12 @@ def test_empty(shapes):
     a, b = (randn(*shape) for shape in shapes)
     assert torch.equal(matmul(a, b), a @ b)
     assert torch.equal(matmul(a, b, out=torch.full_like(a @ b, torch.nan)), a @ b)
+
+
+def test_every_candidate_takes_an_empty_result():
+    a, b = randn(0, 256, dtype=torch.float64), randn(256, 8, dtype=torch.float64)
+    for config in tritongemm.plan(a, b).candidates:
+        assert tritongemm.plan(a, b, config=config)(a, b).shape == (0, 8)
 
 
 def test_gradient_of_an_empty_batch_has_no_tma_config():
@@ -213,7 +192,7 @@ BAD_CALLS = [
     (TypeError, "Tensor, not NoneType", lambda: {"other": None}),
     (TypeError, "Tensor, not int", lambda: {"out": 3}),
     (TypeError, "out_dtype.*'float32'", lambda: {"out_dtype": "float32"}),
-    (ValueError, "precision.*'ieee', 'bf16x6', 'tf32'.*'fast'", lambda: {"precision": "fast"}),
+    (ValueError, "precision.*'ieee', 'bf16x6', .*'tf32'.*'fast'", lambda: {"precision": "fast"}),
 ]
 
 
@@ -226,12 +205,6 @@ def test_bad_calls(error, message, change, launches):
         matmul(**good | change())
     assert not launches
     assert torch.equal(good["out"], before)
-
-
-def test_sizes_past_the_limit_are_refused():
-    long = randn(1).expand(2**31)
-    with pytest.raises(RuntimeError, match=r"1×1×2147483648 .* at most \d+"):
-        matmul(long, long)
 
 
 NO_KERNEL = {

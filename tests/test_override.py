@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import tritongemm
 from tests.reference import DEVICE, ON_GPU, assert_right, randn
+from tritongemm import planning
 
 CALLS = {
     "mm": lambda x: x[0] @ x[1],
@@ -110,6 +111,11 @@ def tiny_model(name):
     common |= {"num_hidden_layers": 2 if ON_GPU else 1, "num_attention_heads": 2}
     if name == "gpt2":
         config = transformers.GPT2Config(**common, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    elif name == "mixtral":
+        experts = {"num_local_experts": 4, "experts_implementation": "grouped_mm"}
+        config = transformers.MixtralConfig(
+            **common, **experts, intermediate_size=32, num_key_value_heads=1
+        )
     else:
         config = transformers.LlamaConfig(**common, intermediate_size=32, num_key_value_heads=1)
     # Eager attention is made of bmm, which is worth its time only on the GPU.
@@ -144,8 +150,23 @@ def test_models_train_as_with_torch(name, launches):
     assert len(launches) >= 50 * 15
 
 
+def test_mixtral_matches_torch(monkeypatch):
+    model, tokens = tiny_model("mixtral")
+
+    def step():
+        output = model(tokens, labels=tokens)
+        return output.logits, torch.autograd.grad(output.loss, list(model.parameters()))
+
+    calls, run = [], planning.run
+    monkeypatch.setattr(planning, "run", lambda call: calls.append(call.name) or run(call))
+    with tritongemm.override():
+        results = step()
+    assert_close(results, step())
+    assert calls.count("grouped_mm") == 6 * model.config.num_hidden_layers
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mixtral"])
 def test_no_cublas_kernel_runs(name):
     model, tokens = tiny_model(name)
 

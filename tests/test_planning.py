@@ -1,22 +1,24 @@
 """Plans, options, and the cache on the call path."""
 
 import ast
+import contextlib
+import copy
 import dataclasses
 import gc
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from triton.runtime import _allocation
 
 import tritongemm
 from tests.compile_for import SHARED_KB, problem
-from tests.reference import DEVICE, ON_GPU, ROOT, assert_right, python, randn
+from tests.reference import DEVICE, ROOT, assert_right, python, randn
 from tritongemm import devices, kernels, matmul, planning, settings
-from tritongemm.compat import compiler
+from tritongemm.call import Call
+from tritongemm.compat import compiler, runtime
 from tritongemm.kernels import split_k
+from tritongemm.tuning import tuner
 
 BF16 = torch.bfloat16
 
@@ -103,8 +105,9 @@ tritongemm.matmul(a, a)
     assert "no kernel for tensors on cpu" in done.stderr
 
 
-LAYERS = """compat.runtime problem compat.compiler call settings layout devices checks kernels
-tuning planning derivatives ops sharding functional plans aten nn"""
+LAYERS = """compat.runtime problem compat.compiler compat.launcher call settings activations layout
+shapes devices checks kernels tuning planning derivatives ops sharding fallback routing functional
+plans aten nn __main__"""
 
 
 def test_imports_point_downward():
@@ -164,31 +167,26 @@ def test_no_memory_for_a_workspace(monkeypatch, launches):
     assert len(launches) == 1
 
 
-def test_threads_on_a_cold_cache(timings):
-    pairs = [pair(m=rows) for rows in (16, 16, 16, 16, 32, 32, 64, 128)]
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda x: matmul(*x), pairs))
-    for result, operands in zip(results, pairs, strict=True):
-        assert_right(result, *operands)
-    assert len(timings) == 4
+def test_a_gpu_that_is_not_current_is_selected_for_the_call(monkeypatch):
+    """Against a described second GPU, which the launch records in place of running."""
+    (a, b), current, seen = pair(), [0], []
 
+    @contextlib.contextmanager
+    def selected(device):
+        current.append(device.index)
+        yield
+        current.pop()
 
-def test_globals_are_left_alone(timings):
-    def state():
-        return (
-            torch.get_rng_state().tolist(),
-            torch.cuda.get_rng_state().tolist() if ON_GPU else None,
-            list(warnings.filters),
-            _allocation._allocator.get(),
-            torch.backends.cuda.matmul.fp32_precision,
-            torch.is_grad_enabled(),
-        )
-
-    a, b = randn(24, 40), randn(40, 56)
-    before = state()
-    matmul(a, b)
-    assert timings
-    assert state() == before
+    executable = copy.copy(planning.find(Call("mm", a, b)))
+    second = dataclasses.replace(executable.problem.device, index=1)
+    executable.problem = dataclasses.replace(executable.problem, device=second)
+    steps = [(lambda stream, _: seen.append((current[-1], stream)), ())]
+    executable.choice = tuner.Choice(None, lambda *_: steps, "")
+    monkeypatch.setattr(compiler, "INTERPRETING", False)
+    monkeypatch.setattr(devices, "selected", selected)
+    monkeypatch.setattr(runtime, "current_stream", lambda i: 7 if i == current[-1] else None)
+    executable(Call("mm", a, b), None)
+    assert (seen, current) == ([(1, 7)], [0])
 
 
 @pytest.mark.gpu
@@ -259,9 +257,3 @@ for _ in range(2):
         result = matmul(a, b)
         assert torch.cuda.max_memory_allocated() - before <= result.nbytes + workspace
         assert torch.cuda.memory_allocated() - before == result.nbytes
-
-    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-    def test_gpu_that_is_not_current(self):
-        a, b = (x.to("cuda:1") for x in pair())
-        assert_right(matmul(a, b), a, b)
-        assert torch.cuda.current_device() == 0

@@ -1,12 +1,15 @@
 """`python -m perf.sweep`, on small shapes."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 
-from perf import measure, providers, sweep
+import tritongemm
+from perf import measure, providers, sweep, timing
 from perf.suites import SUITES
 from tests.reference import ON_GPU, python
 
@@ -24,7 +27,8 @@ def test_writes_tables_plots_and_a_page(tmp_path):
     assert ours["ratio"] == pytest.approx(rows.loc["torch.mm", "µs"] / ours["µs"])
     assert ours["TFLOP/s"] == pytest.approx(2 * 64 * 32 * 48 / ours["µs"] / 1e6)
     assert "stages" in ours["detail"]
-    assert (tmp_path / "square.png").read_bytes().startswith(b"\x89PNG")
+    for name in "square", "roofline":
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((tmp_path / "machine.json").read_text())["torch"] == torch.__version__
 
 
@@ -55,6 +59,41 @@ def test_models(tmp_path, launches):
     assert sweep.main(["--suite", "models", "--out", str(tmp_path)]) == 0
     assert list(pd.read_csv(tmp_path / "models.csv")["check"].dropna()) == ["pass"] * 4
     assert launches
+
+
+@pytest.mark.parametrize("name", ["fused", "quantized", "grouped", "untuned"])
+def test_the_other_suites(name, tmp_path, monkeypatch, launches):
+    monkeypatch.setitem(SUITES, name, replace(SUITES[name], shapes=SUITES[name].small))
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert sweep.main(["--suite", name, "--out", str(tmp_path)]) == 0
+    rows = pd.read_csv(tmp_path / f"{name}.csv")
+    assert (rows[rows["provider"] == "tritongemm"]["ratio"] > 0).sum() == len(SUITES[name].cases())
+    assert launches
+
+
+def test_a_wrong_layer_fails_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(
+        SUITES, "grouped", replace(SUITES["grouped"], shapes=SUITES["grouped"].small)
+    )
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    monkeypatch.setattr(
+        tritongemm, "grouped_mm", lambda a, b, offs: F.grouped_mm(a, b, offs=offs) * 1.03
+    )
+    assert sweep.main(["--suite", "grouped", "--out", str(tmp_path)]) == 1
+    assert "WRONG RESULT from tritongemm at 3 of" in capsys.readouterr().out
+
+
+def test_a_shape_that_does_not_fit_is_reported_and_the_rest_are_kept(tmp_path, monkeypatch, capsys):
+    def operands(case, dtype, real=measure._operands):
+        if case.shape[0] == 24:
+            raise torch.OutOfMemoryError
+        return real(case, dtype)
+
+    monkeypatch.setattr(measure, "_operands", operands)
+    assert sweep.main(["--shape", "16x16x16", "24x16x16", "32x16x16", "--out", str(tmp_path)]) == 0
+    assert "24×16×16 bfloat16: does not fit in memory" in capsys.readouterr().out
+    assert set(pd.read_csv(tmp_path / "custom.csv")["M"]) == {16, 32}
 
 
 @pytest.mark.parametrize("text", ["1x2x3", "1X2X3", "1×2×3", "1,2,3", " (1, 2, 3) ", "1 x 2 x 3"])

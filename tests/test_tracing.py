@@ -34,7 +34,9 @@ def step(model, x):
 def test_opcheck(with_bias):
     a, b = randn(2, 3, 8, grad=True), randn(4, 8).T.requires_grad_()
     bias = randn(4, grad=True) if with_bias else None
-    report = torch.library.opcheck(torch.ops.tritongemm.gemm, (a, b, bias, 0.5, 2.0, None, None))
+    report = torch.library.opcheck(
+        torch.ops.tritongemm.gemm, (a, b, bias, 0.5, 2.0, None, None, None)
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -106,3 +108,75 @@ def test_meta_tensors(launches):
     result = tritongemm.matmul(a, b, out_dtype=torch.float32)
     assert (result.shape, result.dtype, result.is_meta) == ((5, 3, 4, 2), torch.float32, True)
     assert not launches
+
+
+def layers(dtype=torch.bfloat16):
+    """The fused, gated, grouped and scaled products in one function, and arguments for it."""
+
+    def function(x, weight, bias, experts, ends, small, scale):
+        x = tritongemm.linear(x, weight, bias, activation="gelu", residual=x)
+        x = tritongemm.gated_linear(x, weight, experts[0]) / 16
+        x = tritongemm.grouped_mm(x, experts.mT, offs=ends)
+        return x + tritongemm.scaled_mm(small, small.T, scale, scale, out_dtype=dtype)[0]
+
+    shapes = (24, 16), (16, 16), (16,), (2, 16, 16)
+    trained = [randn(*shape, dtype=dtype, grad=True) for shape in shapes]
+    ends = torch.tensor([5, 24], dtype=torch.int32, device=DEVICE)
+    return function, [*trained, ends, randn(16, 16).to(torch.float8_e4m3fn), randn(1)]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_other_products_compile(backend, launches):
+    function, args = layers(torch.float32)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+
+    def step(f):
+        result = f(*args)
+        return result, torch.autograd.grad(result.sum(), args[:4])
+
+    expected = step(function)
+    launches.clear()
+    assert_close(step(compiled), expected, rtol=1e-4, atol=1e-3)
+    assert len(launches) >= 12
+
+
+@pytest.mark.parametrize("save", [False, True])
+def test_opcheck_of_the_other_operators(save):
+    _, (x, weight, bias, experts, ends, small, scale) = layers(torch.float64)
+    ops = torch.ops.tritongemm
+    for op, args in [
+        (ops.fused, (x, weight, experts[0].detach(), bias, None, "silu", None, save)),
+        (ops.gemm, (x, experts, None, 1.0, 1.0, None, None, ends)),
+        (
+            ops.scaled,
+            (
+                small.view(torch.int8),
+                small.view(torch.int8),
+                scale,
+                scale,
+                None,
+                torch.float32,
+                None,
+            ),
+        ),
+    ]:
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_flops_of_the_other_products():
+    function, args = layers()
+    with FlopCounterMode(display=False) as counter:
+        function(*args).sum().backward()
+    assert counter.get_total_flops() == 2 * 16 * 16 * (24 * 4 * 3 + 16)
+
+
+@pytest.mark.gpu
+def test_the_other_products_in_a_graph(cold):
+    function, args = layers()
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            result = function(*args)
+        args[0].normal_()
+        graph.replay()
+        assert torch.equal(result, function(*args))

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import tritongemm
-from tests.compile_for import problem
+from tests.compile_for import meta, problem
 from tests.reference import ON_GPU, assert_right, ones, randn
-from tritongemm import kernels, matmul, planning
+from tritongemm import kernels, layout, matmul, planning
 from tritongemm.call import Call
+from tritongemm.problem import NO_EXTRAS, Problem
 from tritongemm.tuning import cost, store, timing
 
 BF16 = torch.bfloat16
@@ -53,6 +54,12 @@ def test_model_knows_the_broad_strokes():
     assert first(4095, 4097, 4099).repack
 
 
+def test_many_small_matrices_get_a_small_tile():
+    *operands, _ = layout.operands(*[meta(4096, 32, 32)] * 3, NO_EXTRAS, False)
+    first = cost.ranked(Problem(problem(90, 1, 1, 1, BF16).device, *operands))[0]
+    assert (first.block_m, first.block_n) == (32, 32)
+
+
 def test_winner_is_stored_and_reused(timings, operands, caplog):
     with caplog.at_level(logging.INFO, "tritongemm"):
         assert_right(matmul(*operands), *operands)
@@ -83,8 +90,8 @@ def test_a_wrong_candidate_never_wins(fault, timings, operands, monkeypatch, cap
     problem = planning.find(Call("mm", *operands)).problem
     broken, load = cost.short_list(problem)[0], kernels.load
 
-    def sabotaged(problem, config):
-        program = load(problem, config)
+    def sabotaged(problem, config, pick):
+        program = load(problem, config, pick)
         if config != broken:
             return program
         if fault == "writes nothing":
@@ -213,3 +220,18 @@ def test_eight_processes_share_one_folder():
     with ProcessPoolExecutor(8, context) as pool:
         list(pool.map(_write_many, range(8)))
     assert len(entries()) == 9
+
+
+def test_every_kind_of_product_is_tuned_under_its_own_entry(timings, caplog):
+    x, w = randn(48, 256, dtype=BF16), randn(2, 32, 256, dtype=BF16)
+    ends, one = torch.tensor([7, 30], device=x.device), randn()
+    small = x.to(torch.float8_e4m3fn)
+    tritongemm.linear(x, w[0], w[0, :, 0], activation="gelu", residual=x[:, :32])
+    tritongemm.gated_linear(x.clone().requires_grad_(), *w)
+    tritongemm.scaled_mm(small, small.T, one, one)
+    tritongemm.scaled_mm(small, small.T, randn(48, 2), randn(2, 1))
+    matmul(small.view(torch.int8), small.view(torch.int8).T, out_dtype=torch.int32)
+    for a, b in (x, w.mT), (w, x.T), (x.T, x):
+        tritongemm.grouped_mm(a, b, offs=ends)
+    assert len(entries()) == len(timings) == 8
+    assert not warnings(caplog)

@@ -8,6 +8,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -66,13 +67,33 @@ def placements(mesh, x):
         assert_close(result.full_tensor(), torch.baddbmm(c, a, b, alpha=2, beta=3))
 
 
+def fused(mesh, x):
+    """The activation comes after the ranks' parts of K are added, and columns need no exchange."""
+    weight, up, bias = x[0].cos(), x[1].sin(), x[0, :, 0]
+    expected = F.gelu(F.linear(x, weight, bias)) + bias, F.silu(x @ weight.T) * (x @ up.T)
+    for of_x, of_weights in (Shard(2), Shard(1)), (Replicate(), Shard(0)), (Shard(0), Replicate()):
+        rows, addend = distribute_tensor(x, mesh, [of_x]), distribute_tensor(bias, mesh)
+        gate, other = (distribute_tensor(w, mesh, [of_weights]) for w in (weight, up))
+        with torch.no_grad():  # What DTensor learns here must not be used for training.
+            tritongemm.gated_linear(rows, gate, other)
+        with CommDebugMode() as communication:
+            first = tritongemm.linear(rows, gate, addend, activation="gelu", residual=addend)
+            second = tritongemm.gated_linear(rows, gate.requires_grad_(), other)
+        assert bool(communication.get_total_counts()) == (of_x == Shard(2))
+        assert_close((first.full_tensor(), second.full_tensor()), expected)
+        second.sum().backward()
+        whole = weight.clone().requires_grad_()
+        (F.silu(x @ whole.T) * (x @ up.T)).sum().backward()
+        assert_close(gate.grad.full_tensor(), whole.grad)
+
+
 def main(rank, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     launches, launch = [], Launch.__call__
     Launch.__call__ = lambda *args: launches.append(launch(*args))
     x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
-    for check in tensor_parallel, overridden, fully_sharded, placements:
+    for check in tensor_parallel, overridden, fully_sharded, placements, fused:
         launches.clear()
         check(mesh, x)
         assert len(launches) >= 6

@@ -2,14 +2,28 @@
 
 from tritongemm import nn
 from tritongemm.aten import override
-from tritongemm.functional import addmm, baddbmm, bmm, linear, matmul, mm
+from tritongemm.functional import (
+    addmm,
+    baddbmm,
+    bmm,
+    gated_linear,
+    grouped_mm,
+    linear,
+    matmul,
+    mm,
+    scaled_mm,
+)
 from tritongemm.plans import plan
 from tritongemm.settings import options
+
+__version__ = "0.1.0"
 
 __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "gated_linear",
+    "grouped_mm",
     "linear",
     "matmul",
     "mm",
@@ -17,4 +31,5 @@ __all__ = [
     "options",
     "override",
     "plan",
+    "scaled_mm",
 ]

@@ -5,19 +5,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongemm.problem import Config
+from tritongemm.problem import NO_EXTRAS, Config, Extras
 
 
 class Call(NamedTuple):
-    """out = alpha * a @ b + beta * bias, as the user asked for it: nothing is checked yet."""
+    """A product and its `Epilogue`, as the user asked for them: nothing is checked yet."""
 
     name: str  # The function that was called, for its rules and its error messages.
     a: Tensor
     b: Tensor
-    bias: Tensor | None = None
+    extras: Extras[Tensor] = NO_EXTRAS
     alpha: Any = 1
     beta: Any = 1
     out_dtype: torch.dtype | None = None
     precision: str | None = None
     out: Tensor | None = None
+    activation: str | None = None
+    transposed: bool = False  # b and up are given as weights are stored: N by K.
     config: Config | None = None
+
+    def upright(self) -> "Call":
+        """With b and up as K by N. A warm call skips this: a view takes 2 µs to make."""
+        if not self.transposed:
+            return self
+        b, up = self.b.t(), None if self.extras.up is None else self.extras.up.t()
+        return self._replace(b=b, extras=self.extras._replace(up=up), transposed=False)

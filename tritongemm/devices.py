@@ -28,6 +28,11 @@ def selected(device: Device) -> AbstractContextManager[Any]:
     return nullcontext() if compiler.INTERPRETING else torch.cuda.device(device.index)
 
 
+def stream(device: Device) -> int:
+    """The stream to launch on. The device must be selected."""
+    return 0 if compiler.INTERPRETING else runtime.current_stream(device.index) or 0
+
+
 @runtime.run_while_tracing
 def why_unsupported(device: torch.device) -> str | None:
     if device.type == "meta" or (compiler.INTERPRETING and device.type in ("cpu", "cuda")):
@@ -36,3 +41,10 @@ def why_unsupported(device: torch.device) -> str | None:
         return f"tensors on {device}, which is not an NVIDIA GPU"
     gpu = describe(device)
     return f"{gpu.name}, an sm_{gpu.arch} (sm_80 is the oldest)" if gpu.arch < 80 else None
+
+
+@runtime.run_while_tracing
+def why_no_fp8(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip or (gpu := describe(device)).arch >= 89:
+        return None
+    return f"{gpu.name}, an sm_{gpu.arch}, has no fp8 tensor cores (sm_89 is the oldest with them)"

@@ -1,16 +1,16 @@
-"""torch's matrix products, on our kernels.
+"""The public products: torch's, and those of a transformer's layers.
 
 `precision` applies to float32 operands: "ieee", "bf16x6" (as accurate, and used where it is
-faster) or "tf32". None is "tf32" if `torch.backends.cuda.matmul.fp32_precision` is, and otherwise
-"bf16x6". `out_dtype` may be float32 for 16-bit operands.
+faster), "fp16x3" (22 bits) or "tf32". None is "tf32" if `torch.backends.cuda.matmul.fp32_precision`
+is, and otherwise "bf16x6". `out_dtype` may be float32 for 16-bit operands, and int32 for int8.
 """
 
 import torch
 from torch import Tensor
 
-from tritongemm import checks, ops, planning, sharding
+from tritongemm import checks, routing
 from tritongemm.call import Call
-from tritongemm.compat import runtime
+from tritongemm.problem import NO_EXTRAS, Extras
 
 
 def matmul(
@@ -22,7 +22,7 @@ def matmul(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.matmul`: 1-D, 2-D, batched and broadcast operands with any strides."""
-    return _gemm(Call("matmul", input, other, None, 1, 1, out_dtype, precision, out))
+    return routing.run(Call("matmul", input, other, NO_EXTRAS, 1, 1, out_dtype, precision, out))
 
 
 def mm(
@@ -34,7 +34,7 @@ def mm(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.mm`: the product of two matrices."""
-    return _gemm(Call("mm", input, mat2, None, 1, 1, out_dtype, precision, out))
+    return routing.run(Call("mm", input, mat2, NO_EXTRAS, 1, 1, out_dtype, precision, out))
 
 
 def bmm(
@@ -46,7 +46,7 @@ def bmm(
     precision: str | None = None,
 ) -> Tensor:
     """As `torch.bmm`: the products of two equal batches of matrices."""
-    return _gemm(Call("bmm", input, mat2, None, 1, 1, out_dtype, precision, out))
+    return routing.run(Call("bmm", input, mat2, NO_EXTRAS, 1, 1, out_dtype, precision, out))
 
 
 def addmm(
@@ -62,7 +62,9 @@ def addmm(
 ) -> Tensor:
     """As `torch.addmm`: beta * input + alpha * mat1 @ mat2. With beta=0, input is not read."""
     checks.addend("addmm", input, alpha, beta)
-    return _gemm(Call("addmm", mat1, mat2, input, alpha, beta, out_dtype, precision, out))
+    return routing.run(
+        Call("addmm", mat1, mat2, Extras(input), alpha, beta, out_dtype, precision, out)
+    )
 
 
 def baddbmm(
@@ -78,72 +80,72 @@ def baddbmm(
 ) -> Tensor:
     """As `torch.baddbmm`: `addmm` for two equal batches of matrices."""
     checks.addend("baddbmm", input, alpha, beta)
-    return _gemm(Call("baddbmm", batch1, batch2, input, alpha, beta, out_dtype, precision, out))
+    return routing.run(
+        Call("baddbmm", batch1, batch2, Extras(input), alpha, beta, out_dtype, precision, out)
+    )
 
 
 def linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    precision: str | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.linear`: input @ weight.T + bias."""
-    checks.tensor("linear", weight)
-    if weight.dim() > 2:
-        raise RuntimeError(f"linear: weight must be 1-D or 2-D, not {tuple(weight.shape)}")
-    return _gemm(Call("linear", input, weight.t(), bias, 1, 1, None, precision))
+    """activation(input @ weight.T + bias) + residual, in one kernel.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". With neither it nor a residual, this is
+    `torch.nn.functional.linear`.
+    """
+    checks.layer("linear", weight, activation)
+    extras = NO_EXTRAS if bias is None and residual is None else Extras(bias, residual)
+    return routing.run(
+        Call("linear", input, weight, extras, 1, 1, None, precision, None, activation, True)
+    )
 
 
-def _gemm(call: Call) -> Tensor:
-    try:
-        if not runtime.is_plain(call.a, call.b, call.bias, call.out):
-            return _through_operator(call)
-        result = planning.run(call)
-    except checks.NoKernelError as error:
-        error.raise_if_strict()
-        return _by_torch(call)
-    if call.out is not None:
-        torch.autograd.graph.increment_version(call.out)
-    return result
+def gated_linear(
+    input: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str = "silu"
+) -> Tensor:
+    """activation(input @ gate_weight.T) * (input @ up_weight.T), in one kernel: SwiGLU or GeGLU."""
+    for weight in gate_weight, up_weight:
+        checks.layer("gated_linear", weight, activation, optional=False)
+    extras = Extras(up=up_weight)
+    return routing.run(
+        Call("gated_linear", input, gate_weight, extras, activation=activation, transposed=True)
+    )
 
 
-def _through_operator(call: Call) -> Tensor:
-    """The way for autograd, autocast, tracing, transforms and tensor subclasses."""
-    name, a, b, bias, alpha, beta, out_dtype, precision, out, _ = call
-    if out is not None:
-        return _into(out, call)
-    a, b, bias = ops.autocast(a), ops.autocast(b), ops.autocast(bias)
-    checks.result(Call(name, a, b, bias, alpha, beta, out_dtype, precision))
-    # The operator takes matrices: a vector gains a dimension, and the result loses it again.
-    row, column = a.dim() == 1, b.dim() == 1
-    if row:
-        a = a.unsqueeze(0)
-    if column:
-        b, bias = b.unsqueeze(-1), None if bias is None else bias.unsqueeze(-1)
-    sharding.register_if_needed()
-    result = ops.gemm(a, b, bias, float(alpha), float(beta), out_dtype, precision)
-    result = result.squeeze(-2) if row else result
-    return result.squeeze(-1) if column else result
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    fast_accum: bool = False,
+) -> Tensor:
+    """(a * scale_a) @ (b * scale_b) + bias, for an M×K `a` and a K×N `b` in fp8 or int8.
+
+    The float32 scales' shapes choose the scaling: one number for a tensor; (M, 1) for a's rows and
+    (1, N) for b's columns; or (M, ⌈K/128⌉) with (⌈K/128⌉, ⌈N/128⌉) for blocks. `fast_accum` leaves
+    an fp8 sum in the tensor cores, which keep about 14 bits of it. There is no derivative.
+    """
+    for scale in scale_a, scale_b:
+        checks.tensor("scaled_mm", scale)
+    extras = Extras(bias, None, None, scale_a, scale_b)
+    precision = "fast" if fast_accum else None
+    return routing.run(Call("scaled_mm", a, b, extras, 1, 1, out_dtype, precision))
 
 
-def _into(out: Tensor, call: Call) -> Tensor:
-    """As in torch, out= has neither autograd nor autocast."""
-    checks.output(call.name, out, checks.result(call)[1], call.a.device)
-    tensors = call.a, call.b, call.bias, out
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        raise RuntimeError(
-            f"{call.name}: functions with out= don't support automatic differentiation, "
-            "but an argument requires grad"
-        )
-    with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
-        result = _through_operator(call._replace(out=None))
-    return checks.copy_to_output(call.name, result, out)
+def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.grouped_mm`: a product for each group, in one launch.
 
-
-def _by_torch(call: Call) -> Tensor:
-    name, a, b, bias, alpha, beta, out_dtype, _, out, _ = call
-    if out_dtype is not None:  # torch has out_dtype only for some functions, on some devices.
-        a, b = a.to(out_dtype), b.to(out_dtype)
-        bias = None if bias is None else bias.to(out_dtype)
-    if name == "linear":
-        return torch.nn.functional.linear(a, b.t(), bias)
-    if bias is None:
-        return getattr(torch, name)(a, b, out=out)
-    return getattr(torch, name)(bias, a, b, beta=beta, alpha=alpha, out=out)
+    `offs` holds where each group ends: along the rows of a 2-D `mat_a` with a 3-D `mat_b`, the
+    columns of a 2-D `mat_b` with a 3-D `mat_a`, or K if both are 2-D. It is read on the device.
+    Rows or columns after the last group come out as zeros.
+    """
+    return routing.run(Call("grouped_mm", mat_a, mat_b, Extras(offsets=offs)))

@@ -1,18 +1,66 @@
 """Reads the operands of a Problem off tensors: 1-D, broadcast and batched, with no copy."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from tritongemm.problem import VECTOR_BYTES, Operand, round_up
+from tritongemm.problem import VECTOR_BYTES, Extras, Operand, round_up
+
+Operands = tuple[Operand, Operand, Operand, Extras[Operand]]
 
 
-def operands(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None) -> list[Operand]:
-    """Describe a, b, out and, if given, the bias, with as few batch dimensions as strides allow.
+def operands(
+    a: Tensor, b: Tensor, out: Tensor, extras: Extras[Tensor], in_blocks: bool
+) -> Operands:
+    """The layouts of a, b, out and the extras. `in_blocks` says what the scales are for."""
+    bias, residual, up, scale_a, scale_b, offsets, saved = extras
+    addends = (
+        Extras(bias, residual) if in_blocks else Extras(bias, residual, None, scale_a, scale_b)
+    )
+    given = [x.expand(out.shape) for x in addends if x is not None]
+    if offsets is None:
+        left, right, result, *rest = _folded(a, b, out, given)
+    else:
+        left, right, result = (_matrices(x, len(offsets)) for x in (a, b, out))
+        rest = [_matrices(x, len(offsets), tidy=False) for x in given]
+    described = addends.map(lambda _: rest.pop(0))
+
+    if up is not None:
+        strides = *right.strides[:-2], *_tidy(*up.shape, *up.stride())
+        described = described._replace(up=_operand(up, right.shape, strides))
+    if scale_a is not None and scale_b is not None and in_blocks:
+        shape = len(scale_b), *out.shape
+        described = described._replace(
+            scale_a=_operand(scale_a, shape, (scale_a.stride(1), scale_a.stride(0), 0)),
+            scale_b=_operand(scale_b, shape, (scale_b.stride(0), 0, scale_b.stride(1))),
+        )
+    if offsets is not None:
+        described = described._replace(offsets=_operand(offsets, offsets.shape, offsets.stride()))
+    if saved is not None:  # A new tensor, like `out`: one batch for each product.
+        *batch, m, n = result.shape
+        shape, strides = (len(saved) * math.prod(batch), m, n), (m * n, *result.strides[-2:])
+        described = described._replace(saved=_operand(saved, shape, strides))
+    return left, right, result, described
+
+
+def _operand(x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Operand:
+    return Operand(x.dtype, tuple(shape), tuple(strides), x.data_ptr() % VECTOR_BYTES == 0)
+
+
+def _matrices(x: Tensor, count: int, tidy: bool = True) -> Operand:
+    """A batch of `count`, which a 2-D tensor is broadcast to."""
+    x = x.expand(count, -1, -1)
+    strides = _tidy(*x.shape[1:], *x.stride()[1:]) if tidy else x.stride()[1:]
+    return _operand(x, x.shape, (x.stride(0) if count > 1 else 0, *strides))
+
+
+def _folded(a: Tensor, b: Tensor, out: Tensor, addends: list[Tensor]) -> list[Operand]:
+    """With as few batch dimensions as the strides allow.
 
     A batch that shares one `b` is folded into the rows, which makes one large product of many.
     """
-    results = [out] if bias is None else [out, bias.expand(out.shape)]
+    results = [out, *addends]
     if b.dim() == 1:
         b, results = b.unsqueeze(-1), [x.unsqueeze(-1) for x in results]
     if a.dim() == 1:
@@ -34,18 +82,10 @@ def operands(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None) -> list[Ope
     for index, x in enumerate(tensors):
         rows, row_stride = (k, b.stride(-2)) if index == 1 else (m, row_strides[index])
         matrix = row_stride, x.stride(-1)
-        is_bias = index == 3
-        described.append(
-            Operand(
-                x.dtype,
-                (*batch_shape, rows, x.shape[-1]),
-                (
-                    *(strides[index] for strides in batch_strides),
-                    *(matrix if is_bias else _tidy(rows, x.shape[-1], *matrix)),
-                ),
-                aligned=x.data_ptr() % VECTOR_BYTES == 0,
-            )
-        )
+        if index < 3:  # An addend keeps its zero strides, which mark a broadcast.
+            matrix = _tidy(rows, x.shape[-1], *matrix)
+        outer = [strides[index] for strides in batch_strides]
+        described.append(_operand(x, (*batch_shape, rows, x.shape[-1]), (*outer, *matrix)))
     return described
 
 

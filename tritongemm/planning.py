@@ -1,6 +1,5 @@
 """From tensors to a loaded program, with the only cache on the call path."""
 
-import math
 import threading
 from collections import OrderedDict
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongemm import checks, devices, kernels, layout, settings
+from tritongemm import checks, devices, kernels, layout, settings, shapes
 from tritongemm.call import Call
 from tritongemm.compat import compiler, runtime
 from tritongemm.kernels import launch
-from tritongemm.problem import VECTOR_BYTES, Config, Epilogue, Problem
+from tritongemm.problem import NO_EXTRAS, VECTOR_BYTES, Config, Epilogue, Problem, ceil_div
 from tritongemm.tuning import cost, timing, tuner
 
 MAX_CACHED = 2048
@@ -68,14 +67,21 @@ class Executable:
         if self.empty:
             return out
         program = (self.choice or self.choose()).program
-        bias = call.bias if self.problem.epilogue.bias else None
-        args = call.a, call.b, out, bias, float(call.alpha), float(call.beta)
+        _, a, b, extras, alpha, beta, _, _, _, _, _, _ = call
+        if self.problem.epilogue.scaled:
+            extras = extras if self.problem.extras.bias else extras._replace(bias=None)
+            args = a, b, out, extras, float(alpha), float(beta)
+        else:
+            args = a, b, out, extras, 1.0, 1.0
         try:
-            launch.run(program, stream, args)
+            for step, step_args in program(*args):
+                step(stream, step_args)
         except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
             with _lock:
-                program = tuner.without_workspace(self.problem).program
-            launch.run(program, stream, args)
+                choice = tuner.without_workspace(self.problem)
+            if not choice:
+                raise
+            launch.run(choice.program, stream, args)
         return out
 
     def clobbers(self, call: Call, out: Tensor) -> bool:
@@ -84,8 +90,9 @@ class Executable:
         end = start + (out.nbytes if out.is_contiguous() else layout.extent(out))
         reads = [(call.a, self.problem.a), (call.b, self.problem.b)]
         # A bias that *is* the output is safe: each element is read by the block that writes it.
-        if call.bias is not None and self.problem.epilogue.bias and not call.bias.is_set_to(out):
-            reads.append((call.bias, self.problem.epilogue.bias))
+        bias, layout_of_bias = call.extras.bias, self.problem.extras.bias
+        if bias is not None and layout_of_bias and not bias.is_set_to(out):
+            reads.append((bias, layout_of_bias))
         return any(start - x.span * t.itemsize < t.data_ptr() < end for t, x in reads)
 
 
@@ -106,33 +113,57 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
 
     The key holds all that checks and compilation depend on, so a hit needs neither.
     """
-    name, a, b, bias, alpha, beta, out_dtype, precision, _, config = call
+    name, a, b, extras, alpha, beta, out_dtype, precision, _, activation, transposed, config = call
     if precision is None and a.dtype is torch.float32:
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
-    scaled = bool(alpha != 1 or beta != 1)
+    scaled, options = bool(alpha != 1 or beta != 1), settings.current
     try:
-        tensors = _key(a), _key(b), bias is None or _key(bias), out is None or _key(out)
-        modes = (
-            settings.current.tuning,
-            settings.current.batch_invariant,
+        key = (
+            name,
+            (
+                a.shape,
+                a.stride(),
+                a.dtype,
+                a.device,
+                a.data_ptr() % VECTOR_BYTES,
+            ),  # `_key`, inlined.
+            (b.shape, b.stride(), b.dtype, b.device, b.data_ptr() % VECTOR_BYTES),
+            out is None or _key(out),
+            extras is NO_EXTRAS or (bool(beta == 0), *[x is None or _key(x) for x in extras]),
+            scaled,
+            out_dtype,
+            precision,
+            activation,
+            transposed,
+            config,
+            options.tuning,
+            options.batch_invariant,
             runtime.is_deterministic(),
         )
-        key = name, tensors, scaled, bool(beta == 0), out_dtype, precision, config, modes
         return _cache[key]
     except (KeyError, RuntimeError):  # A sparse tensor has no key; the checks refuse it.
         pass
 
+    call = call.upright()
+    b, extras = call.b, call.extras
     shape, dtype = checks.result(call)
     result = torch.empty(shape, dtype=dtype, device="meta") if out is None else out
-    left, right, product, *addend = layout.operands(a, b, result, bias if beta != 0 else None)
+    if shapes.has_block_scales(call):
+        precision = "blocks"
+    elif not precision or (a.dtype != torch.float32 and name != "scaled_mm"):
+        precision = "ieee"
+    read = extras._replace(bias=None) if beta == 0 else extras
+    left, right, product, layouts = layout.operands(a, b, result, read, precision == "blocks")
     problem = Problem(
         devices.describe(a.device),
         left,
         right,
         product,
-        precision if precision and a.dtype == torch.float32 else "ieee",
-        Epilogue(addend[0] if addend else None, scaled),
-        invariant=settings.current.batch_invariant,
+        precision,
+        layouts,
+        Epilogue(scaled, activation),
+        ragged=None if extras.offsets is None else shapes.RAGGED[a.dim(), b.dim()],
+        invariant=options.batch_invariant,
     )
     _check_limits(name, problem)
     if config and not kernels.is_legal(problem, config):
@@ -148,7 +179,9 @@ def _key(x: Tensor) -> tuple[Any, ...]:
 
 
 def _check_limits(name: str, problem: Problem) -> None:
-    tiles = problem.batch * math.ceil(problem.m / 16) * math.ceil(problem.n / 16)
+    rows, columns = ceil_div(problem.m, 16), ceil_div(problem.n, 16)
+    shared = {"m": (rows + problem.batch) * columns, "n": rows * (columns + problem.batch)}
+    tiles = shared.get(problem.ragged or "", problem.batch * rows * columns)
     if max(problem.m, problem.n, problem.k, tiles) > MAX_INDEX:
         raise RuntimeError(
             f"{name}: {problem} is too large: M, N, K and the number of 16×16 tiles "

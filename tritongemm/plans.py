@@ -6,7 +6,7 @@ from torch import Tensor
 from tritongemm import checks, planning
 from tritongemm.call import Call
 from tritongemm.compat import runtime
-from tritongemm.problem import Config
+from tritongemm.problem import NO_EXTRAS, Config
 from tritongemm.tuning import cost
 
 
@@ -41,7 +41,7 @@ class Plan:
         """
         for x in (a, b):
             checks.tensor("plan", x)
-        if not runtime.is_plain(a, b, out):
+        if not runtime.is_plain(a, b, (out,)):
             raise RuntimeError(
                 "plan: a plan takes only plain tensors that need no gradient, outside autocast "
                 "and tracing; use matmul, or torch.no_grad()"
@@ -51,7 +51,9 @@ class Plan:
             raise RuntimeError(f"plan: made for {self._operands}, but called with {operands}")
         executable = self._executable
         config = (executable.choice or executable.choose()).config
-        call = Call("plan", a, b, None, 1, 1, executable.dtype, executable.problem.precision, out)
+        call = Call(
+            "plan", a, b, NO_EXTRAS, 1, 1, executable.dtype, executable.problem.precision, out
+        )
         try:
             result = planning.run(call._replace(config=config))
         except planning.IllegalConfigError:

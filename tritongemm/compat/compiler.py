@@ -1,14 +1,17 @@
-"""Triton's compiler and launcher, called directly.
+"""Triton's compiler, called directly.
 
 `kernel[grid](...)` works out the specialisation of every argument on every call, which costs more
 than a whole `torch.mm`. Here that is done once, and the caller promises that it does not change.
 """
 
+import functools
+import hashlib
+import pathlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,8 +23,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tritongemm.problem import VECTOR_BYTES, Device
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
-_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
-HAS_BLOCK_POINTERS = _VERSION < (3, 9)
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+HAS_BLOCK_POINTERS = VERSION < (3, 9)
 
 Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
 
@@ -39,15 +42,34 @@ def _mend_interpreter() -> None:
     interpreter._patch_lang_tensor = mended
 
 
-if INTERPRETING and _VERSION == (3, 6):
+if INTERPRETING and VERSION == (3, 6):
     _mend_interpreter()
 
 
-class Descriptor(TensorDescriptor):
-    """A TMA descriptor without the checks, which take longer than the launch it is built for."""
+class Tiling(NamedTuple):
+    """A TMA descriptor, less its address. A kernel is passed the pair (tiling, tensor)."""
 
-    def __post_init__(self) -> None:
-        pass
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    tf32: bool = False  # Round float32 to TF32 on the way in.
+
+
+def is_tiled(value: Any) -> bool:
+    return isinstance(value, tuple) and isinstance(value[0], Tiling)
+
+
+def for_triton(value: Any) -> Any:
+    """Arguments as Triton's compiler and interpreter take them."""
+    if is_tiled(value):
+        (shape, strides, block, _), tensor = value
+        return TensorDescriptor(tensor, list(shape), list(strides), list(block))
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(for_triton, value))
+    return triton.language.constexpr(value) if INTERPRETING and isinstance(value, bool) else value
+
+
+_globals_lock = threading.RLock()
 
 
 @contextmanager
@@ -55,36 +77,30 @@ def compiling() -> Iterator[None]:
     """Surround compilation, on however many threads, and interpreted launches.
 
     Triton's front end edits the warning filters in a way that is not thread-safe, so they are
-    put back here.
+    put back here. The interpreter keeps the running block's id in a global.
     """
-    with warnings.catch_warnings():
+    with _globals_lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
         warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
         yield
 
 
 class Binary:
-    """One specialisation of a kernel, compiled and loaded once however many threads ask."""
+    """One specialisation of a kernel, compiled once however many threads ask."""
 
     def __init__(self, source: ASTSource, arch: int, options: dict[str, int]) -> None:
-        self._source, self._target = source, GPUTarget("cuda", arch, 32)
-        self._options = {"enable_fp_fusion": True, **options}
+        self.source, self._target = source, GPUTarget("cuda", arch, 32)
+        # Left to itself, the compiler fuses different multiplies and adds for different tiles.
+        self._options = {"enable_fp_fusion": False, **options}
         self._kernel: CompiledKernel | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def compile(self) -> CompiledKernel:
         """This needs no GPU."""
-        with self._lock:
+        with self.lock:
             if self._kernel is None:
-                self._kernel = triton.compile(self._source, self._target, self._options)
+                self._kernel = triton.compile(self.source, self._target, self._options)
             return self._kernel
-
-    def load(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """Load onto the current GPU. To launch: `run(x, y, z, stream, *handles, *args)`."""
-        with self._lock:
-            kernel = self.compile()
-            kernel._init_handles()  # Reading `run` would raise OutOfResources only once.
-            return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
 
 
 # Never emptied: newer Tritons unload a kernel that is freed, and a CUDA graph may still hold it.
@@ -95,17 +111,18 @@ _binaries_lock = threading.Lock()
 def specialise(kernel: Any, args: Sequence[Any], device: Device, **options: int) -> Binary:
     """The binary of `kernel` for `device`, and for arguments like `args`.
 
-    None and 1 become constants. Pointers, and integers inside tuples, are marked if they are
-    whole 16-byte vectors. Triton's own rule, a multiple of 16 *elements*, would load a bf16
-    matrix of 1000 columns one element at a time.
+    None, 1, booleans and strings become constants. Pointers, and integers inside tuples, are
+    marked if they are whole 16-byte vectors. Triton's own rule, a multiple of 16 *elements*, would
+    load a bf16 matrix of 1000 columns one element at a time.
     """
+    args = for_triton(tuple(args))
     tensors = [getattr(arg, "base", arg) for arg in args]
     vector = VECTOR_BYTES // min(x.itemsize for x in tensors if isinstance(x, torch.Tensor))
     constants: list[tuple[Path, Any]] = []
     divisors: list[tuple[Path, int]] = []
 
     def type_of(value: Any, path: Path) -> Any:
-        if kernel.params[path[0]].is_constexpr or value is None or _is_one(value):
+        if kernel.params[path[0]].is_constexpr or _is_constant(value):
             constants.append((path, value))
             return "constexpr"
         if isinstance(value, tuple):
@@ -123,6 +140,7 @@ def specialise(kernel: Any, args: Sequence[Any], device: Device, **options: int)
     key = kernel, device, types, tuple(constants), tuple(divisors), tuple(options.items())
     with _binaries_lock:
         if key not in _binaries:
+            kernel.hash = f"{kernel.__name__}-{_sources_digest()}"
             signature = dict(zip(kernel.arg_names, types, strict=True))
             hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors}
             source = ASTSource(kernel, signature, dict(constants), hints)
@@ -130,8 +148,16 @@ def specialise(kernel: Any, args: Sequence[Any], device: Device, **options: int)
         return _binaries[key]
 
 
-def _is_one(value: Any) -> bool:
-    return isinstance(value, int) and value == 1
+@functools.cache
+def _sources_digest() -> str:
+    """For Triton's cache on disk. Its own digest depends on which kernel was compiled first."""
+    package = pathlib.Path(__file__).parent.parent
+    files = [package / "problem.py", *sorted(package.glob("kernels/*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, bool | str | None) or (isinstance(value, int) and value == 1)
 
 
 def start_driver() -> None:

@@ -19,12 +19,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 # derivative does. An ordinary one cannot be applied from inside the dispatcher.
 OperatorFunction: Any = torch.autograd.function._SingleLevelFunction
 
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # Of `is_grads_batched`.
 is_deterministic = _C._get_deterministic_algorithms
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _thread = threading.local()
 
 
-def is_plain(a: Any, b: Any, *optional: Any) -> bool:
+def is_plain(a: Any, b: Any, optional: tuple[Any, ...] = ()) -> bool:
     """Whether the dispatcher would do nothing with these arguments but call our kernel."""
     if (
         torch.compiler.is_compiling()
@@ -39,7 +40,7 @@ def is_plain(a: Any, b: Any, *optional: Any) -> bool:
     ):
         return False
     grad = torch.is_grad_enabled()
-    for x in (a, b, *optional):
+    for x in (a, b) + optional:  # noqa: RUF005 (Unpacking is slower.)
         if x is not None and (
             type(x) not in _PLAIN_TYPES
             or (grad and x.requires_grad)
@@ -50,13 +51,22 @@ def is_plain(a: Any, b: Any, *optional: Any) -> bool:
     return not a.is_meta
 
 
-def autograd_kernel(op: Any, function: Any) -> Callable[..., Tensor]:
-    """A kernel for `op`'s Autograd key. `function.forward` gets a callable, then op's arguments."""
+def is_tracked(x: Tensor) -> bool:
+    """Whether reverse or forward mode wants derivatives with respect to x."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    # A graph that is being compiled enters forward mode without telling `forward_ad`.
+    possible = forward_ad._current_level >= 0 or torch._guards.TracingContext.try_get() is not None
+    return possible and forward_ad.unpack_dual(x, level=0).tangent is not None
 
-    def kernel(keys: Any, *args: Any) -> Tensor:
+
+def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel for `op`'s Autograd key. `derivative` gets the op below it, then its arguments."""
+
+    def kernel(keys: Any, *args: Any) -> Any:
         grad, forward_grad = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
 
-        def below(*args: Any) -> Tensor:
+        def below(*args: Any) -> Any:
             # `apply` turns both modes off, but the outer levels of torch.func still need them.
             with (
                 torch.set_grad_enabled(grad),
@@ -66,7 +76,7 @@ def autograd_kernel(op: Any, function: Any) -> Callable[..., Tensor]:
                 return op.redispatch(keys & _C._after_autograd_keyset, *args)
 
         with enable_single_level_autograd_function():
-            return function.apply(below, *args)
+            return derivative(below, *args)
 
     return kernel
 
@@ -93,6 +103,13 @@ def user_cache(name: str) -> Path:
 
 def has_kernel(op: str, backend: str) -> bool:
     return _C._dispatch_has_kernel(op) and _C._dispatch_has_kernel_for_dispatch_key(op, backend)
+
+
+def key_sharding_by_every_argument(op: Any) -> None:
+    """DTensor caches a rule's answer by the tensors alone, up to an operator's first integer."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op].static_argnum = 2
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -126,6 +143,28 @@ def shared_bytes(gpu: Any) -> int:
     return gpu.shared_memory_per_block_optin
 
 
-def stall(seconds: float) -> None:
-    """Keep the current stream busy for about this long."""
-    torch.cuda._sleep(int(seconds * 2e9))
+def time_behind_stall(run: Callable[[], Any], stall: float) -> Callable[[], float]:
+    """Queue a timing of `run`, and return the function that waits for its seconds.
+
+    The stream is first kept busy for about `stall` seconds, so the GPU never waits for the host.
+    """
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(stall * 2e9))
+    start.record()
+    run()
+    end.record()
+
+    def read() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return read
+
+
+def alias(x: Tensor) -> Tensor:
+    """Another tensor for x's data, which can be given a history of its own.
+
+    Autograd does not know it for a view. Unlike `detach`, it keeps x's derivatives at the outer
+    levels of torch.func.
+    """
+    return torch.ops.aten._unsafe_view(x, x.shape)

@@ -1,15 +1,12 @@
 """A kernel launch, prepared once and repeated cheaply."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tritongemm.compat import compiler
-from tritongemm.problem import Device, Operand, Problem
-
-_interpreter = threading.Lock()  # It keeps the running block's id in a global.
+from tritongemm.compat import compiler, launcher
+from tritongemm.problem import Device, Extras, Operand, Problem
 
 
 class View(NamedTuple):
@@ -33,6 +30,7 @@ class Launch:
         fixed["PDL"] = pdl = device.arch >= 90 and not compiler.INTERPRETING
         self.kernel, self.device, self.blocks = kernel, device, blocks
         self.options = {"num_warps": warps, "num_stages": stages, "launch_pdl": pdl}
+        # The fixed arguments must be the kernel's last.
         self.fixed = tuple(fixed[name] for name in kernel.arg_names[-len(fixed) :])
 
     def binary(self, args: tuple[Any, ...]) -> compiler.Binary:
@@ -42,21 +40,21 @@ class Launch:
     def load(self, args: tuple[Any, ...]) -> None:
         """Get ready for calls whose arguments have the types and alignment of `args`."""
         if not compiler.INTERPRETING:
-            self.run, self.handles = self.binary(args).load()
+            self.run = launcher.load(self.binary(args), self.blocks, args, self.fixed)
 
     def __call__(self, stream: int, args: tuple[Any, ...]) -> None:
         if compiler.INTERPRETING:
-            with _interpreter, compiler.compiling():
-                self.kernel[self.blocks,](*args, *self.fixed)
+            with compiler.compiling():
+                self.kernel[self.blocks,](*compiler.for_triton(args + self.fixed))
         else:
-            self.run(self.blocks, 1, 1, stream, *self.handles, *args, *self.fixed)
+            self.run(stream, args)
 
 
 Steps = list[tuple[Launch, tuple[Any, ...]]]
 
-# Takes one call's (a, b, out, bias, alpha, beta), allocates any workspace, and lists the launches
+# Takes one call's (a, b, out, extras, alpha, beta), allocates any workspace, and lists the launches
 # with their arguments. Only the tensors' addresses matter: the Problem has their layout.
-Program = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, float], Steps]
+Program = Callable[[Tensor, Tensor, Tensor, Extras[Tensor], float, float], Steps]
 
 
 def run(program: Program, stream: int, args: tuple[Any, ...]) -> None:
@@ -67,5 +65,4 @@ def run(program: Program, stream: int, args: tuple[Any, ...]) -> None:
 def example_steps(program: Program, problem: Problem) -> Steps:
     """The program's steps on meta tensors: all that compiling needs."""
     a, b, out = (x.empty("meta") for x in (problem.a, problem.b, problem.out))
-    bias = problem.epilogue.bias
-    return program(a, b, out, bias.empty("meta") if bias else None, 1.0, 1.0)
+    return program(a, b, out, problem.extras.map(lambda x: x.empty("meta")), 1.0, 1.0)

@@ -6,25 +6,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritongemm.kernels import epilogue, pointers, tma
-from tritongemm.kernels.launch import Launch, Program, Steps, View
-from tritongemm.kernels.tiles import await_inputs, locate, multiply
-from tritongemm.problem import Config, Problem
+from tritongemm.kernels import block_scales, epilogue, overlap, paired, tiles, tma
+from tritongemm.kernels.arithmetic import ACCUMULATORS, multiply
+from tritongemm.kernels.launch import Launch, Program, Steps
+from tritongemm.problem import SCALE_BLOCK, Config, Extras, Operand, Problem
 
+MIN_ARCH = 90
 # By bytes in an element: block_m, block_n, block_k, stages, warps.
 TILES = {
+    1: [
+        (128, 256, 128, 4, 8),
+        (128, 128, 128, 3, 4),
+        (64, 128, 128, 4, 4),
+        (64, 32, 128, 4, 4),
+        (64, 32, 256, 4, 4),
+        (64, 32, 256, 8, 4),
+    ],
     2: [
         (128, 256, 64, 4, 8),
         (128, 256, 64, 3, 8),
-        (256, 128, 64, 4, 8),
         (128, 192, 64, 5, 4),
-        (128, 160, 64, 5, 4),
         (128, 128, 64, 5, 4),
         (128, 128, 64, 3, 4),
-        (128, 128, 128, 3, 8),
         (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
         (64, 320, 64, 4, 4),
-        (64, 288, 64, 4, 4),
         (64, 256, 64, 5, 4),
         (64, 192, 64, 6, 4),
         (64, 128, 128, 4, 4),
@@ -32,35 +37,13 @@ TILES = {
         (64, 64, 128, 6, 4),
         (64, 64, 128, 3, 4),
         (64, 32, 128, 8, 4),
+        (64, 32, 128, 4, 4),
         (64, 16, 128, 5, 4),
         (64, 16, 256, 5, 4),
     ],
-    4: [(128, 256, 32, 4, 8), (128, 128, 32, 5, 4), (64, 128, 64, 4, 4)],
+    4: [(128, 256, 32, 4, 8), (128, 128, 32, 5, 4), (64, 128, 64, 4, 4), (64, 64, 64, 6, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
-
-
-@triton.jit
-def _store(
-    out: tl.tensor,
-    view: View,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    values: tl.tensor,
-    WIDTH: tl.constexpr,
-    TMA: tl.constexpr,
-) -> None:
-    if values.shape[1] > WIDTH:
-        # Storing in halves frees the shared memory for another stage.
-        HALF: tl.constexpr = values.shape[1] // 2
-        left, right = values.reshape(values.shape[0], 2, HALF).permute(0, 2, 1).split()
-        _store(out, view, matrix, row, column, left, WIDTH, TMA)
-        _store(out, view, matrix, row, column + HALF, right, WIDTH, TMA)
-    elif TMA:
-        out.store([matrix, row, column], values.reshape(1, values.shape[0], values.shape[1]))
-    else:
-        pointers.store(out, view, matrix, row, column, values)
 
 
 @triton.jit
@@ -68,18 +51,13 @@ def tritongemm_persistent(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     b_extra: tl.tensor_descriptor,
-    out: tl.tensor,
-    out_extra: tl.tensor,
-    bias: tl.tensor,
+    outs: tl.tuple,
+    flipped: tl.tensor,
+    extras: Extras,
     alpha: tl.float64,
     beta: tl.float64,
-    out_view: View,
-    bias_view: View,
-    a_batched: tl.tensor,
-    b_batched: tl.tensor,
-    tiles: tl.tensor,
-    splits: tl.tensor,
-    steps: tl.tensor,
+    form: epilogue.Form,
+    walk: tiles.Walk,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     EXTRA_N: tl.constexpr,
@@ -87,88 +65,126 @@ def tritongemm_persistent(
     STORE_N: tl.constexpr,
     A_T: tl.constexpr,
     B_T: tl.constexpr,
-    TMA_OUT: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    STAGES: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
     PRECISION: tl.constexpr,
-    SCALED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two."""
-    terms = alpha, beta, bias, bias_view
-    DTYPE: tl.constexpr = out.dtype if TMA_OUT else out.dtype.element_ty
-    tl.assume(steps > 0)
-    await_inputs(PDL)
-    # Flattening makes one pipeline of both loops: the next tile loads while this one is stored.
-    # With two accumulators in such a loop, ptxas would run the MMAs one at a time.
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=EXTRA_N == 0):
-        matrix, row, column = locate(tile, out_view, BLOCK_M, BLOCK_N + EXTRA_N)
-        source, first = matrix // splits, matrix % splits * steps
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    GATED: tl.constexpr = extras.up is not None
+    BLOCK: tl.constexpr = BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N + EXTRA_N, BLOCK_K
+    overlap.await_inputs(PDL)
+    count, groups = tiles.count(extras.offsets, walk, form.out, BLOCK, SLOTS)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
+        tile = tiles.place(index, extras.offsets, groups, walk, form.out, BLOCK)
+        left, right = tile.column, tile.column + BLOCK_N
+        acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
         if EXTRA_N > 0:
-            extra = tl.zeros((BLOCK_M, EXTRA_N), tl.float32)
-        for step in range(steps):
-            k = (first + step) * BLOCK_K
-            x = tma.load(a, source * a_batched, row, k, A_T)
-            y = tma.load(b, source * b_batched, k, column, B_T)
+            extra = tl.zeros((BLOCK_M, EXTRA_N), ACCUMULATOR)
+        tl.assume(tile.steps > 0)
+        # Naming the stages pipelines every load in the loop, and so the scales of blocks.
+        for step in tl.range(tile.steps, num_stages=STAGES):
+            k = tile.k + step * BLOCK_K
+            x = tma.load(a, tile.source, tile.row, k, A_T, tile.end)
+            y = tma.load(b, tile.source, k, left, B_T, tile.end)
             if EXTRA_N > 0:
-                z = tma.load(b_extra, source * b_batched, k, column + BLOCK_N, B_T)
-                extra = multiply(x, z, extra, PRECISION)
+                z = tma.load(b_extra, tile.source, k, right, B_T, tile.end)
+                scale = block_scales.load(extras, form, tile.row, right, k, extra)
+                extra = multiply(x, z, extra, PRECISION, scale)
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
-            acc = multiply(x, y, acc, PRECISION)
-        result = epilogue.finish(acc, terms, matrix, row, column, SCALED, DTYPE)
-        _store(out, out_view, matrix, row, column, result, STORE_N, TMA_OUT)
+            scale = block_scales.load(extras, form, tile.row, left, k, acc)
+            acc = multiply(x, y, acc, PRECISION, scale)
+        if GATED:
+            gate, up = paired.separate(acc, flipped)
+            epilogue.finish(gate, up, outs, extras, (alpha, beta), form, tile, left, STORE_N)
+        else:
+            epilogue.finish(acc, None, outs, extras, (alpha, beta), form, tile, left, STORE_N)
         if EXTRA_N > 0:
-            rest = epilogue.finish(extra, terms, matrix, row, column + BLOCK_N, SCALED, DTYPE)
-            _store(out_extra, out_view, matrix, row, column + BLOCK_N, rest, STORE_N, TMA_OUT)
+            epilogue.finish(extra, None, outs, extras, (alpha, beta), form, tile, right, STORE_N)
+    overlap.release(PDL)
 
 
 def configs(problem: Problem) -> list[Config]:
-    a, b = problem.a, problem.b
-    legal = (
-        problem.device.arch >= 90
-        and (a.dtype.itemsize == 2 or problem.rounded)
-        and len(a.shape) == 3
-        and a.regular
-        and b.regular
-    )
-    return [Config("persistent", *tile) for tile in TILES[a.dtype.itemsize]] if legal else []
+    a, b, size = problem.a, problem.b, problem.a.dtype.itemsize
+    legal = len(a.shape) == 3 and a.regular and b.regular
+    if size != 2:  # Only 16-bit operands may cross K in shared memory.
+        legal &= (
+            (size == 1 or problem.precision == "tf32") and b.column_major and not a.column_major
+        )
+    if problem.ragged:
+        legal &= max(problem.m, problem.k) <= tma.MAX_RAGGED.value
+    # A group may start anywhere, and TMA may not, along an operand's rows in memory.
+    if problem.ragged == "m":
+        legal &= not a.column_major
+    if problem.ragged == "k":
+        legal &= a.column_major and not b.column_major
+    configs = [Config("persistent", *tile) for tile in TILES[size]] if legal else []
+    if problem.extras.up:
+        return [c for c in configs if paired.is_legal(problem) and c.block_n in (64, 128, 256)]
+    return configs
 
 
-def _widths(problem: Problem, config: Config) -> tuple[int, int, int]:
+def widths(problem: Problem, config: Config) -> tuple[int, int, int]:
     """The two powers of two that make up a tile's width, and the width of one store."""
     main = 1 << config.block_n.bit_length() - 1
-    store = min(max(main // 2, 64), main, STORE_BYTES // problem.out.dtype.itemsize)
-    return main, config.block_n - main, store
+    if problem.promotes:
+        main = min(main, SCALE_BLOCK)  # A step's own sum needs registers too.
+    extra = config.block_n - main
+    widest = STORE_BYTES // problem.out.dtype.itemsize
+    return main, extra, min(64 if extra else max(main // 2, 64), main // problem.products, widest)
+
+
+def is_flattened(problem: Problem, config: Config) -> bool:
+    """Whether the loops over tiles and over K are one pipeline.
+
+    The next tile then loads while this one is stored. With two accumulators in such a loop, ptxas
+    would run the MMAs one at a time. A promoted sum has no registers to spare for it.
+    """
+    return widths(problem, config)[1] == 0 and not problem.promotes
 
 
 def shared_bytes(problem: Problem, config: Config) -> int:
-    main, extra, store = _widths(problem, config)
+    main, _, store = widths(problem, config)
     stage = (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
-    staging = config.block_m * (store + extra % store) * problem.out.dtype.itemsize
+    bias, residual, _, scale, _, _, saved = problem.extras
+    sizes = {x.dtype.itemsize for x in (problem.out, saved) if x}
+    staging = config.block_m * store * sum(sizes)
     if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
         staging += staging // 2
-    if bias := problem.epilogue.bias:  # It changes layout on its way to the accumulator.
-        staging += 32768 if all(bias.strides[-2:]) else 4 * max(main, config.block_m)
+    if addends := [x for x in (bias, residual, problem.precision != "blocks" and scale) if x]:
+        # They change layout on their way to the accumulator, in memory that only a flattened
+        # loop cannot also use for staging.
+        change = 4 * max(main, config.block_m)
+        if any(x.is_full for x in addends):
+            change = 4096 * config.warps
+        staging = staging + change if is_flattened(problem, config) else max(staging, change)
+    if problem.precision == "blocks":
+        stage += 4 * max(config.block_m, main) + 16
     barriers = 256
     return config.stages * stage + staging + barriers
 
 
-def build(problem: Problem, config: Config, tiles: int, steps: int) -> Program:
+def copies(problem: Problem) -> list[Operand]:
+    return []
+
+
+def build(problem: Problem, config: Config) -> Program:
     device, block_m, block_k = problem.device, config.block_m, config.block_k
-    main, extra, store = _widths(problem, config)
-    tma_out = problem.out.regular and not problem.out.column_major
+    main, extra, store = widths(problem, config)
     # Each resident block also costs the SM 1 KB of shared memory.
     resident = (device.shared_bytes + 1024) // (shared_bytes(problem, config) + 1024)
+    walk = tiles.walk(problem, config)
+    blocks = min(walk.tiles, device.sms * resident)
     launch = Launch(
         tritongemm_persistent,
         device,
-        min(tiles, device.sms * resident),
+        blocks,
         warps=config.warps,
         stages=config.stages,
-        a_batched=int(problem.a.strides[0] != 0),
-        b_batched=int(problem.b.strides[0] != 0),
-        tiles=tiles,
-        splits=config.splits,
-        steps=steps,
+        form=epilogue.form(problem),
+        walk=walk,
         BLOCK_M=block_m,
         BLOCK_N=main,
         EXTRA_N=extra,
@@ -176,16 +192,29 @@ def build(problem: Problem, config: Config, tiles: int, steps: int) -> Program:
         STORE_N=store,
         A_T=problem.a.column_major,
         B_T=problem.b.column_major,
-        TMA_OUT=tma_out,
+        FLATTEN=is_flattened(problem, config),
+        STAGES=config.stages if problem.precision == "blocks" else None,
+        SLOTS=tiles.slots(problem),
+        ACCUMULATOR=ACCUMULATORS[problem.accumulator],
         PRECISION=problem.precision,
-        **epilogue.arguments(problem),
     )
-    a_desc = tma.describe(problem.a, block_m, block_k)
-    b_desc, b_extra = (tma.describe(problem.b, block_k, width) for width in (main, extra))
-    out_desc, out_extra = (tma.describe(problem.out, block_m, min(w, store)) for w in (main, extra))
+    in_rows = problem.ragged == "m"
+    along_k = {"ragged": problem.ragged == "k", "tf32": problem.precision == "tf32"}
+    a_tiling = tma.tiling(problem.a, block_m, block_k, **along_k)
+    b_tiling, b_extra = (tma.tiling(problem.b, block_k, w, **along_k) for w in (main, extra))
+    results = problem.out, problem.extras.saved or problem.out
+    # TMA cannot end a group along a row in memory.
+    by_tma = all(x.regular for x in results) and not (in_rows and problem.out.column_major)
+    out_tiling, saved_tiling = (tma.tiling(x, block_m, store, ragged=in_rows) for x in results)
 
-    def program(a: Tensor, b: Tensor, out: Tensor, *terms: Any) -> Steps:
-        outs = (out_desc(out), out_extra(out)) if tma_out else (out, out)
-        return [(launch, (a_desc(a), b_desc(b), b_extra(b), *outs, *terms))]
+    def program(a: Tensor, b: Tensor, out: Tensor, extras: Extras, *scalars: float) -> Steps:
+        weights, flipped = (b_tiling, b), None
+        if extras.up is not None:
+            weights, flipped = paired.join(problem.b, b_tiling, b, extras.up)
+        loads = (a_tiling, a), weights, (b_extra, b) if extra else None
+        outs: Any = out, extras.saved
+        if by_tma:
+            outs = (out_tiling, out), None if extras.saved is None else (saved_tiling, extras.saved)
+        return [(launch, (*loads, outs, flipped, extras, *scalars))]
 
     return program

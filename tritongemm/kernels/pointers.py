@@ -9,9 +9,18 @@ import triton.language as tl
 
 from tritongemm.compat import compiler
 from tritongemm.kernels.launch import View
-from tritongemm.kernels.tiles import batch_offset
 
 BLOCK_POINTERS = tl.constexpr(compiler.HAS_BLOCK_POINTERS)
+
+
+@triton.jit
+def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
+    """Elements from the start of an operand to one matrix of its batch."""
+    offset = tl.zeros((), tl.int64)
+    for dim in tl.static_range(len(view.shape) - 3, -1, -1):
+        offset += tl.cast(matrix % view.shape[dim], tl.int64) * view.strides[dim]
+        matrix //= view.shape[dim]
+    return offset
 
 
 @triton.jit
@@ -75,3 +84,27 @@ def store(
         tl.store(tile, values, boundary_check=(0, 1))
     else:
         tl.store(tile[0], values, _inside(tile, view))
+
+
+@triton.jit
+def load_broadcast(
+    base: tl.tensor,
+    view: View,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A stride of None marks a broadcast dimension, so that one row is loaded as one row."""
+    base += batch_offset(view, matrix) + tl.zeros((1, 1), tl.int64)
+    inside = tl.full((1, 1), True, tl.int1)
+    if view.strides[-2] is not None:
+        rows = row + tl.arange(0, ROWS)[:, None]
+        base = base + rows.to(tl.int64) * view.strides[-2]
+        inside = inside & (rows < view.shape[-2])
+    if view.strides[-1] is not None:
+        columns = column + tl.arange(0, COLUMNS)[None, :]
+        base = base + columns.to(tl.int64) * view.strides[-1]
+        inside = inside & (columns < view.shape[-1])
+    return tl.load(base, inside)

@@ -7,15 +7,21 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritongemm.kernels import pointers
+from tritongemm.kernels import overlap, pointers, tiles
 from tritongemm.kernels.launch import Launch, Program, Steps, View, view
-from tritongemm.kernels.tiles import await_inputs, locate, round_to_tf32
-from tritongemm.problem import Device, Operand, Problem, ceil_div, contiguous_strides, round_up
+from tritongemm.problem import (
+    Device,
+    Extras,
+    Operand,
+    Problem,
+    ceil_div,
+    contiguous_strides,
+    round_up,
+)
 
 LINE_BYTES = 128  # Rows are padded with zeros to whole cache lines.
 
@@ -28,15 +34,12 @@ def tritongemm_repack(
     packed_view: View,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TF32: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    matrix, row, column = locate(tl.program_id(0), packed_view, ROWS, COLUMNS)
+    matrix, row, column = tiles.locate(tl.program_id(0), packed_view, ROWS, COLUMNS)
     tile = pointers.open_tile(source, source_view, matrix, row, column, ROWS, COLUMNS)
-    await_inputs(PDL)
+    overlap.await_inputs(PDL)
     values = pointers.load(tile, source_view)
-    if TF32:
-        values = round_to_tf32(values)
     pointers.store(packed, packed_view, matrix, row, column, values)
 
 
@@ -57,39 +60,65 @@ def padded(operand: Operand, column_major: bool) -> Operand:
     return Operand(operand.dtype, shape, (*outer, row_stride, 1))
 
 
+def _orders(problem: Problem) -> tuple[bool, bool]:
+    """Whether the fast kernels want a, and b, to be column-major."""
+    a, b, size = problem.a.column_major, problem.b.column_major, problem.a.dtype.itemsize
+    if size == 1 or problem.precision == "tf32":  # These tensor cores read only along K.
+        return False, True
+    if size == 4:  # The FMA loop reads b across N, or conflicts on banks.
+        return a, False
+    if problem.ragged:  # TMA wants the groups to lie along the outer dimension.
+        return {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.ragged]
+    return a, b or problem.extras.up is not None
+
+
 def packed(problem: Problem) -> Problem:
     """The problem after repacking. It is the same problem if nothing needs that."""
     if problem.k == 0:
         return problem
-    if problem.precision == "tf32":
-        # TF32 tensor cores read only operands that run along K, and they do not round.
-        a, b = padded(problem.a, False), padded(problem.b, True)
-        return replace(problem, a=a, b=b, rounded=True)
-    a, b = (x if x.regular else padded(x, x.column_major) for x in (problem.a, problem.b))
-    if b.dtype == torch.float32 and b.column_major:
-        b = padded(problem.b, False)  # The FMA loop reads b across N, or conflicts on banks.
-    return replace(problem, a=a, b=b)
+    up = problem.extras.up
+    a, b = (
+        x if x.regular and x.column_major == order else padded(x, order)
+        for x, order in zip((problem.a, problem.b), _orders(problem), strict=True)
+    )
+    if up and up != b:  # A pair must be laid out alike.
+        b = padded(problem.b, b.column_major)
+    return replace(problem, a=a, b=b, extras=problem.extras._replace(up=up and b))
 
 
-def copies(problem: Problem) -> list[Operand | None]:
-    """What a and b are copied to. None for one that is left where it is."""
+def moves(problem: Problem) -> dict[str, tuple[Operand, Operand]]:
+    """For each of a, b and up that is copied: its layout, and the copy's. A pair moves together."""
     after = packed(problem)
-    pairs = (problem.a, after.a), (problem.b, after.b)
-    return [new if new != old or after.rounded else None for old, new in pairs]
+    changed = {"a": (problem.a, after.a)} if problem.a != after.a else {}
+    if (problem.b, problem.extras.up) != (after.b, after.extras.up):
+        changed["b"] = problem.b, after.b
+        if problem.extras.up:
+            changed["up"] = problem.extras.up, after.b
+    return changed
 
 
-def copier(kernel: Any, device: Device, source: Operand, target: Operand, **fixed: Any) -> Launch:
-    """A launch with a block for each tile of each distinct matrix, along the target's rows."""
-    if target.column_major:
+def copier(
+    kernel: Any,
+    device: Device,
+    source: Operand,
+    target: Operand,
+    tile: tuple[int, int] | None = None,
+    **fixed: Any,
+) -> Launch:
+    """A launch with a block for each tile of each distinct matrix.
+
+    Unless a tile is given, the blocks go along the target's rows in memory.
+    """
+    if target.column_major and not tile:
         source, target = source.transposed(), target.transposed()
     source, target = distinct(source), distinct(target)
-    rows, columns = (64, 64) if source.column_major else (8, 256)
+    rows, columns = tile or ((64, 64) if source.column_major else (8, 256))
     *_, m, n = target.shape
     return Launch(
         kernel,
         device,
         math.prod(source.shape[:-2]) * ceil_div(m, rows) * ceil_div(n, columns),
-        warps=4,
+        warps=8 if rows * columns > 4096 else 4,
         stages=1,
         source_view=view(source),
         packed_view=view(target),
@@ -101,18 +130,19 @@ def copier(kernel: Any, device: Device, source: Operand, target: Operand, **fixe
 
 def build(problem: Problem, multiply: Program) -> Program:
     """`multiply` runs `packed(problem)`."""
-    sources, tf32 = (problem.a, problem.b), problem.precision == "tf32"
-    launches = [
-        (index, copier(tritongemm_repack, problem.device, sources[index], x, TF32=tf32), x.span)
-        for index, x in enumerate(copies(problem))
-        if x
-    ]
+    moved = moves(problem)
+    launches = {name: copier(tritongemm_repack, problem.device, *x) for name, x in moved.items()}
 
-    def program(a: Tensor, b: Tensor, *rest: Any) -> Steps:
-        operands, steps = [a, b], Steps()
-        for index, launch, size in launches:
-            source, operands[index] = operands[index], a.new_empty(size)
-            steps.append((launch, (source, operands[index])))
-        return steps + multiply(operands[0], operands[1], *rest)
+    def program(a: Tensor, b: Tensor, out: Tensor, extras: Extras, *scalars: float) -> Steps:
+        sources, copies = {"a": a, "b": b, "up": extras.up}, {"a": a, "b": b}
+        if "a" in moved:
+            copies["a"] = a.new_empty(moved["a"][1].span)
+        if "up" in moved:  # In one allocation, so that `paired` can step from one to the other.
+            copies["b"], copies["up"] = b.new_empty(2, moved["b"][1].span)
+            extras = extras._replace(up=copies["up"])
+        elif "b" in moved:
+            copies["b"] = b.new_empty(moved["b"][1].span)
+        steps: Steps = [(launch, (sources[x], copies[x])) for x, launch in launches.items()]
+        return steps + multiply(copies["a"], copies["b"], out, extras, *scalars)
 
     return program

@@ -6,16 +6,23 @@ waits for another, calls share no state and cannot hang.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritongemm.kernels import epilogue, pointers
-from tritongemm.kernels.launch import Launch, Program, Steps, View
-from tritongemm.kernels.tiles import await_inputs, locate
-from tritongemm.problem import Config, Epilogue, Operand, Problem, ceil_div, contiguous_strides
+from tritongemm.kernels import epilogue, overlap, tiles
+from tritongemm.kernels.launch import Launch, Program, Steps
+from tritongemm.problem import (
+    NO_EXTRAS,
+    Config,
+    Epilogue,
+    Extras,
+    Operand,
+    Problem,
+    ceil_div,
+    contiguous_strides,
+)
 
 SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128)
 MAX_WORKSPACE_BYTES = 64_000_000
@@ -25,45 +32,47 @@ MAX_WORKSPACE_BYTES = 64_000_000
 def tritongemm_split_k_sum(
     partials: tl.tensor,
     out: tl.tensor,
-    bias: tl.tensor,
+    extras: Extras,
     alpha: tl.float64,
     beta: tl.float64,
-    out_view: View,
-    bias_view: View,
+    form: epilogue.Form,
     splits: tl.tensor,
     SLICES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SCALED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    matrix, row, column = locate(tl.program_id(0), out_view, BLOCK_M, BLOCK_N)
+    m, n = form.out.shape[-2], form.out.shape[-1]
+    matrix, row, column = tiles.locate(tl.program_id(0), form.out, BLOCK_M, BLOCK_N)
     slices = tl.arange(0, SLICES)[:, None, None]
     rows = row + tl.arange(0, BLOCK_M)[None, :, None]
     columns = column + tl.arange(0, BLOCK_N)[None, None, :]
     # The workspace is small enough for 32-bit offsets.
-    offsets = ((matrix * splits + slices) * out_view.shape[-2] + rows) * out_view.shape[-1]
-    inside = (slices < splits) & (rows < out_view.shape[-2]) & (columns < out_view.shape[-1])
+    offsets = ((matrix * splits + slices) * m + rows) * n
+    inside = (slices < splits) & (rows < m) & (columns < n)
 
-    await_inputs(PDL)
-    acc = tl.sum(tl.load(partials + (offsets + columns), inside, 0.0), axis=0)
-    terms = alpha, beta, bias, bias_view
-    result = epilogue.finish(acc, terms, matrix, row, column, SCALED, out.dtype.element_ty)
-    pointers.store(out, out_view, matrix, row, column, result)
+    overlap.await_inputs(PDL)
+    acc = tl.sum(tl.load(partials + (offsets + columns), inside, 0), axis=0)
+    tile = tiles.Tile(matrix, matrix, row, column, 0, 0, 0)
+    epilogue.finish(
+        acc, None, (out, extras.saved), extras, (alpha, beta), form, tile, column, BLOCK_N
+    )
 
 
 def worthwhile(problem: Problem, config: Config) -> list[int]:
     """The splits that leave no slice empty and at most two tiles for each SM."""
-    tiles, steps = config.tiles(problem), config.steps(problem)
+    count, steps = config.tiles(problem), config.steps(problem)
     return [
         splits
         for splits in SPLITS
-        if tiles * splits <= 2 * problem.device.sms
+        if count * splits <= 2 * problem.device.sms
         and ceil_div(steps, splits) * (splits - 1) < steps
     ]
 
 
 def is_legal(problem: Problem, splits: int) -> bool:
+    if problem.ragged or problem.extras.up or 0 in problem.out.shape:
+        return False
     return splits in SPLITS and sliced(problem, splits).out.nbytes <= MAX_WORKSPACE_BYTES
 
 
@@ -71,7 +80,14 @@ def sliced(problem: Problem, splits: int) -> Problem:
     """The problem whose output is the workspace."""
     shape = (problem.batch * splits, problem.m, problem.n)
     partials = Operand(problem.accumulator, shape, contiguous_strides(shape))
-    return replace(problem, out=partials, epilogue=Epilogue())
+    extras = _within_the_sum(problem, problem.extras)
+    return replace(problem, out=partials, extras=extras, epilogue=Epilogue())
+
+
+def _within_the_sum(problem: Problem, extras: Extras) -> Extras:
+    if problem.precision == "blocks":
+        return Extras(scale_a=extras.scale_a, scale_b=extras.scale_b)
+    return NO_EXTRAS
 
 
 def build(problem: Problem, splits: int, multiply: Program) -> Program:
@@ -90,13 +106,14 @@ def build(problem: Problem, splits: int, multiply: Program) -> Program:
         SLICES=slices,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        **epilogue.arguments(problem),
+        form=epilogue.form(problem),
     )
     workspace = sliced(problem, splits).out
     size, dtype = workspace.span, workspace.dtype
 
-    def program(a: Tensor, b: Tensor, out: Tensor, *terms: Any) -> Steps:
+    def program(a: Tensor, b: Tensor, out: Tensor, extras: Extras, *scalars: float) -> Steps:
         partials = out.new_empty(size, dtype=dtype)
-        return [*multiply(a, b, partials, None, 1.0, 1.0), (launch, (partials, out, *terms))]
+        steps = multiply(a, b, partials, _within_the_sum(problem, extras), 1.0, 1.0)
+        return [*steps, (launch, (partials, out, extras, *scalars))]
 
     return program

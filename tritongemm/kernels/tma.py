@@ -1,25 +1,44 @@
 """Tiles that move through the tensor memory accelerator, which fills in zeros past the edges."""
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tritongemm.compat.compiler import Descriptor
+from tritongemm.compat.compiler import Tiling
+from tritongemm.kernels.arithmetic import INTERPRETING, round_to_tf32
 from tritongemm.problem import Operand
 
+MAX_RAGGED = tl.constexpr(2**30)
 
-def describe(operand: Operand, rows: int, columns: int) -> Callable[[Tensor], Descriptor | None]:
-    """A function from the operand's tensor to a descriptor for tiles of this size, if any."""
+
+def tiling(
+    operand: Operand, rows: int, columns: int, *, ragged: bool = False, tf32: bool = False
+) -> Tiling:
+    """A column-major operand is described as its transpose; the MMA reads either.
+
+    With `ragged`, each load or store says where the outer dimension ends. TMA checks only fixed
+    sizes, so the matrix gets MAX_RAGGED rows, and two more dimensions slide it until its last row
+    is the group's: one steps to `end`, and one steps back MAX_RAGGED rows, modulo 2⁶⁴.
+    """
     if operand.column_major:
-        return describe(operand.transposed(), columns, rows)
-    if rows * columns == 0:
-        return lambda _: None
-    shape, strides, block = list(operand.shape), list(operand.strides), [1, rows, columns]
-    if strides[0] == 0:  # TMA cannot broadcast, so the kernel must stay on matrix 0.
-        shape[0], strides[0] = 1, strides[1]
-    return lambda tensor: Descriptor(tensor, shape, strides, block)
+        return tiling(operand.transposed(), columns, rows, ragged=ragged, tf32=tf32)
+    (batch, height, width), (batch_stride, stride, _) = operand.shape, operand.strides
+    if ragged:
+        shape = MAX_RAGGED.value + 1, MAX_RAGGED.value + 1, MAX_RAGGED.value, width
+        return Tiling(shape, (2**34 - stride, stride, stride, 1), (1, 1, rows, columns), tf32)
+    if batch_stride == 0:  # TMA cannot broadcast, so `load` stays on matrix 0.
+        batch, batch_stride = 1, stride
+    return Tiling((batch, height, width), (batch_stride, stride, 1), (1, rows, columns), tf32)
+
+
+@triton.jit
+def _coordinates(
+    desc: tl.tensor_descriptor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, end: tl.tensor
+) -> tl.tuple:
+    if len(desc.block_shape) == 4:
+        rows = tl.full((), MAX_RAGGED, tl.int32)
+        return rows, end, rows - end + row, column
+    else:
+        return tl.minimum(matrix, desc.shape[0] - desc.block_shape[0]), row, column
 
 
 @triton.jit
@@ -28,13 +47,30 @@ def load(
     matrix: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    COLUMN_MAJOR: tl.constexpr,
+    COLUMN_MAJOR: tl.constexpr = False,
+    end: tl.tensor = 0,
 ) -> tl.tensor:
-    """A column-major operand is described as its transpose; the MMA reads either."""
     if COLUMN_MAJOR:
-        tile = desc.load([matrix, column, row])
-        tile = tile.reshape(tile.shape[1], tile.shape[2]).T
+        values = load(desc, matrix, column, row, False, end).T
     else:
-        tile = desc.load([matrix, row, column])
-        tile = tile.reshape(tile.shape[1], tile.shape[2])
-    return tile
+        values = desc.load(_coordinates(desc, matrix, row, column, end))
+        if INTERPRETING and values.dtype == tl.float32:  # As `Tiling.tf32` does on a GPU.
+            values = round_to_tf32(values)
+        values = values.reshape(values.numel // values.shape[-1], values.shape[-1])
+    return values
+
+
+@triton.jit
+def store(
+    desc: tl.tensor_descriptor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    end: tl.tensor,
+    values: tl.tensor,
+    COLUMN_MAJOR: tl.constexpr,
+) -> None:
+    if COLUMN_MAJOR:
+        store(desc, matrix, column, row, end, values.T, False)
+    else:
+        desc.store(_coordinates(desc, matrix, row, column, end), values.reshape(desc.block_shape))

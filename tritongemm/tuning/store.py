@@ -3,6 +3,7 @@
 A file is replaced in one step, so processes need no lock, and damage to one costs no other.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -19,6 +20,8 @@ from tritongemm.problem import Config, Operand, Problem, dtype_name
 log = logging.getLogger("tritongemm")
 
 FORMAT = 1
+ENTRY = re.compile(r"\w+_[\w.]+_\d+in\d+d_\d+x\d+x\d+\.json")  # The name of a file of ours.
+DRAFT = ".draft-"  # A folder in which an entry is written. A killed process leaves it behind.
 
 # What this process tuned, in case the folder cannot be written.
 _tuned: dict[Path, Config] = {}
@@ -41,14 +44,20 @@ def _layout(operand: Operand) -> str:
 
 
 def path(problem: Problem) -> Path:
-    a, b, out, bias = problem.a, problem.b, problem.out, problem.epilogue.bias
+    a, b, out = problem.a, problem.b, problem.out
+    extras = [
+        "full" * (name in ("bias", "residual") and x.is_full) + name.replace("_", "")
+        for name, x in problem.extras._asdict().items()
+        if x
+    ]
+    features = [*extras, problem.ragged, problem.epilogue.activation]
     batch = triton.next_power_of_2(problem.batch)
     fields = [
         dtype_name(a.dtype),
         dtype_name(out.dtype),
         problem.precision + ".invariant" * problem.invariant,
         *map(_layout, (a, b, out)),
-        "nobias" if not bias else "fullbias" if all(bias.strides[-2:]) else "bias",
+        ".".join(filter(None, features)) or "plain",
         f"{batch}in{len(out.shape) - 2}d",
         "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k)),
     ]
@@ -77,12 +86,35 @@ def write(problem: Problem, config: Config) -> None:
         return
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as staging:
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=DRAFT) as staging:
             draft = Path(staging, file.name)
             draft.write_text(json.dumps({"format": FORMAT, "config": dataclasses.asdict(config)}))
             draft.replace(file)
     except OSError as error:
         _warn_once(file, str(error))
+
+
+def _folders() -> list[Path]:
+    """One for each GPU and Triton version. A link could lead out of the store."""
+    found = folder().glob("tuning/*/triton-*/")
+    return sorted(x for x in found if not (x.is_symlink() or x.parent.is_symlink()))
+
+
+def files() -> list[Path]:
+    return [file for x in _folders() for file in sorted(x.iterdir()) if ENTRY.fullmatch(file.name)]
+
+
+def clear() -> int:
+    """Remove the entries, any drafts, and the folders that this leaves empty. Returns how many."""
+    entries, folders = files(), _folders()
+    drafts = [draft for x in folders for draft in x.glob(f"{DRAFT}*/") if not draft.is_symlink()]
+    for file in entries + [x for d in drafts for x in d.iterdir() if ENTRY.fullmatch(x.name)]:
+        file.unlink(missing_ok=True)
+    for empty in drafts + [y for x in folders for y in (x, x.parent, x.parent.parent)]:
+        with contextlib.suppress(OSError):  # It has someone else's files.
+            empty.rmdir()
+    _tuned.clear()
+    return len(entries)
 
 
 def _entry(file: Path) -> dict:

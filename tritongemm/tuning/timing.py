@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tritongemm import activations, devices, layout
 from tritongemm.compat import compiler, runtime
 from tritongemm.kernels import launch
 from tritongemm.problem import Config, Operand, Problem, ceil_div
@@ -39,22 +40,39 @@ class Scratch:
         set_bytes = max(1, sum(x.span * x.dtype.itemsize for x in (problem.a, problem.b)))
         sets = min(calls, ceil_div(2 * problem.device.l2_bytes, set_bytes))
         scale = max(problem.k, 1) ** -0.25  # Products then have a variance of 1.
-        self.inputs = [
-            (self._random(problem.a, scale), self._random(problem.b, scale)) for _ in range(sets)
-        ]
-        self.bias = self._random(problem.epilogue.bias, 1) if problem.epilogue.bias else None
         self.out = problem.out.empty(self.device)
+        self.extras = problem.extras.map(lambda x: self._random(x, 1))
+        for x in self.extras.scale_a, self.extras.scale_b:
+            if x is not None:
+                _memory(x).fill_(1)
+        if self.extras.offsets is not None:
+            offsets, ends = self.extras.offsets, _group_ends(problem)
+            _memory(offsets)[:: offsets.stride(0) or 1] = ends if offsets.stride(0) else ends[-1]
+        up = problem.extras.up
+        self.inputs = [
+            (
+                self._random(problem.a, scale),
+                self._random(problem.b, scale),
+                self.extras._replace(up=up and self._random(up, scale)),
+            )
+            for _ in range(sets)
+        ]
 
     def _random(self, operand: Operand, scale: float) -> Tensor:
         x = operand.empty(self.device)
-        x.as_strided((operand.span,), (1,)).normal_(0, scale, generator=self.generator)
+        if x.itemsize == 1:  # Small integers, which every 8-bit type holds and sums exactly.
+            memory = _memory(x)
+            values = torch.empty_like(memory, dtype=torch.int8)
+            memory.copy_(values.random_(-3, 4, generator=self.generator))
+        elif x.is_floating_point():
+            _memory(x).normal_(0, scale, generator=self.generator)
         return x
 
     def run(self, program: launch.Program, calls: int) -> None:
-        stream = 0 if compiler.INTERPRETING else runtime.current_stream(self.device.index)
+        stream = devices.stream(self.problem.device)
         for call in range(calls):
-            a, b = self.inputs[call % len(self.inputs)]
-            launch.run(program, stream or 0, (a, b, self.out, self.bias, 1.0, 1.0))
+            a, b, extras = self.inputs[call % len(self.inputs)]
+            launch.run(program, stream, (a, b, self.out, extras, 1.0, 1.0))
 
     def is_right(self, program: launch.Program) -> bool:
         """Whether every element is written, and a grid of them agrees with float64.
@@ -62,23 +80,47 @@ class Scratch:
         This catches wrong indexing and miscompilation, not rounding. It uses no matrix product of
         torch's, which under `override()` would be ours.
         """
-        self.out.fill_(torch.nan)
+        problem, poison = self.problem, torch.nan if self.out.is_floating_point() else 2**31 - 1
+        _memory(self.out).fill_(poison)
         self.run(program, 1)
-        last = (-1,) * (self.out.dim() - 2)
-        rows, columns = (_spread(size) for size in (self.problem.m, self.problem.n))
-        a, b = (x[last] for x in self.inputs[0])
-        a, b = a[rows].cpu().double(), b[:, columns].cpu().double()
-        expected = (a[:, :, None] * b).sum(1)
-        if self.bias is not None:
-            expected += self.bias[last][rows, columns].cpu()
-        actual = self.out[last][rows, columns].cpu().double()
-        return torch.allclose(actual, expected, 0.02, 0.02) and not self.out.max().cpu().isnan()
+        ends = [0] if self.extras.offsets is None else [0, *self.extras.offsets.tolist()][:-1]
+        start = {problem.ragged: ends[-1]}  # Of the last group.
+        rows, columns = _spread(start.get("m", 0), problem.m), _spread(start.get("n", 0), problem.n)
+        depth = slice(start.get("k", 0), None)
+
+        def sample(x: Tensor, rows: slice = rows, columns: slice = columns) -> Tensor:
+            """From the last matrix."""
+            return x[(-1,) * (x.dim() - 2)][rows, columns].cpu().double()
+
+        def product(b: Tensor) -> Tensor:
+            return (sample(a, rows, depth)[:, :, None] * sample(b, depth, columns)).sum(1)
+
+        a, b, (bias, residual, up, *_) = self.inputs[0]
+        bias_, residual_ = (None if x is None else sample(x) for x in (bias, residual))
+        expected = product(b) if bias_ is None else product(b) + bias_
+        gated = None if up is None else product(up)
+        expected = activations.finish(problem.epilogue.activation, expected, gated, residual_)
+        distinct = self.out[0] if problem.ragged in ("m", "n") else self.out
+        written = distinct.max().item() < 2**31 - 1  # NaN compares false.
+        return written and torch.allclose(sample(self.out), expected, 0.02, 0.02)
 
 
-def _spread(size: int) -> slice:
+def _memory(x: Tensor) -> Tensor:
+    """All from a tensor's first element to its last."""
+    return x.as_strided((layout.extent(x) // x.itemsize,), (1,))
+
+
+def _group_ends(problem: Problem) -> Tensor:
+    """Uneven groups, which grow from half the mean size to one and a half times it."""
+    size = getattr(problem, problem.ragged or "m")
+    share = torch.arange(1, problem.batch + 1, dtype=torch.float64, device="cpu") / problem.batch
+    return (size * (share + share**2) / 2).long()
+
+
+def _spread(start: int, stop: int) -> slice:
     """Up to seven evenly spaced indices that end with the last."""
-    step = ceil_div(size, 7)
-    return slice((size - 1) % step, size, step)
+    step = max(ceil_div(stop - start, 7), 1)
+    return slice(start + (stop - start - 1) % step, stop, step)
 
 
 def measure(problem: Problem, programs: dict[Config, launch.Program]) -> dict[Config, float]:
@@ -102,21 +144,8 @@ def measure(problem: Problem, programs: dict[Config, launch.Program]) -> dict[Co
 
 
 def _sample(scratch: Scratch, program: launch.Program, calls: int) -> Callable[[], float]:
-    """Queue a timing, and return the function that waits for it.
-
-    A stall lets the host get ahead, so the calls run back to back as they would in a CUDA graph.
-    Capturing a real one could break whatever the user's other threads are doing.
-    """
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    """Not a CUDA graph: capturing one could break whatever the user's other threads are doing."""
     flush = torch.empty(scratch.problem.device.l2_bytes, dtype=torch.uint8, device=scratch.device)
     flush.view(scratch.out.dtype).max()  # Reading it evicts the operands from L2.
-    runtime.stall(calls * HOST_SECONDS)
-    start.record()
-    scratch.run(program, calls)
-    end.record()
-
-    def read() -> float:
-        end.synchronize()
-        return start.elapsed_time(end) / 1000 / calls
-
-    return read
+    read = runtime.time_behind_stall(lambda: scratch.run(program, calls), calls * HOST_SECONDS)
+    return lambda: read() / calls

@@ -42,9 +42,9 @@ def choose(problem: Problem, tuning: bool) -> Choice:
     return first_that_fits(problem, cost.ranked(problem), f"{modelled}, for lack of memory")
 
 
-def without_workspace(problem: Problem) -> Choice:
-    configs = [c for c in cost.ranked(problem) if not kernels.needs_workspace(c)]
-    return first_that_fits(problem, configs, "no memory for a workspace")
+def without_workspace(problem: Problem) -> Choice | None:
+    configs = [c for c in cost.ranked(problem) if not kernels.needs_workspace(problem, c)]
+    return first_that_fits(problem, configs, "no memory for a workspace") if configs else None
 
 
 def first_that_fits(problem: Problem, configs: list[Config], reason: str) -> Choice:
@@ -55,12 +55,15 @@ def first_that_fits(problem: Problem, configs: list[Config], reason: str) -> Cho
 
 
 def tune(problem: Problem, configs: list[Config]) -> Choice:
-    """Time `configs`, and store the winner."""
+    """Time `configs`, or all the others if none of those works, and store the winner."""
     programs = _load_all(problem, configs)
     seconds = timing.measure(problem, programs)
     if not seconds:
-        raise RuntimeError(f"{problem}: none of {len(configs)} configs gave the right result")
-    best = min(seconds, key=seconds.__getitem__)
+        programs = _load_all(problem, [c for c in cost.ranked(problem) if c not in configs])
+        seconds = timing.measure(problem, programs)
+    if not seconds:
+        raise RuntimeError(f"{problem}: no config both fits and gives the right result")
+    best = min(seconds, key=lambda config: cost.waited(problem, config, seconds[config]))
     reason = f"the fastest of {len(seconds)} timed, at {seconds[best] * 1e6:.1f} µs"
     log.info("tuned %s: %s, %s", problem, best, reason)
     store.write(problem, best)
@@ -73,7 +76,7 @@ def _load_all(problem: Problem, configs: list[Config]) -> dict[Config, Program]:
     def load(config: Config) -> Program | None:
         try:
             with devices.selected(problem.device):
-                return kernels.load(problem, config)
+                return kernels.load(problem, config, cost.first)
         except OutOfResources as error:
             log.debug("%s: skipping [%s]: %s", problem, config, error)
             return None

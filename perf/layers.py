@@ -1,0 +1,140 @@
+"""The fused, quantized and grouped products, with their peers. The first is the baseline."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tritongemm
+from perf import timing
+from perf.providers import OURS
+from perf.suites import Case
+
+Function = Callable[..., Any]
+
+DEVICE = timing.DEVICE
+
+
+class Workload(NamedTuple):
+    inputs: Callable[[], tuple[Tensor, ...]]  # Draws one set.
+    exact: Function  # Of the inputs in float64.
+    providers: dict[str, Function]
+    products: int = 1  # Of M×N×K.
+
+
+def workload(case: Case) -> Workload:
+    return {"fused": _fused, "quantized": _quantized, "grouped": _grouped}[case.family](case)
+
+
+def _random(*shape: int, scale: float = 1) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) * scale
+
+
+def _fused(case: Case) -> Workload:
+    m, n, k = case.shape
+    gated, peers = case.variant == "SwiGLU", dict[str, Function]()
+    eager: Function
+    ours: Function
+    if gated:
+        eager, ours = _swiglu, tritongemm.gated_linear
+    elif case.variant == "GELU":
+        eager, ours = _gelu, partial(tritongemm.linear, activation="gelu_tanh")
+        peers["cuBLASLt"] = lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True)
+    else:
+        eager, ours = _residual, lambda x, w, b, r: tritongemm.linear(x, w, b, residual=r)
+
+    def inputs() -> tuple[Tensor, ...]:
+        third = _random(n, k, scale=k**-0.5) if gated else _random(n)
+        residual = [_random(m, n)] if case.variant == "residual" else []
+        return _random(m, k), _random(n, k, scale=k**-0.5), third, *residual
+
+    if case.mode == "forward":
+        torch.compiler.reset()
+        peers["torch.compile"] = torch.compile(eager, dynamic=False)
+        peers = peers if timing.ON_GPU else {}
+        return Workload(inputs, eager, {"eager torch": eager, **peers, OURS: ours}, 1 + gated)
+    eager, ours = partial(_with_backward, eager), partial(_with_backward, ours)
+    providers: dict[str, Function] = {"eager torch": eager, OURS: ours}
+    return Workload(lambda: (_random(m, n), *inputs()), eager, providers, 3 * (1 + gated))
+
+
+def _gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")  # The form that cuBLASLt has.
+
+
+def _swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def _residual(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+    return F.linear(x, weight, bias) + residual
+
+
+def _with_backward(function: Function, grad: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
+    leaves = [x.detach().requires_grad_() for x in args]
+    result = function(*leaves)
+    return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+
+def _quantized(case: Case) -> Workload:
+    m, n, k = case.shape
+    if case.dtype == "int8":
+        draw = partial(torch.randint, -128, 128, dtype=torch.int8, device=DEVICE)
+        ours = partial(tritongemm.matmul, out_dtype=torch.int32)
+        providers: dict[str, Function] = {"torch": torch._int_mm, OURS: ours}
+        return Workload(lambda: (draw((m, k)), draw((n, k)).T), torch.mm, providers)
+
+    scaling, fast = (case.mode or "").removesuffix(" fast"), "fast" in (case.mode or "")
+    # Stored transposed, as cuBLAS wants the scales of blocks.
+    shapes = {"tensor": [(1, 1)] * 2, "rows": [(1, m), (n, 1)]}.get(scaling)
+    shapes = shapes or [(k // 128, m), (n // 128, k // 128)]
+
+    def inputs() -> tuple[Tensor, ...]:
+        a, b = (_random(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+        return a, b.T, *(torch.rand(shape, device=DEVICE).add(0.5).T for shape in shapes)
+
+    def exact(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+        if scaling == "blocks":
+            scale_a = scale_a.repeat_interleave(128, 1)
+            scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (a * scale_a) @ (b * scale_b)
+
+    def dequantized(*args: Tensor) -> Tensor:
+        return exact(*(x.float() for x in args)).bfloat16()
+
+    theirs = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    providers = {"torch": theirs if timing.ON_GPU else dequantized}
+    providers[OURS] = partial(tritongemm.scaled_mm, fast_accum=fast)
+    return Workload(inputs, exact, providers)
+
+
+def _grouped(case: Case) -> Workload:
+    (m, n, k), (experts,) = case.shape, case.batch
+    # Uneven groups are log-normal, in multiples of 8 rows, which torch's weight gradient needs.
+    weights = torch.randn(experts, generator=torch.Generator().manual_seed(0)).exp()
+    weights = weights if "uneven" in case.variant else torch.ones(experts)
+    ends = (weights.cumsum(0) / weights.sum() * m / 8).round().int() * 8
+    groups, offs = [slice(*x) for x in pairwise([0, *ends.tolist()])], ends.to(DEVICE)
+
+    def inputs() -> tuple[Tensor, ...]:
+        if case.layout == "TN":
+            return _random(m, n).T, _random(m, k)
+        weight = _random(experts, n, k)
+        return (_random(m, k), weight.mT) if case.layout == "NT" else (_random(m, n), weight)
+
+    def loop(a: Tensor, b: Tensor) -> Tensor:
+        """It knows the offsets on the host, and writes each product in its place."""
+        out = a.new_empty(*[experts] * (b.dim() == 2), len(a), b.shape[-1])
+        for index, group in enumerate(groups):
+            if b.dim() == 2:
+                torch.mm(a[:, group], b[group], out=out[index])
+            else:
+                torch.mm(a[group], b[index], out=out[group])
+        return out
+
+    theirs, ours = (partial(x.grouped_mm, offs=offs) for x in (F, tritongemm))
+    return Workload(inputs, loop, {"F.grouped_mm": theirs, "loop": loop, OURS: ours})
