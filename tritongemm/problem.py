@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 
 VECTOR_BYTES = 16  # The widest load, and the alignment that TMA demands.
+LINE_BYTES = 128  # Of the caches.
 SCALE_BLOCK = 128  # The side of a block of 8-bit values that share a scale.
 
 T = TypeVar("T")

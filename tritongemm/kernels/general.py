@@ -50,6 +50,7 @@ def tritongemm_general(
     b_view: View,
     form: epilogue.Form,
     walk: tiles.Walk,
+    heads: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -77,8 +78,11 @@ def tritongemm_general(
         up = tl.zeros_like(acc)
         up_tile = pointers.open_tile(extras.up, form.extras.up, 0, 0, tile.column, BLOCK_K, BLOCK_N)
 
+    overlap.prefetch((a, b, extras.up), heads, PDL)
     if walk.ragged is None:
         overlap.await_inputs(PDL)
+    if heads is not None:
+        overlap.release(PDL)
     # num_stages makes this loop a pipeline: later tiles load into shared memory meanwhile.
     for step in tl.range(tile.steps, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
@@ -122,6 +126,7 @@ def copies(problem: Problem) -> list[Operand]:
 
 def build(problem: Problem, config: Config) -> Program:
     walk = tiles.walk(problem, config)
+    is_short = overlap.is_small(problem) and walk.tiles <= problem.device.sms
     launch = Launch(
         tritongemm_general,
         problem.device,
@@ -132,6 +137,7 @@ def build(problem: Problem, config: Config) -> Program:
         b_view=view(problem.b),
         form=epilogue.form(problem),
         walk=walk,
+        heads=overlap.heads(problem) if is_short else None,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n // problem.products,
         BLOCK_K=config.block_k,

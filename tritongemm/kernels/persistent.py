@@ -25,7 +25,7 @@ TILES = {
     2: [
         (128, 256, 64, 4, 8),
         (128, 256, 64, 3, 8),
-        (128, 192, 64, 5, 4),
+        (128, 192, 64, 4, 4),
         (128, 128, 64, 5, 4),
         (128, 128, 64, 3, 4),
         (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
@@ -53,11 +53,13 @@ def tritongemm_persistent(
     b_extra: tl.tensor_descriptor,
     outs: tl.tuple,
     flipped: tl.tensor,
+    operands: tl.tuple,
     extras: Extras,
     alpha: tl.float64,
     beta: tl.float64,
     form: epilogue.Form,
     walk: tiles.Walk,
+    heads: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     EXTRA_N: tl.constexpr,
@@ -75,6 +77,7 @@ def tritongemm_persistent(
     """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two."""
     GATED: tl.constexpr = extras.up is not None
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N // 2 if GATED else BLOCK_N + EXTRA_N, BLOCK_K
+    overlap.prefetch(operands, heads, PDL)
     overlap.await_inputs(PDL)
     count, groups = tiles.count(extras.offsets, walk, form.out, BLOCK, SLOTS)
     for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
@@ -96,6 +99,8 @@ def tritongemm_persistent(
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
             scale = block_scales.load(extras, form, tile.row, left, k, acc)
             acc = multiply(x, y, acc, PRECISION, scale)
+        if heads is not None:  # This is the block's only tile.
+            overlap.release(PDL)
         if GATED:
             gate, up = paired.separate(acc, flipped)
             epilogue.finish(gate, up, outs, extras, (alpha, beta), form, tile, left, STORE_N)
@@ -177,6 +182,9 @@ def build(problem: Problem, config: Config) -> Program:
     resident = (device.shared_bytes + 1024) // (shared_bytes(problem, config) + 1024)
     walk = tiles.walk(problem, config)
     blocks = min(walk.tiles, device.sms * resident)
+    # With at most two rows or columns of tiles, DRAM sets the pace.
+    is_short = min(config.grid(problem)) <= 2 or overlap.is_small(problem)
+    heads = overlap.heads(problem) if is_short and blocks == walk.tiles else None
     launch = Launch(
         tritongemm_persistent,
         device,
@@ -185,6 +193,7 @@ def build(problem: Problem, config: Config) -> Program:
         stages=config.stages,
         form=epilogue.form(problem),
         walk=walk,
+        heads=heads,
         BLOCK_M=block_m,
         BLOCK_N=main,
         EXTRA_N=extra,
@@ -215,6 +224,6 @@ def build(problem: Problem, config: Config) -> Program:
         outs: Any = out, extras.saved
         if by_tma:
             outs = (out_tiling, out), None if extras.saved is None else (saved_tiling, extras.saved)
-        return [(launch, (*loads, outs, flipped, extras, *scalars))]
+        return [(launch, (*loads, outs, flipped, heads and (a, b, extras.up), extras, *scalars))]
 
     return program

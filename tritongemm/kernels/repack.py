@@ -14,6 +14,7 @@ from torch import Tensor
 from tritongemm.kernels import overlap, pointers, tiles
 from tritongemm.kernels.launch import Launch, Program, Steps, View, view
 from tritongemm.problem import (
+    LINE_BYTES,
     Device,
     Extras,
     Operand,
@@ -22,8 +23,6 @@ from tritongemm.problem import (
     contiguous_strides,
     round_up,
 )
-
-LINE_BYTES = 128  # Rows are padded with zeros to whole cache lines.
 
 
 @triton.jit
@@ -51,6 +50,7 @@ def distinct(operand: Operand) -> Operand:
 
 
 def padded(operand: Operand, column_major: bool) -> Operand:
+    """The layout of a copy, whose rows in memory are filled with zeros to whole cache lines."""
     if column_major:
         return padded(operand.transposed(), False).transposed()
     *batch, rows, columns = operand.shape

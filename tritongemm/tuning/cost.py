@@ -11,7 +11,7 @@ import torch
 
 from tritongemm import kernels
 from tritongemm.kernels import peel, persistent, repack, split_float32
-from tritongemm.problem import Config, Operand, Problem, ceil_div
+from tritongemm.problem import LINE_BYTES, Config, Operand, Problem, ceil_div
 
 SHORT_LIST = 8
 MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with near twins.
@@ -149,7 +149,7 @@ def _slowdown(operand: Operand, lines: int, depth: int) -> float:
     if not operand.regular:
         return IRREGULAR_LOADS
     size = operand.dtype.itemsize
-    straddles = max(operand.strides[-2:]) * size % repack.LINE_BYTES
+    straddles = max(operand.strides[-2:]) * size % LINE_BYTES
     run = (lines if operand.column_major else depth) * size
     return (STRADDLED_LINES if straddles else 1) * (SHORT_RUNS if run < 64 else 1)
 
