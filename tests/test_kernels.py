@@ -11,6 +11,7 @@ from tests.forcing import LAYOUTS, check, operands, pick
 from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
 from tritongemm import devices, kernels, planning
 from tritongemm.call import Call
+from tritongemm.kernels import overlap
 from tritongemm.problem import Config, Extras
 
 BF16 = torch.bfloat16
@@ -139,6 +140,24 @@ def test_the_ragged_wave_is_peeled(swap, tall, launches):
     assert_right(out.tensor, a, b, bias)
     out.assert_intact()
     assert len(launches) >= 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(8, 8, 8), (16, 4096, 4096), (128, 32000, 72), (8, 2**17, 64)])
+def test_a_head_start_prefetches_only_the_operands(shape, layout):
+    m, n, k = shape
+    a = torch.empty((m, k) if layout[0] == "N" else (k, m), dtype=BF16, device=DEVICE)
+    b = torch.empty((k, n) if layout[1] == "N" else (n, k), dtype=BF16, device=DEVICE)
+    a, b = (x if order == "N" else x.T for x, order in zip((a, b), layout, strict=True))
+    heads = overlap.heads(planning.find(Call("mm", a, b)).problem)
+    if n == 2**17:  # One cache line of each column is already too much.
+        assert heads is None
+        return
+    assert 0 < sum(2 * head.runs * head.length for head in heads) <= overlap.HEAD_BYTES
+    for x, (runs, length, stride) in zip((a, b), heads, strict=True):
+        assert stride == max(x.stride())
+        assert length <= stride
+        assert (runs - 1) * stride + length <= x.numel()
 
 
 @pytest.mark.parametrize("mode", MODES[4] + MODES[8], ids=str)

@@ -235,11 +235,16 @@ for _ in range(2):
         for index, right in enumerate(expected):
             assert all(torch.equal(x, right) for x in captured[index] + eager[index::2])
 
-    def test_each_call_waits_for_the_one_before(self):
-        """Dependent launch lets a kernel start early; it must not read or write early."""
-        x = randn(64, 2048, dtype=BF16)
-        shift = torch.eye(2048, dtype=BF16, device=DEVICE).roll(1, 1)
-        for plan in tritongemm.plan(x, shift), split_plan(x, shift):
+    @pytest.mark.parametrize("width", [512, 2048])
+    def test_each_call_waits_for_the_one_before(self, width):
+        """Dependent launch lets a kernel start, and prefetch, early. It must see fresh data."""
+        x = randn(64, width, dtype=BF16)
+        shift = torch.eye(width, dtype=BF16, device=DEVICE).roll(1, 1)
+        kinds = {
+            (c.kernel, c.swap, c.splits > 1): c for c in tritongemm.plan(x, shift).candidates[::-1]
+        }
+        for config in kinds.values():
+            plan = tritongemm.plan(x, shift, config=config)
             graph, y = torch.cuda.CUDAGraph(), x
             with torch.cuda.graph(graph):
                 for _ in range(200):

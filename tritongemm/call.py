@@ -24,6 +24,10 @@ class Call(NamedTuple):
     transposed: bool = False  # b and up are given as weights are stored: N by K.
     config: Config | None = None
 
+    def read_extras(self) -> Extras[Tensor]:
+        """With beta=0 the bias is not read, so a NaN in it does not reach the result."""
+        return self.extras._replace(bias=None) if self.beta == 0 else self.extras
+
     def upright(self) -> "Call":
         """With b and up as K by N. A warm call skips this: a view takes 2 µs to make."""
         if not self.transposed:

@@ -49,11 +49,10 @@ def activation(name: str, value: Any, optional: bool = True) -> None:
         raise ValueError(f"{name}: activation must be one of {_ACTIVATIONS}, not {value!r}")
 
 
-def layer(name: str, weight: Any, function: Any, optional: bool = True) -> None:
-    activation(name, function, optional)
-    tensor(name, weight)
-    if weight.ndim > 2:
-        raise RuntimeError(f"{name}: weight must be 1-D or 2-D, not {tuple(weight.shape)}")
+def weight(name: str, x: Any) -> None:
+    tensor(name, x)
+    if x.ndim > 2:
+        raise RuntimeError(f"{name}: weight must be 1-D or 2-D, not {tuple(x.shape)}")
 
 
 def no_derivative(name: str, args: Iterable[Any]) -> None:
@@ -72,7 +71,7 @@ def result(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
         tensor(name, x)
     if precision is not None and precision not in PRECISIONS and name != "scaled_mm":
         raise ValueError(f"{name}: precision must be one of {PRECISIONS}, not {precision!r}")
-    activation(name, call.activation)
+    activation(name, call.activation, optional=name != "gated_linear")
     if any(x.layout != torch.strided or x.is_nested for x in tensors):
         raise NoKernelError(f"{name}: no kernel for sparse or nested tensors")
     for x in tensors:

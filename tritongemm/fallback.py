@@ -49,9 +49,8 @@ def _scaled(call: Call) -> Tensor:
     (k, n), scale_a, scale_b = call.b.shape, extras.scale_a, extras.scale_b
     if shapes.has_block_scales(call):
         scale_a = scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, :k]
-        scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[
-            :k, :n
-        ]
+        scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 1)[:, :n]
+        scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0)[:k]
     with torch.autocast(call.a.device.type, enabled=False):
         result = (call.a.float() * scale_a) @ (call.b.float() * scale_b)
     return (result if extras.bias is None else result + extras.bias).to(call.out_dtype)

@@ -99,7 +99,7 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". With neither it nor a residual, this is
     `torch.nn.functional.linear`.
     """
-    checks.layer("linear", weight, activation)
+    checks.weight("linear", weight)
     extras = NO_EXTRAS if bias is None and residual is None else Extras(bias, residual)
     return routing.run(
         Call("linear", input, weight, extras, 1, 1, None, precision, None, activation, True)
@@ -111,7 +111,7 @@ def gated_linear(
 ) -> Tensor:
     """activation(input @ gate_weight.T) * (input @ up_weight.T), in one kernel: SwiGLU or GeGLU."""
     for weight in gate_weight, up_weight:
-        checks.layer("gated_linear", weight, activation, optional=False)
+        checks.weight("gated_linear", weight)
     extras = Extras(up=up_weight)
     return routing.run(
         Call("gated_linear", input, gate_weight, extras, activation=activation, transposed=True)

@@ -86,7 +86,8 @@ def _define(schema: str, call: Any, derivative: Any, autocast_count: int) -> Any
     op = packet.default
     for backend in "CUDA", "CPU":
         _library.impl(op, partial(call, planning.run), backend)
-        _library.impl(op, partial(_autocast, op, autocast_count), f"Autocast{backend}")
+        if autocast_count:
+            _library.impl(op, partial(_autocast, op, autocast_count), f"Autocast{backend}")
     torch.library.register_fake(op, partial(call, _fake), lib=_library)
     # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
     _library.impl(op, runtime.autograd_kernel(op, derivative), "Autograd", with_keyset=True)

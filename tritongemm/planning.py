@@ -67,15 +67,12 @@ class Executable:
         if self.empty:
             return out
         program = (self.choice or self.choose()).program
-        _, a, b, extras, alpha, beta, _, _, _, _, _, _ = call
         if self.problem.epilogue.scaled:
-            extras = extras if self.problem.extras.bias else extras._replace(bias=None)
-            args = a, b, out, extras, float(alpha), float(beta)
+            args = call.a, call.b, out, call.read_extras(), float(call.alpha), float(call.beta)
         else:
-            args = a, b, out, extras, 1.0, 1.0
+            args = call.a, call.b, out, call.extras, 1.0, 1.0
         try:
-            for step, step_args in program(*args):
-                step(stream, step_args)
+            launch.run(program, stream, args)
         except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
             with _lock:
                 choice = tuner.without_workspace(self.problem)
@@ -116,18 +113,12 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     name, a, b, extras, alpha, beta, out_dtype, precision, _, activation, transposed, config = call
     if precision is None and a.dtype is torch.float32:
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
-    scaled, options = bool(alpha != 1 or beta != 1), settings.current
+    scaled, invariant = bool(alpha != 1 or beta != 1), settings.current.batch_invariant
     try:
         key = (
             name,
-            (
-                a.shape,
-                a.stride(),
-                a.dtype,
-                a.device,
-                a.data_ptr() % VECTOR_BYTES,
-            ),  # `_key`, inlined.
-            (b.shape, b.stride(), b.dtype, b.device, b.data_ptr() % VECTOR_BYTES),
+            _key(a),
+            _key(b),
             out is None or _key(out),
             extras is NO_EXTRAS or (bool(beta == 0), *[x is None or _key(x) for x in extras]),
             scaled,
@@ -136,35 +127,18 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
             activation,
             transposed,
             config,
-            options.tuning,
-            options.batch_invariant,
+            invariant,
+            settings.current.tuning,
             runtime.is_deterministic(),
         )
         return _cache[key]
-    except (KeyError, RuntimeError):  # A sparse tensor has no key; the checks refuse it.
+    except (KeyError, RuntimeError, TypeError):  # What has no key, the checks refuse.
         pass
 
     call = call.upright()
-    b, extras = call.b, call.extras
     shape, dtype = checks.result(call)
     result = torch.empty(shape, dtype=dtype, device="meta") if out is None else out
-    if shapes.has_block_scales(call):
-        precision = "blocks"
-    elif not precision or (a.dtype != torch.float32 and name != "scaled_mm"):
-        precision = "ieee"
-    read = extras._replace(bias=None) if beta == 0 else extras
-    left, right, product, layouts = layout.operands(a, b, result, read, precision == "blocks")
-    problem = Problem(
-        devices.describe(a.device),
-        left,
-        right,
-        product,
-        precision,
-        layouts,
-        Epilogue(scaled, activation),
-        ragged=None if extras.offsets is None else shapes.RAGGED[a.dim(), b.dim()],
-        invariant=options.batch_invariant,
-    )
+    problem = _describe(call, result, precision, scaled, invariant)
     _check_limits(name, problem)
     if config and not kernels.is_legal(problem, config):
         raise IllegalConfigError(f"{name}: [{config}] cannot run {problem} with these strides")
@@ -174,14 +148,26 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
         return _cache.setdefault(key, Executable(problem, result, a.device, config))
 
 
+def _describe(
+    call: Call, result: Tensor, precision: str | None, scaled: bool, invariant: bool
+) -> Problem:
+    a, b, read = call.a, call.b, call.read_extras()
+    if shapes.has_block_scales(call):
+        precision = "blocks"
+    elif not precision or (a.dtype != torch.float32 and call.name != "scaled_mm"):
+        precision = "ieee"
+    left, right, out, extras = layout.operands(a, b, result, read, precision == "blocks")
+    ragged = shapes.RAGGED[a.dim(), b.dim()] if extras.offsets else None
+    device, epilogue = devices.describe(a.device), Epilogue(scaled, call.activation)
+    return Problem(device, left, right, out, precision, extras, epilogue, ragged, invariant)
+
+
 def _key(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
 
 
 def _check_limits(name: str, problem: Problem) -> None:
-    rows, columns = ceil_div(problem.m, 16), ceil_div(problem.n, 16)
-    shared = {"m": (rows + problem.batch) * columns, "n": rows * (columns + problem.batch)}
-    tiles = shared.get(problem.ragged or "", problem.batch * rows * columns)
+    tiles = problem.most_tiles(ceil_div(problem.m, 16), ceil_div(problem.n, 16))
     if max(problem.m, problem.n, problem.k, tiles) > MAX_INDEX:
         raise RuntimeError(
             f"{name}: {problem} is too large: M, N, K and the number of 16×16 tiles "

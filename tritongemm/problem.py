@@ -91,6 +91,11 @@ class Operand:
         *outer, row, column = self.strides
         return replace(self, shape=(*batch, columns, rows), strides=(*outer, column, row))
 
+    def distinct(self) -> Self:
+        """Without the repeats of a broadcast batch."""
+        sizes = zip(self.shape[:-2], self.strides, strict=False)
+        return replace(self, shape=(*[n if stride else 1 for n, stride in sizes], *self.shape[-2:]))
+
     @property
     def is_full(self) -> bool:
         """Whether it varies along both rows and columns."""
@@ -182,6 +187,12 @@ class Problem:
         """Whether each step of K is summed apart, and joins the total outside the tensor cores."""
         is_fp8 = self.a.dtype.itemsize == 1 and self.a.dtype.is_floating_point
         return self.precision == "blocks" or (is_fp8 and self.precision == "ieee")
+
+    def most_tiles(self, rows: int, columns: int) -> int:
+        """If so many cover one matrix. Each group may add a row, or a column, of partial tiles."""
+        if self.ragged in ("m", "n"):
+            return rows * columns + self.batch * (columns if self.ragged == "m" else rows)
+        return self.batch * rows * columns
 
     def transposed(self) -> Self:
         """The same product, written outᵀ = bᵀ @ aᵀ. A gated one has no such form."""

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tritongemm.call import Call
-from tritongemm.problem import SCALE_BLOCK
+from tritongemm.problem import SCALE_BLOCK, ceil_div
 
 RAGGED = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}  # What the offsets divide, by the operands' ranks.
 MAX_GROUPS = 4096  # Each block holds the groups' ends in registers.
@@ -32,7 +32,7 @@ def result(call: Call) -> tuple[int, ...]:
     if extras.up is not None and (extras.up.shape != b.shape or b.dim() != 2):
         weights = f"{tuple(b.shape[::-1])} and {tuple(extras.up.shape[::-1])}"
         raise RuntimeError(f"{name}: the weights must be 2-D and of one shape, not {weights}")
-    has_block_scales(call)
+    has_block_scales(call)  # Raises for scales that fit no scaling.
     return shape
 
 
@@ -85,7 +85,7 @@ def has_block_scales(call: Call) -> bool:
     pairs = (scale_a, (m, 1)), (scale_b, (1, n))
     if all(x.shape == lines or (x.dim() <= 2 and x.numel() == 1) for x, lines in pairs):
         return False
-    depth, width = ((size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in (k, n))
+    depth, width = ceil_div(k, SCALE_BLOCK), ceil_div(n, SCALE_BLOCK)
     if scale_a.shape == (m, depth) and scale_b.shape == (depth, width):
         return True
     raise _mismatch(

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tritongemm.compat import compiler
-from tritongemm.kernels import activations, overlap, pointers, repack, tiles
+from tritongemm.kernels import activations, overlap, pointers, tiles
 from tritongemm.kernels.arithmetic import narrow
-from tritongemm.kernels.launch import Launch, View
+from tritongemm.kernels.launch import Launch, View, elementwise
 from tritongemm.problem import VECTOR_BYTES, Device, Operand
 
 
@@ -21,7 +21,7 @@ def tritongemm_activation_gradient(
     products: tl.tuple,
     results: tl.tuple,
     source_view: View,
-    packed_view: View,
+    target_view: View,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     NAME: tl.constexpr,
@@ -30,17 +30,17 @@ def tritongemm_activation_gradient(
     DTYPE: tl.constexpr = results[0].dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
     QUICK: tl.constexpr = tl.bfloat16 == DTYPE
-    _, row, column = tiles.locate(tl.program_id(0), packed_view, ROWS, COLUMNS)
+    _, row, column = tiles.locate(tl.program_id(0), target_view, ROWS, COLUMNS)
     overlap.await_inputs(PDL)
     change = _load(grad, source_view, row, column, ROWS, COLUMNS).to(WIDE)
-    gate = _load(products[0], packed_view, row, column, ROWS, COLUMNS).to(WIDE)
+    gate = _load(products[0], target_view, row, column, ROWS, COLUMNS).to(WIDE)
     if len(products) == 2:
-        up = _load(products[1], packed_view, row, column, ROWS, COLUMNS).to(WIDE)
+        up = _load(products[1], target_view, row, column, ROWS, COLUMNS).to(WIDE)
         of_up = change * activations.apply(gate, NAME, QUICK)
-        pointers.store(results[1], packed_view, 0, row, column, narrow(of_up, DTYPE))
+        pointers.store(results[1], target_view, 0, row, column, narrow(of_up, DTYPE))
         change *= up
     of_gate = activations.times_slope(change, gate, NAME, QUICK)
-    pointers.store(results[0], packed_view, 0, row, column, narrow(of_gate, DTYPE))
+    pointers.store(results[0], target_view, 0, row, column, narrow(of_gate, DTYPE))
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def prepare(
     device: Device, name: str, grad: Operand, each: Operand, count: int
 ) -> tuple[Launch, tuple[Any, ...]]:
     """The launch for `count` products laid out as `each`, and arguments to compile it for."""
-    launch = repack.copier(tritongemm_activation_gradient, device, grad, each, NAME=name)
+    launch = elementwise(tritongemm_activation_gradient, device, grad, each, NAME=name)
     tensors = (each.empty("meta"),) * count
     return launch, (grad.empty("meta"), tensors, tensors)
 

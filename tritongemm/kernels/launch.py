@@ -1,12 +1,13 @@
 """A kernel launch, prepared once and repeated cheaply."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tritongemm.compat import compiler, launcher
-from tritongemm.problem import Device, Extras, Operand, Problem
+from tritongemm.problem import Device, Extras, Operand, Problem, ceil_div
 
 
 class View(NamedTuple):
@@ -48,6 +49,37 @@ class Launch:
                 self.kernel[self.blocks,](*compiler.for_triton(args + self.fixed))
         else:
             self.run(stream, args)
+
+
+def elementwise(
+    kernel: Any,
+    device: Device,
+    source: Operand,
+    target: Operand,
+    tile: tuple[int, int] | None = None,
+    **fixed: Any,
+) -> Launch:
+    """A launch with a block for each tile of each distinct matrix.
+
+    Unless a tile is given, the blocks go along the target's rows in memory.
+    """
+    if target.column_major and not tile:
+        source, target = source.transposed(), target.transposed()
+    source, target = source.distinct(), target.distinct()
+    rows, columns = tile or ((64, 64) if source.column_major else (8, 256))
+    *_, m, n = target.shape
+    return Launch(
+        kernel,
+        device,
+        math.prod(source.shape[:-2]) * ceil_div(m, rows) * ceil_div(n, columns),
+        warps=8 if rows * columns > 4096 else 4,
+        stages=1,
+        source_view=view(source),
+        target_view=view(target),
+        ROWS=rows,
+        COLUMNS=columns,
+        **fixed,
+    )
 
 
 Steps = list[tuple[Launch, tuple[Any, ...]]]

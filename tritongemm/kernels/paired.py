@@ -13,13 +13,10 @@ from torch import Tensor
 from tritongemm.compat import compiler
 from tritongemm.compat.compiler import Tiling
 from tritongemm.kernels.epilogue import halves
-from tritongemm.problem import Operand, Problem
+from tritongemm.problem import Operand
 
 MAX_STRIDE_BYTES = 2**40
-
-
-def is_legal(problem: Problem) -> bool:
-    return problem.extras.up == problem.b and problem.b.column_major
+WIDTHS = (64, 128, 256)  # Of the tiles that hold a pair: those of one MMA.
 
 
 def join(

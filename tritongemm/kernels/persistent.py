@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritongemm.kernels import block_scales, epilogue, overlap, paired, tiles, tma
+from tritongemm.kernels import block_scales, epilogue, overlap, paired, repack, tiles, tma
 from tritongemm.kernels.arithmetic import ACCUMULATORS, multiply
 from tritongemm.kernels.launch import Launch, Program, Steps
 from tritongemm.problem import SCALE_BLOCK, Config, Extras, Operand, Problem
@@ -113,22 +113,19 @@ def tritongemm_persistent(
 
 def configs(problem: Problem) -> list[Config]:
     a, b, size = problem.a, problem.b, problem.a.dtype.itemsize
-    legal = len(a.shape) == 3 and a.regular and b.regular
-    if size != 2:  # Only 16-bit operands may cross K in shared memory.
-        legal &= (
-            (size == 1 or problem.precision == "tf32") and b.column_major and not a.column_major
-        )
+    legal = (
+        len(a.shape) == 3
+        and (size <= 2 or problem.precision == "tf32")
+        and a.regular
+        and b.regular
+        and not repack.moves(problem)
+    )
     if problem.ragged:
         legal &= max(problem.m, problem.k) <= tma.MAX_RAGGED.value
-    # A group may start anywhere, and TMA may not, along an operand's rows in memory.
-    if problem.ragged == "m":
-        legal &= not a.column_major
-    if problem.ragged == "k":
-        legal &= a.column_major and not b.column_major
+    if problem.ragged == "k":  # The operands then cross K, as only 16-bit ones may.
+        legal &= size == 2
     configs = [Config("persistent", *tile) for tile in TILES[size]] if legal else []
-    if problem.extras.up:
-        return [c for c in configs if paired.is_legal(problem) and c.block_n in (64, 128, 256)]
-    return configs
+    return [c for c in configs if not problem.extras.up or c.block_n in paired.WIDTHS]
 
 
 def widths(problem: Problem, config: Config) -> tuple[int, int, int]:

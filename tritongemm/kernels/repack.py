@@ -3,23 +3,19 @@
 The copy costs time in proportion to the operand; the product is M or N times more work.
 """
 
-import math
 from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tritongemm.kernels import overlap, pointers, tiles
-from tritongemm.kernels.launch import Launch, Program, Steps, View, view
+from tritongemm.kernels.launch import Program, Steps, View, elementwise
 from tritongemm.problem import (
     LINE_BYTES,
-    Device,
     Extras,
     Operand,
     Problem,
-    ceil_div,
     contiguous_strides,
     round_up,
 )
@@ -28,25 +24,18 @@ from tritongemm.problem import (
 @triton.jit
 def tritongemm_repack(
     source: tl.tensor,
-    packed: tl.tensor,
+    target: tl.tensor,
     source_view: View,
-    packed_view: View,
+    target_view: View,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    matrix, row, column = tiles.locate(tl.program_id(0), packed_view, ROWS, COLUMNS)
+    matrix, row, column = tiles.locate(tl.program_id(0), target_view, ROWS, COLUMNS)
     tile = pointers.open_tile(source, source_view, matrix, row, column, ROWS, COLUMNS)
     overlap.await_inputs(PDL)
     values = pointers.load(tile, source_view)
-    pointers.store(packed, packed_view, matrix, row, column, values)
-
-
-def distinct(operand: Operand) -> Operand:
-    """Without the repeats of a broadcast batch."""
-    sizes = zip(operand.shape[:-2], operand.strides, strict=False)
-    batch = [size if stride else 1 for size, stride in sizes]
-    return replace(operand, shape=(*batch, *operand.shape[-2:]))
+    pointers.store(target, target_view, matrix, row, column, values)
 
 
 def padded(operand: Operand, column_major: bool) -> Operand:
@@ -55,7 +44,7 @@ def padded(operand: Operand, column_major: bool) -> Operand:
         return padded(operand.transposed(), False).transposed()
     *batch, rows, columns = operand.shape
     shape = (*batch, rows, round_up(columns, LINE_BYTES // operand.dtype.itemsize))
-    *outer, row_stride, _ = contiguous_strides((*distinct(operand).shape[:-1], shape[-1]))
+    *outer, row_stride, _ = contiguous_strides((*operand.distinct().shape[:-1], shape[-1]))
     outer = [new if old else 0 for new, old in zip(outer, operand.strides, strict=False)]
     return Operand(operand.dtype, shape, (*outer, row_stride, 1))
 
@@ -67,9 +56,9 @@ def _orders(problem: Problem) -> tuple[bool, bool]:
         return False, True
     if size == 4:  # The FMA loop reads b across N, or conflicts on banks.
         return a, False
-    if problem.ragged:  # TMA wants the groups to lie along the outer dimension.
+    if problem.ragged:  # A group may start anywhere, which TMA can only along the outer dimension.
         return {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.ragged]
-    return a, b or problem.extras.up is not None
+    return a, b or problem.extras.up is not None  # `paired` sets weights side by side along N.
 
 
 def packed(problem: Problem) -> Problem:
@@ -97,41 +86,12 @@ def moves(problem: Problem) -> dict[str, tuple[Operand, Operand]]:
     return changed
 
 
-def copier(
-    kernel: Any,
-    device: Device,
-    source: Operand,
-    target: Operand,
-    tile: tuple[int, int] | None = None,
-    **fixed: Any,
-) -> Launch:
-    """A launch with a block for each tile of each distinct matrix.
-
-    Unless a tile is given, the blocks go along the target's rows in memory.
-    """
-    if target.column_major and not tile:
-        source, target = source.transposed(), target.transposed()
-    source, target = distinct(source), distinct(target)
-    rows, columns = tile or ((64, 64) if source.column_major else (8, 256))
-    *_, m, n = target.shape
-    return Launch(
-        kernel,
-        device,
-        math.prod(source.shape[:-2]) * ceil_div(m, rows) * ceil_div(n, columns),
-        warps=8 if rows * columns > 4096 else 4,
-        stages=1,
-        source_view=view(source),
-        packed_view=view(target),
-        ROWS=rows,
-        COLUMNS=columns,
-        **fixed,
-    )
-
-
 def build(problem: Problem, multiply: Program) -> Program:
     """`multiply` runs `packed(problem)`."""
     moved = moves(problem)
-    launches = {name: copier(tritongemm_repack, problem.device, *x) for name, x in moved.items()}
+    launches = {
+        name: elementwise(tritongemm_repack, problem.device, *x) for name, x in moved.items()
+    }
 
     def program(a: Tensor, b: Tensor, out: Tensor, extras: Extras, *scalars: float) -> Steps:
         sources, copies = {"a": a, "b": b, "up": extras.up}, {"a": a, "b": b}

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from tritongemm.kernels import epilogue, overlap, pointers, repack, tiles, tma
 from tritongemm.kernels.arithmetic import multiply, narrow
-from tritongemm.kernels.launch import Launch, Program, Steps, View, view
-from tritongemm.problem import Config, Extras, Operand, Problem, ceil_div
+from tritongemm.kernels.launch import Launch, Program, Steps, View, elementwise, view
+from tritongemm.problem import Config, Extras, Operand, Problem, ceil_div, contiguous_strides
 
 MIN_ARCH = 90
 # block_m, block_n, block_k, stages, warps.
@@ -40,13 +40,13 @@ def tritongemm_float32_pieces(
     pieces: tl.tensor,
     scales: tl.tensor,
     source_view: View,
-    packed_view: View,
+    target_view: View,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The source is a or bᵀ, so that its columns run along K."""
-    matrix, row, column = tiles.locate(tl.program_id(0), packed_view, ROWS, COLUMNS)
+    matrix, row, column = tiles.locate(tl.program_id(0), target_view, ROWS, COLUMNS)
     tile = pointers.open_tile(source, source_view, matrix, row, column, ROWS, COLUMNS)
     overlap.await_inputs(PDL)
     x = pointers.load(tile, source_view)
@@ -56,7 +56,7 @@ def tritongemm_float32_pieces(
             x -= piece.to(tl.float32)
             if index == 2:
                 piece = narrow(tl.where(x == 0, piece.to(tl.float32), float("nan")), tl.bfloat16)
-            pointers.store(pieces, packed_view, 3 * matrix + index, row, column, piece)
+            pointers.store(pieces, target_view, 3 * matrix + index, row, column, piece)
     else:
         # The largest value goes just below 2¹⁵. The limits keep a product of two scales normal.
         largest = tl.max(tl.abs(x).to(tl.int32, bitcast=True))
@@ -70,8 +70,8 @@ def tritongemm_float32_pieces(
         size = tl.abs(lifted) * LIFT
         held = (tl.abs(rest - low.to(tl.float32)) <= size * 2.0**-18) & (tl.abs(rest) <= size / 512)
         low = tl.where(held & ((lifted != 0) | (x == 0)), low, float("nan")).to(tl.float16)
-        pointers.store(pieces, packed_view, 2 * matrix, row, column, high)
-        pointers.store(pieces, packed_view, 2 * matrix + 1, row, column, low)
+        pointers.store(pieces, target_view, 2 * matrix, row, column, high)
+        pointers.store(pieces, target_view, 2 * matrix + 1, row, column, low)
         scale = (127 + exponent << 23).to(tl.float32, bitcast=True)
         tl.store(_scale_of(scales, source_view, matrix, row, column), scale)
 
@@ -164,9 +164,13 @@ def shared_bytes(problem: Problem, config: Config) -> int:
 def copies(problem: Problem) -> list[Operand]:
     """Where the pieces go: two or three matrices in a row for each distinct one of the operand."""
     dtype, count = PIECES[problem.precision]
-    shapes = [repack.distinct(x).shape for x in (problem.a, problem.b)]
-    layouts = [Operand(dtype, (count * batch, *matrix), (1, 0, 0)) for batch, *matrix in shapes]
-    return [repack.padded(x, column_major=False) for x in layouts]
+
+    def pieces(operand: Operand) -> Operand:
+        batch, *matrix = operand.distinct().shape
+        shape = count * batch, *matrix
+        return repack.padded(Operand(dtype, shape, contiguous_strides(shape)), column_major=False)
+
+    return [pieces(problem.a), pieces(problem.b)]
 
 
 def build(problem: Problem, config: Config) -> Program:
@@ -202,9 +206,9 @@ def build(problem: Problem, config: Config) -> Program:
 
 def _cutter(problem: Problem, operand: Operand, pieces: Operand) -> Any:
     """A function from the operand's tensor to the step that writes its pieces and scales."""
-    scaled, (batch, lines, depth) = problem.precision == "fp16x3", repack.distinct(operand).shape
+    scaled, (batch, lines, depth) = problem.precision == "fp16x3", operand.distinct().shape
     patch = (PATCH.value, PATCH_K.value) if scaled else None
-    launch = repack.copier(tritongemm_float32_pieces, problem.device, operand, pieces, patch)
+    launch = elementwise(tritongemm_float32_pieces, problem.device, operand, pieces, patch)
     patches = batch * ceil_div(lines, PATCH.value) * ceil_div(depth, PATCH_K.value)
 
     def step(source: Tensor) -> tuple[Launch, tuple[Any, ...]]:

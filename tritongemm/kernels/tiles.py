@@ -8,7 +8,7 @@ import triton.language as tl
 from tritongemm.kernels.launch import View
 from tritongemm.problem import Config, Problem
 
-BAND = tl.constexpr(8)
+BAND = tl.constexpr(8)  # Rows of tiles.
 
 
 class Walk(NamedTuple):
@@ -34,9 +34,8 @@ class Tile(NamedTuple):
 
 
 def walk(problem: Problem, config: Config) -> Walk:
-    offsets, (rows, columns) = problem.extras.offsets, config.grid(problem)
-    # For groups of rows this is the most there can be. The offsets, on the device, say how many.
-    tiles = (rows + problem.batch if problem.ragged == "m" else rows * problem.batch) * columns
+    # For groups of rows the offsets, on the device, say how many there really are.
+    offsets, tiles = problem.extras.offsets, problem.most_tiles(*config.grid(problem))
     groups, stride = (offsets.shape[0], offsets.strides[0]) if offsets else (None, None)
     steps = config.steps(problem)
     return Walk(tiles, config.splits, steps, problem.k, problem.ragged, groups, stride)
