@@ -149,7 +149,8 @@ def test_a_head_start_prefetches_only_the_operands(shape, layout):
     a = torch.empty((m, k) if layout[0] == "N" else (k, m), dtype=BF16, device=DEVICE)
     b = torch.empty((k, n) if layout[1] == "N" else (n, k), dtype=BF16, device=DEVICE)
     a, b = (x if order == "N" else x.T for x, order in zip((a, b), layout, strict=True))
-    heads = overlap.heads(planning.find(Call("mm", a, b)).problem)
+    config = Config("persistent", 64, 64, 128, 6, 4)
+    heads = overlap.heads(planning.find(Call("mm", a, b)).problem, config)
     if n == 2**17:  # One cache line of each column is already too much.
         assert heads is None
         return

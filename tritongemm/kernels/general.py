@@ -9,13 +9,13 @@ from tritongemm.kernels.launch import Launch, Program, View, view
 from tritongemm.problem import Config, Extras, Operand, Problem
 
 MIN_ARCH = 80
-# By bytes in an element: block_m, block_n, block_k, stages, warps, unroll.
+# By bytes in an element: block_m, block_n, block_k, stages, warps, unroll. The large 8-bit and
+# 16-bit tiles are for GPUs without TMA.
 TILES = {
     1: [
         (128, 128, 128, 3, 8, 1),
         (64, 64, 128, 3, 4, 1),
         (64, 32, 128, 4, 4, 2),
-        (64, 32, 256, 4, 4, 1),
     ],
     2: [
         (128, 256, 64, 3, 8, 1),
@@ -31,7 +31,6 @@ TILES = {
     4: [
         (128, 64, 32, 3, 4, 1),
         (64, 64, 32, 3, 4, 1),
-        (64, 16, 64, 3, 4, 1),
         (32, 32, 32, 3, 4, 1),
     ],
     8: [(64, 64, 16, 3, 2, 1), (64, 32, 16, 4, 2, 1), (32, 32, 32, 3, 4, 1)],
@@ -126,7 +125,6 @@ def copies(problem: Problem) -> list[Operand]:
 
 def build(problem: Problem, config: Config) -> Program:
     walk = tiles.walk(problem, config)
-    is_short = overlap.is_small(problem) and walk.tiles <= problem.device.sms
     launch = Launch(
         tritongemm_general,
         problem.device,
@@ -137,7 +135,7 @@ def build(problem: Problem, config: Config) -> Program:
         b_view=view(problem.b),
         form=epilogue.form(problem),
         walk=walk,
-        heads=overlap.heads(problem) if is_short else None,
+        heads=overlap.heads(problem, config) if walk.tiles <= problem.device.sms else None,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n // problem.products,
         BLOCK_K=config.block_k,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tritongemm.problem import LINE_BYTES, Operand, Problem
+from tritongemm.problem import LINE_BYTES, Config, Operand, Problem
 
 HEAD_BYTES = 4 << 20  # About what DRAM delivers between two kernels.
 SMALL_BYTES = 1 << 20
@@ -27,16 +27,15 @@ class Head(NamedTuple):
     stride: int
 
 
-def is_small(problem: Problem) -> bool:
-    return problem.a.nbytes + problem.b.nbytes <= SMALL_BYTES
-
-
-def heads(problem: Problem) -> tuple[Head, ...] | None:
-    """Of a, b and any up, or None if the problem can have no head start."""
+def heads(problem: Problem, config: Config) -> tuple[Head, ...] | None:
+    """Of a, b and any up, or None if the launch gains nothing from a head start."""
     a, b, up = problem.a, problem.b, problem.extras.up
     operands = [a, *(x.transposed() for x in (b, up) if x)]
     if problem.batch > 1 or problem.ragged or not all(x.regular for x in operands):
         return None
+    is_short = a.nbytes + b.nbytes <= SMALL_BYTES
+    if config.kernel == "persistent":  # With so few rows or columns of tiles, DRAM sets the pace.
+        is_short |= min(config.grid(problem)) <= 2
     lines = HEAD_BYTES // LINE_BYTES // sum(x.shape[-2] for x in operands)
     depth = min(problem.k, lines * LINE_BYTES // a.dtype.itemsize)
 
@@ -45,7 +44,7 @@ def heads(problem: Problem) -> tuple[Head, ...] | None:
             return Head(depth, x.shape[-2], x.strides[-1])
         return Head(x.shape[-2], depth, x.strides[-2])
 
-    return tuple(map(head, operands)) if depth else None
+    return tuple(map(head, operands)) if is_short and depth else None
 
 
 @triton.jit

@@ -18,7 +18,6 @@ TILES = {
         (128, 256, 128, 4, 8),
         (128, 128, 128, 3, 4),
         (64, 128, 128, 4, 4),
-        (64, 32, 128, 4, 4),
         (64, 32, 256, 4, 4),
         (64, 32, 256, 8, 4),
     ],
@@ -41,7 +40,7 @@ TILES = {
         (64, 16, 128, 5, 4),
         (64, 16, 256, 5, 4),
     ],
-    4: [(128, 256, 32, 4, 8), (128, 128, 32, 5, 4), (64, 128, 64, 4, 4), (64, 64, 64, 6, 4)],
+    4: [(128, 256, 32, 4, 8), (64, 128, 64, 4, 4), (64, 64, 64, 6, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
 
@@ -179,9 +178,7 @@ def build(problem: Problem, config: Config) -> Program:
     resident = (device.shared_bytes + 1024) // (shared_bytes(problem, config) + 1024)
     walk = tiles.walk(problem, config)
     blocks = min(walk.tiles, device.sms * resident)
-    # With at most two rows or columns of tiles, DRAM sets the pace.
-    is_short = min(config.grid(problem)) <= 2 or overlap.is_small(problem)
-    heads = overlap.heads(problem) if is_short and blocks == walk.tiles else None
+    heads = overlap.heads(problem, config) if blocks == walk.tiles else None
     launch = Launch(
         tritongemm_persistent,
         device,

@@ -26,7 +26,7 @@ from tritongemm.problem import Config, Extras, Operand, Problem, ceil_div, conti
 MIN_ARCH = 90
 # block_m, block_n, block_k, stages, warps.
 TILES = {
-    "bf16x6": [(128, 64, 32, 3, 4), (64, 64, 64, 2, 4)],
+    "bf16x6": [(128, 64, 32, 3, 4), (64, 64, 64, 2, 4)],  # The second fits sm_120.
     "fp16x3": [(128, 128, 64, 3, 8), (64, 64, 64, 3, 4)],
 }
 PIECES = {"bf16x6": (torch.bfloat16, 3), "fp16x3": (torch.float16, 2)}
