@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 import torch
 
 from tritongemm import kernels
-from tritongemm.kernels import peel, persistent, repack, split_float32
+from tritongemm.kernels import overlap, peel, persistent, repack, split_float32
 from tritongemm.problem import LINE_BYTES, Config, Operand, Problem, ceil_div
 
 SHORT_LIST = 8
@@ -26,6 +26,7 @@ ZERO_FILL_RATE = 240e9  # Of TMA, past the edge of an operand.
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
 STORE_RATE = 72e9
 LATENCY = 0.96e-6  # Of a load. The pipeline's stages share it.
+L2_LATENCY = 0.3e-6
 # Idle time in each step of K.
 STEP_GAP = {"persistent": 0.011e-6, "general": 0.0088e-6, "split_float32": 0.2e-6}
 SECOND_WARP_GROUP_GAP = 0.078e-6  # Two warp groups meet at barriers, which a wide MMA hides.
@@ -47,6 +48,7 @@ DRAM_RATE = 3.3e12
 COPY_RATE = 2.6e12
 LAUNCH = {"persistent": 2.7e-6, "general": 1.5e-6, "split_float32": 3e-6}
 EXTRA_LAUNCH = 2e-6
+HEAD_START = 0.3e-6
 
 # The host's time for a call, and for each launch of it with its workspace.
 HOST_CALL, HOST_LAUNCH = 6e-6, 7e-6
@@ -76,14 +78,19 @@ def seconds(problem: Problem, config: Config) -> float:
 def _multiplying(problem: Problem, config: Config) -> float:
     inner, device = kernels.inner_problem(problem, config), problem.device
     tiles, steps = config.tiles(problem), config.steps(problem)
-    busy = _step(inner, config)
-    alone = _larger(busy + _gap(inner, config), LATENCY / (config.stages - 1))
-
-    # Blocks that share an SM hide each other's gaps.
     per_sm = ceil_div(tiles, device.sms)
     shared_bytes = kernels.KERNELS[config.kernel].shared_bytes(inner, config)
     resident = min(16 if steps == 1 else 4, device.shared_bytes // shared_bytes)
     waves = ceil_div(per_sm, resident)
+
+    starting, latency = LAUNCH[config.kernel], LATENCY
+    if config.kernel == "general" and per_sm == 1 and overlap.heads(inner, config):
+        # Blocks that fit beside the last launch's have time to prefetch all their operands.
+        starting, latency = starting - HEAD_START, L2_LATENCY if resident > 1 else LATENCY
+
+    # Blocks that share an SM hide each other's gaps.
+    busy = _step(inner, config)
+    alone = _larger(busy + _gap(inner, config), latency / (config.stages - 1))
     if config.kernel == "persistent":  # Its blocks cannot move to an SM that has gone idle.
         per_sm = waves * min(resident, per_sm)
     storing = config.block_m * config.block_n * inner.out.dtype.itemsize / STORE_RATE
@@ -100,7 +107,7 @@ def _multiplying(problem: Problem, config: Config) -> float:
     share = min(1, config.block_m * config.block_n / 128**2) if steps == 1 else 1
     gaps = 1 + (per_sm - 1) * share
     ending = waves * storing + gaps * TILE_GAP[config.kernel]
-    return LAUNCH[config.kernel] + _larger(on_sms, in_dram) + ending
+    return starting + _larger(on_sms, in_dram) + ending
 
 
 def _step(problem: Problem, config: Config) -> float:
