@@ -1,6 +1,7 @@
 """Every kernel and config, forced, on operands inside buffers of NaN."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -8,7 +9,17 @@ import torch
 
 import tritongemm
 from tests.forcing import LAYOUTS, check, operands, pick
-from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, ones, randn
+from tests.reference import (
+    DEVICE,
+    ON_GPU,
+    Guarded,
+    assert_fused,
+    assert_right,
+    assert_scaled,
+    ones,
+    randn,
+)
+from tests.test_scaled import as_call, quantized
 from tritongemm import devices, kernels, planning
 from tritongemm.call import Call
 from tritongemm.kernels import overlap
@@ -128,18 +139,54 @@ def test_only_the_operand_that_needs_it_is_repacked(launches):
     assert launches == ["repack", "persistent"]
 
 
+def with_bias(m, n):
+    (a, b), bias = operands(m, n, 72), randn(m, n, dtype=BF16)
+    return Call("addmm", a, b, Extras(bias)), lambda out: assert_right(out, a, b, bias)
+
+
+def with_residual(m, n):
+    (a, b), bias, residual = operands(m, n, 9), randn(n, dtype=BF16), randn(m, n, dtype=BF16)
+    call = Call("linear", a, b, Extras(bias, residual), activation="relu")
+    return call, lambda out: assert_fused(out, a, b, bias, "relu", residual=residual)
+
+
+def with_scales(m, n):
+    args = quantized(m, n, 144, "lines")
+    return as_call(*args, precision="fast"), lambda out: assert_scaled(out, *args)
+
+
+def a_wave_and_a_bit(tall, width=128):
+    sms = devices.describe(torch.device(DEVICE, 0 if ON_GPU else None)).sms
+    return (128 * sms + 40, width) if tall else (128, width * sms + 40)
+
+
+def peeled(call, swap=False):
+    configs = kernels.candidates(planning.find(call).problem)
+    config = next(c for c in configs if c.peel and c.block_n == 128)
+    return call._replace(config=replace(config, swap=swap))
+
+
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("tall", [False, True])
-def test_the_ragged_wave_is_peeled(swap, tall, launches):
-    sms = devices.describe(torch.device(DEVICE, 0 if ON_GPU else None)).sms
-    m, n = (64 * sms + 40, 256)[:: 1 if tall else -1]
-    (a, b), bias = operands(m, n, 72), randn(m, n, dtype=BF16)
-    config = Config("persistent", 128, 128, 64, 3, 4, swap=swap, peel=True)
-    out = Guarded(m, n, dtype=BF16, fill=False)
-    planning.run(Call("addmm", a, b, Extras(bias), out=out.tensor, config=config))
-    assert_right(out.tensor, a, b, bias)
+@pytest.mark.parametrize("make", [with_bias, with_residual, with_scales])
+def test_the_ragged_wave_is_peeled(make, tall, swap, launches):
+    m, n = a_wave_and_a_bit(tall)
+    call, verify = make(m, n)
+    out = Guarded(m, n, dtype=call.out_dtype or BF16, fill=False)
+    verify(planning.run(peeled(call, swap)._replace(out=out.tensor)))
     out.assert_intact()
-    assert len(launches) >= 2
+    assert sum(name in kernels.KERNELS for name in launches) == 2
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_a_gated_product_is_peeled_even_past_the_size_of_its_weights(tall, launches):
+    m, n = a_wave_and_a_bit(tall, width=64)
+    a, b, up = randn(m, 8, dtype=BF16), randn(n, 8, dtype=BF16).T, randn(n, 8, dtype=BF16).T
+    saved = a.new_empty(2, m, n)
+    call = Call("fused", a, b, Extras(up=up, saved=saved), activation="silu")
+    assert_fused(planning.run(peeled(call)), a, b, None, "silu", up)
+    assert_right(saved, a, torch.stack([b, up]))
+    assert sum(name in kernels.KERNELS for name in launches) == 2
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -233,6 +280,10 @@ def test_output_of_more_than_2_to_the_31_elements(kernel):
 
 
 @pytest.mark.gpu
-def test_more_matrices_than_a_grid_has_rows():
-    result = tritongemm.matmul(ones(65536, 2, 2), ones(65536, 2, 2))
-    assert result.min() == result.max() == 2
+def test_more_matrices_than_a_grid_has_rows(launches):
+    x = ones(65536, 2, 2)
+    results = [f(x, x) for f in (tritongemm.matmul, tritongemm.bmm, tritongemm.grouped_mm)]
+    with tritongemm.override():
+        results += [x @ x, tritongemm.baddbmm(x, x, x) - 1]
+    assert all(result.min() == result.max() == 2 for result in results)
+    assert len(launches) >= len(results)

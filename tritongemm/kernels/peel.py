@@ -63,10 +63,11 @@ def _along(
     extras: Extras[T],
 ) -> tuple[T, T, T, Extras[T]]:
     """Apply `change`, which also gets the layout, to all that extends along `dim` of the result."""
-    pairs = zip(extras, problem.extras, strict=True)
+    layouts = problem.extras._replace(up=None) if dim == ROWS else problem.extras
+    pairs = zip(extras, layouts, strict=True)
     changed: Extras[T] = Extras._make(x if x is None or not y else change(x, y) for x, y in pairs)
     if dim == ROWS:
-        return change(a, problem.a), b, change(out, problem.out), changed._replace(up=extras.up)
+        return change(a, problem.a), b, change(out, problem.out), changed
     return a, change(b, problem.b), change(out, problem.out), changed
 
 
