@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import tritongemm
-from tests.reference import randn
+from tests.reference import DEVICE, ones, randn
 from tests.test_grouped import grouped, offsets
 from tests.test_scaled import quantized
 from tritongemm import devices, planning
@@ -69,3 +69,20 @@ def test_agrees_with_the_kernels(name, launches, unsupported):
 def test_scaled_mm_has_no_derivative_there_either(unsupported):
     with unsupported(), pytest.raises(RuntimeError, match="no derivative"):
         tritongemm.scaled_mm(*quantized(4, 8, 16, "lines"), bias=randn(8, grad=True))
+
+
+def test_out_may_be_an_operand(unsupported):
+    x = ones(64, 64)
+    with unsupported():
+        assert tritongemm.mm(x, x, out=x) is x
+        assert tritongemm.addmm(x, x, x, out=x.new_empty(0)).eq(64**3 + 64).all()
+        with pytest.raises(RuntimeError, match=r"(?i)dtype|type"):
+            tritongemm.mm(x, x, out=x.double())
+    assert x.eq(64).all()
+
+
+def test_out_dtype_outranks_autocast(unsupported):
+    x = randn(8, 8, dtype=torch.bfloat16)
+    with unsupported(), torch.autocast(DEVICE, torch.bfloat16):
+        result = tritongemm.mm(x, x, torch.float32)
+    assert_close(result, x.float() @ x.float())

@@ -1,5 +1,6 @@
 """What no kernel takes, in torch's own operators."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from tritongemm.problem import SCALE_BLOCK
 
 
 def run(call: Call) -> Tensor:
-    name, a, b, (bias, residual, up, _, _, offsets, _), alpha, beta, out_dtype = call[:7]
+    name, a, b, (bias, residual, up, _, _, offsets, _) = call[:4]
     if name == "scaled_mm":
         return _scaled(call)
     if name == "grouped_mm":
@@ -22,12 +23,22 @@ def run(call: Call) -> Tensor:
         gated = None if up is None else F.linear(a, up.t())
         product = a @ b + bias if b.dim() == 1 and bias is not None else F.linear(a, b.t(), bias)
         return activations.finish(call.activation, product, gated, residual)
-    if out_dtype is not None:  # torch has out_dtype only for some functions, on some devices.
-        a, b = a.to(out_dtype), b.to(out_dtype)
-        bias = None if bias is None else bias.to(out_dtype)
-    if bias is None:
-        return getattr(torch, name)(a, b, out=call.out)
-    return getattr(torch, name)(bias, a, b, beta=beta, alpha=alpha, out=call.out)
+    if call.out is None:
+        return _dense(call, None)
+    result = _dense(call, torch.empty_like(call.out))  # torch would write over an operand.
+    return call.out.resize_as_(result).copy_(result)
+
+
+def _dense(call: Call, out: Tensor | None) -> Tensor:
+    function, args = getattr(torch, call.name), [call.a, call.b]
+    if call.extras.bias is not None:
+        function = partial(function, beta=call.beta, alpha=call.alpha)
+        args.insert(0, call.extras.bias)
+    if call.out_dtype is None:
+        return function(*args, out=out)
+    # torch has out_dtype only for some functions, on some devices.
+    with torch.autocast(call.a.device.type, enabled=False):
+        return function(*(x.to(call.out_dtype) for x in args), out=out)
 
 
 def _grouped(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
