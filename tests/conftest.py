@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -23,6 +24,26 @@ def pytest_runtest_setup(item):
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path / "store"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=not torch.cuda.is_available())
+def _misalignment_faults(monkeypatch):
+    """As on a GPU, a launch needs the alignment that it was loaded for."""
+    from tritongemm.kernels.launch import Launch
+
+    def alignments(args):
+        return [x.data_ptr() % 16 == 0 for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+
+    def load(self, args):
+        self.promised = alignments(args)
+
+    def launch(self, stream, args, launch=Launch.__call__):
+        pairs = zip(self.promised, alignments(args), strict=True)
+        assert all(aligned for promised, aligned in pairs if promised), "misaligned address"
+        launch(self, stream, args)
+
+    monkeypatch.setattr(Launch, "load", load)
+    monkeypatch.setattr(Launch, "__call__", launch)
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def fused(name, shapes):
 ENDS = torch.tensor([1, 4], dtype=torch.int32, device=DEVICE)
 CASES = {
     "addmm": (addmm(tritongemm), addmm(torch), [(2,), (3, 4), (4, 2)]),
+    "baddbmm": (tritongemm.baddbmm, torch.baddbmm, [(3, 1), (2, 3, 4), (2, 4, 2)]),
     "linear": (tritongemm.linear, F.linear, [(2, 3, 4), (5, 4), (5,)]),
     "broadcast": (tritongemm.matmul, torch.matmul, [(2, 1, 3, 4), (2, 4, 2)]),
     "shared left": (tritongemm.matmul, torch.matmul, [(3, 4), (2, 4, 2)]),
@@ -190,3 +191,31 @@ def test_autocast(dtype):
     result.sum().backward()
     assert weight.grad.dtype == torch.float32
     assert_right(weight.grad.to(dtype), torch.ones_like(result), x)
+
+
+@EACH_CASE
+def test_every_function_follows_autocast(ours, theirs, shapes):
+    args = [randn(*shape, grad=True) for shape in shapes]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result, expected = ours(*args), theirs(*args)
+    assert_close(result, expected, atol=0.1, rtol=0.03)
+    grads = (torch.autograd.grad(x.sum(), args) for x in (result, expected))
+    assert_close(*grads, atol=0.2, rtol=0.05)
+
+
+def test_forward_ad_and_autocast_under_override(launches):
+    x, weight = randn(8, 16), randn(4, 16, grad=True)
+
+    def run():
+        with torch.autocast(DEVICE, torch.bfloat16):
+            result = F.linear(x, weight)
+        return (
+            result,
+            torch.autograd.grad(result.sum(), weight),
+            func.jvp(torch.mm, *[(x, x.T)] * 2),
+        )
+
+    with tritongemm.override():
+        ours = run()
+    assert len(launches) == 5
+    assert_close(ours, run(), atol=1e-4, rtol=2**-7)

@@ -19,6 +19,7 @@ from tests.reference import (
     assert_fused,
     assert_right,
     assert_scaled,
+    ones,
     randn,
 )
 from tritongemm import gated_linear, grouped_mm, linear, matmul, scaled_mm
@@ -39,6 +40,15 @@ def scalar(like, value=1.0, dtype=torch.float32):
 
 def zero(like):
     return scalar(like, 0, like.dtype)
+
+
+def overridden(a, b):
+    with tritongemm.override():
+        return torch.mm(a, b)
+
+
+def one_group(a, b, end):
+    return grouped_mm(a, b, offs=scalar(a, end, torch.int32))
 
 
 PRODUCTS = {
@@ -62,7 +72,11 @@ PRODUCTS = {
         lambda result, a, b: assert_scaled(result, a, b, scalar(a), scalar(a)),
         torch.float8_e4m3fn,
     ),
-    "grouped_mm": Product(lambda a, b: grouped_mm(a, b[None], offs=scalar(a, len(a), torch.int32))),
+    "groups of rows": Product(lambda a, b: one_group(a, b[None], len(a))),
+    "groups of columns": Product(lambda a, b: one_group(a[None], b, b.shape[1])),
+    "groups along K": Product(lambda a, b: one_group(a, b, min(len(b), 2**31 - 1))[0]),
+    "plan": Product(lambda a, b: tritongemm.plan(a, b)(a, b)),
+    "override": Product(overridden),
 }
 pytestmark = pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
 
@@ -108,6 +122,27 @@ def test_ragged_views_inside_nan(product):
     b.assert_intact()
 
 
+def test_float32_is_neither_tf32_nor_spoilt_by_special_values(product):
+    """On a GPU, this is large enough for the split into pieces."""
+    if product.dtype.itemsize == 1:
+        pytest.skip("takes no float32")
+    size = 1024 if ON_GPU else 16
+    a, b = torch.eye(size, device=DEVICE), torch.full((size, size), 2049.0, device=DEVICE)
+    product.check(product.run(a, b), a, b)
+    a[1, 1], a[2, 2] = torch.inf, torch.nan
+    finite = product.run(a, b).isfinite()
+    assert not finite[1:3].any()
+    assert finite[3:].all()
+
+
+def test_partial_sums_stay_wide(product):
+    if product.dtype.itemsize == 1:
+        pytest.skip("takes no float16")
+    a, b = 256 * ones(16, 8192, dtype=torch.float16), ones(8192, 1, dtype=torch.float16)
+    b[4096:] = -1
+    assert not product.run(a, b).any()
+
+
 @pytest.mark.parametrize("strides", [(2**26, 1), (1, 2**26)], ids=["rows", "columns"])
 def test_offsets_past_32_bits(product, strides):
     """On the CPU the gaps cost no memory."""
@@ -127,10 +162,19 @@ def test_bad_operands(product):
     a, b = product.random(4, 8), product.random(9, 2)
     with pytest.raises(RuntimeError, match="inner sizes 8 and 9"):
         product.run(a, b)
-    with pytest.raises(RuntimeError, match=r"same device.*meta"):
-        product.run(a, b[:8].to("meta"))
     with pytest.raises(RuntimeError, match=r"torch\.float64"):
         product.run(a, b[:8].double())
+    if product.run is not overridden:  # torch sends this one to its meta kernel.
+        with pytest.raises(RuntimeError, match=r"same device.*meta"):
+            product.run(a, b[:8].to("meta"))
+
+
+def test_another_default_device(product, timings):
+    a, b = product.random(16, 32), product.random(32, 16)
+    with torch.device("meta"):
+        result = product.run(a, b)
+    product.check(result, a, b)
+    assert timings
 
 
 def test_threads_on_a_cold_cache_leave_the_globals_alone(product, timings):

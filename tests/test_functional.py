@@ -53,7 +53,36 @@ def test_alpha_beta_and_bias_are_in_the_one_launch(dtype, batch, launches):
 @pytest.mark.parametrize("grad", [False, True])
 def test_beta_zero_ignores_nan(grad):
     a, b, c = randn(8, 8, grad=grad), randn(8, 8), randn(8, 8) * torch.nan
-    assert_right(tritongemm.addmm(c, a, b, beta=0), a, b)
+    with tritongemm.override():
+        results = [torch.addmm(c, a, b, beta=0), tritongemm.addmm(c, a, b, beta=0)]
+    for result in *results, tritongemm.baddbmm(c, a[None], b[None], beta=0)[0]:
+        assert_right(result, a, b)
+
+
+def in_place(a, b, out):
+    with tritongemm.override():
+        return out.baddbmm_(a, b, beta=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        tritongemm.bmm,
+        lambda a, b, out: tritongemm.baddbmm(out, a, b, beta=0, out=out),
+        lambda a, b, out: tritongemm.plan(a, b)(a, b, out),
+        in_place,
+    ],
+    ids=["bmm", "baddbmm", "plan", "override"],
+)
+def test_out_may_be_an_operand(function):
+    a, b = randn(2, 2, 80, 80)
+    before = a.clone()
+    assert_right(function(a, b, out=a), before, b)
+
+
+def test_a_weight_is_named_as_it_was_given():
+    with pytest.raises(RuntimeError, match=r"\(4, 8\) by the transpose of a \(8, 6\) weight"):
+        tritongemm.linear(randn(4, 8), randn(8, 6))
 
 
 def test_no_depth_gives_the_bias():

@@ -164,3 +164,10 @@ def test_a_gpu_without_fp8_is_named(monkeypatch):
         a, one = torch.empty(16, 16, dtype=E4M3, device="cuda"), torch.empty((), device="cuda")
         with pytest.raises(RuntimeError, match="A100, an sm_80, has no fp8"):
             scaled_mm(a, a, one, one)
+
+
+def test_autocast_is_ignored():
+    args = quantized(16, 32, 64, "lines")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result = scaled_mm(*args, out_dtype=F32)
+    assert torch.equal(result, scaled_mm(*args, out_dtype=F32))

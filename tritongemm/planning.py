@@ -141,7 +141,8 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     problem = _describe(call, result, precision, scaled, invariant)
     _check_limits(name, problem)
     if config and not kernels.is_legal(problem, config):
-        raise IllegalConfigError(f"{name}: [{config}] cannot run {problem} with these strides")
+        limits = "these strides and batch invariance" if invariant else "these strides"
+        raise IllegalConfigError(f"plan: [{config}] cannot run {problem} with {limits}")
     with _lock:
         if len(_cache) >= MAX_CACHED:
             _cache.popitem(last=False)

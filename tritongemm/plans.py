@@ -39,7 +39,7 @@ class Plan:
         If other strides or alignment rule out the planned config, another is chosen, unless the
         config was given to `plan`: then that is an error.
         """
-        for x in (a, b):
+        for x in (a, b) if out is None else (a, b, out):
             checks.tensor("plan", x)
         if not runtime.is_plain(a, b, (out,)):
             raise RuntimeError(

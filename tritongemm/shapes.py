@@ -37,8 +37,10 @@ def result(call: Call) -> tuple[int, ...]:
 
 
 def _mismatch(call: Call, cause: str) -> RuntimeError:
-    operands = f"{tuple(call.a.shape)} by {tuple(call.b.shape)}"
-    return RuntimeError(f"{call.name}: cannot multiply {operands}: {cause}")
+    right = str(tuple(call.b.shape))
+    if call.name in ("linear", "gated_linear"):
+        right = f"the transpose of a {tuple(call.b.shape[::-1])} weight"
+    return RuntimeError(f"{call.name}: cannot multiply {tuple(call.a.shape)} by {right}: {cause}")
 
 
 def _broadcasts(x: Tensor, shape: tuple[int, ...]) -> bool:

@@ -12,6 +12,7 @@ from torch import _C, Tensor
 from torch._appdirs import user_cache_dir
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,7 +31,7 @@ def is_plain(a: Any, b: Any, optional: tuple[Any, ...] = ()) -> bool:
     if (
         torch.compiler.is_compiling()
         or _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
+        or (_C._is_torch_function_mode_enabled() and not _only_a_default_device())
         or _C._are_functorch_transforms_active()
         or _C._is_any_autocast_enabled()
         or _C._is_tracing()
@@ -49,6 +50,12 @@ def is_plain(a: Any, b: Any, optional: tuple[Any, ...] = ()) -> bool:
         ):
             return False
     return not a.is_meta
+
+
+def _only_a_default_device() -> bool:
+    """`torch.set_default_device` is a function mode too."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 def is_tracked(x: Tensor) -> bool:

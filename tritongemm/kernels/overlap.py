@@ -77,7 +77,7 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def release(PDL: tl.constexpr) -> None:
-    """Let the next kernel start.
+    """Let the next kernel start. Only a block's first call counts.
 
     Its blocks then land on whichever SMs fall free, not in order. That costs up to 8% if they
     share many tiles through L2, so without a head start this comes late.
