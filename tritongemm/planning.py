@@ -1,4 +1,4 @@
-"""From tensors to a loaded program, with the only cache on the call path."""
+"""From tensors to a loaded program, through a cache."""
 
 import threading
 from collections import OrderedDict
