@@ -30,7 +30,7 @@ def workload(case: Case) -> Workload:
     return {"fused": _fused, "quantized": _quantized, "grouped": _grouped}[case.family](case)
 
 
-def _random(*shape: int, scale: float = 1) -> Tensor:
+def random(*shape: int, scale: float = 1) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) * scale
 
 
@@ -48,9 +48,9 @@ def _fused(case: Case) -> Workload:
         eager, ours = _residual, lambda x, w, b, r: tritongemm.linear(x, w, b, residual=r)
 
     def inputs() -> tuple[Tensor, ...]:
-        third = _random(n, k, scale=k**-0.5) if gated else _random(n)
-        residual = [_random(m, n)] if case.variant == "residual" else []
-        return _random(m, k), _random(n, k, scale=k**-0.5), third, *residual
+        third = random(n, k, scale=k**-0.5) if gated else random(n)
+        residual = [random(m, n)] if case.variant == "residual" else []
+        return random(m, k), random(n, k, scale=k**-0.5), third, *residual
 
     if case.mode == "forward":
         torch.compiler.reset()
@@ -59,7 +59,7 @@ def _fused(case: Case) -> Workload:
         return Workload(inputs, eager, {"eager torch": eager, **peers, OURS: ours}, 1 + gated)
     eager, ours = partial(_with_backward, eager), partial(_with_backward, ours)
     providers: dict[str, Function] = {"eager torch": eager, OURS: ours}
-    return Workload(lambda: (_random(m, n), *inputs()), eager, providers, 3 * (1 + gated))
+    return Workload(lambda: (random(m, n), *inputs()), eager, providers, 3 * (1 + gated))
 
 
 def _gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _quantized(case: Case) -> Workload:
     shapes = shapes or [(k // 128, m), (n // 128, k // 128)]
 
     def inputs() -> tuple[Tensor, ...]:
-        a, b = (_random(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+        a, b = (random(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
         return a, b.T, *(torch.rand(shape, device=DEVICE).add(0.5).T for shape in shapes)
 
     def exact(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -122,9 +122,9 @@ def _grouped(case: Case) -> Workload:
 
     def inputs() -> tuple[Tensor, ...]:
         if case.layout == "TN":
-            return _random(m, n).T, _random(m, k)
-        weight = _random(experts, n, k)
-        return (_random(m, k), weight.mT) if case.layout == "NT" else (_random(m, n), weight)
+            return random(m, n).T, random(m, k)
+        weight = random(experts, n, k)
+        return (random(m, k), weight.mT) if case.layout == "NT" else (random(m, n), weight)
 
     def loop(a: Tensor, b: Tensor) -> Tensor:
         """It knows the offsets on the host, and writes each product in its place."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf import layers, timing
+from perf import epilogues, layers, timing
 from perf.providers import BASELINE, Provider
 from perf.suites import Case, Suite
 from perf.timing import DEVICE
@@ -35,8 +35,8 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
 def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     dtype = getattr(torch, case.dtype)
     providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
-    sets = _input_sets(partial(_operands, case, dtype))
-    exact, bound = _reference(sets[0][0], sets[0][1], tf32=case.mode == "tf32")
+    sets = input_sets(partial(operands, case, dtype))
+    exact, bound = reference(sets[0][0], sets[0][1], tf32=case.mode == "tf32")
     on_host = (
         [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
     )
@@ -51,17 +51,14 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
         if provider.cpu_only and _too_slow(multiply, *inputs[0]):
             rows[name]["detail"] = f"over {HOST_LIMIT_SECONDS} s"
             continue
-        error = (torch.from_dlpack(multiply(*inputs[0])).to(DEVICE).double() - exact).abs()
-        passed = bool((error <= bound).all())  # NaN compares false.
-        rows[name] |= {"max error": error.max().item(), "check": "pass" if passed else "FAIL"}
-        rows[name]["rel. error"] = (error.norm() / exact.norm()).item()
+        rows[name] |= check(torch.from_dlpack(multiply(*inputs[0])).to(DEVICE), exact, bound)
         rows[name]["detail"] = provider.detail(*inputs[0])
-        if not passed:
+        if rows[name]["check"] == "FAIL":
             continue
-        calls = [partial(multiply, *operands) for operands in inputs]
+        calls = [partial(multiply, *pair) for pair in inputs]
         if provider.cpu_only:
             seconds[name] = timing.on_cpu(calls)
-        elif provider.on_host or suite.eager:
+        elif provider.on_host:
             timers[name] = timing.wall(calls)
         else:
             timers[name] = (timing.graph if provider.capturable else timing.queued)(calls)
@@ -69,17 +66,18 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
     seconds |= timing.interleave(timers)
     (m, n, k), count = case.shape, math.prod(case.batch)
     moved = count * (m * k + k * n + m * n) * dtype.itemsize
-    return _timed(suite, case, rows, seconds, 2 * count * m * n * k, moved)
+    return with_times(suite, case, rows, seconds, 2 * count * m * n * k, moved)
 
 
 def layer(suite: Suite, case: Case) -> list[Row]:
     """The same for a fused, quantized or grouped product, whose results may be several tensors."""
-    inputs, exact, providers, count = layers.workload(case)
-    sets = _input_sets(inputs)
-    rights = _several(exact(*(x.double() for x in sets[0])))
+    workload = epilogues.workload if case.family == "epilogue" else layers.workload
+    inputs, exact, providers, count = workload(case)
+    sets = input_sets(inputs)
+    rights = several(exact(*(x.double() for x in sets[0])))
     rows, timers = {}, {}
     for name, function in providers.items():
-        pairs = zip(_several(function(*sets[0])), rights, strict=True)
+        pairs = zip(several(function(*sets[0])), rights, strict=True)
         error = torch.stack(
             [(x - right).abs().max() / right.abs().max() for x, right in pairs]
         ).max()
@@ -87,20 +85,30 @@ def layer(suite: Suite, case: Case) -> list[Row]:
         rows[name] = dict[str, Any](case=case.label, dtype=case.number_format, provider=name)
         rows[name] |= {"max error": error.item(), "check": "pass" if passed else "FAIL"}
         if passed:
-            timers[name] = timing.graph([partial(function, *operands) for operands in sets])
+            timers[name] = timing.graph([partial(function, *tensors) for tensors in sets])
     del rights, pairs
-    for name in timers if case.family == "fused" else ():
+    for name in timers if case.family in ("fused", "epilogue") else ():
         added = timing.peak_megabytes(partial(providers[name], *sets[0]))
         rows[name]["peak MB"] = added - timing.peak_megabytes(lambda: None)
     flops = 2 * count * math.prod(case.shape)
-    return _timed(suite, case, rows, timing.interleave(timers), flops, math.nan)
+    return with_times(suite, case, rows, timing.interleave(timers), flops, math.nan)
 
 
-def _several(result: Any) -> tuple[Tensor, ...]:
+def check(result: Tensor, exact: Tensor, bound: Tensor) -> Row:
+    """A product's errors, and whether it is within the bound that `reference` gave."""
+    error = (result.double() - exact).abs()
+    return {
+        "max error": error.max().item(),
+        "check": "pass" if (error <= bound).all() else "FAIL",  # NaN compares false.
+        "rel. error": (error.norm() / exact.norm()).item(),
+    }
+
+
+def several(result: Any) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _timed(
+def with_times(
     suite: Suite,
     case: Case,
     rows: dict[str, Row],
@@ -118,7 +126,7 @@ def _timed(
     return list(rows.values())
 
 
-def _input_sets(draw: Callable[[], tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
+def input_sets(draw: Callable[[], tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
     """Enough to fill L2 three times over."""
     first = draw()
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size if timing.ON_GPU else 1
@@ -126,7 +134,7 @@ def _input_sets(draw: Callable[[], tuple[Tensor, ...]]) -> list[tuple[Tensor, ..
     return [first, *(draw() for _ in range(count - 1))]
 
 
-def _operands(case: Case, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def operands(case: Case, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     def random(rows: int, columns: int, order: str) -> Tensor:
         if order == "T":
             return random(columns, rows, "N").mT
@@ -136,7 +144,7 @@ def _operands(case: Case, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return random(m, k, case.layout[0]), random(k, n, case.layout[1])
 
 
-def _reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
+def reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     """The product in float64, and how far each element may be from it.
 
     That is one rounding of the result, plus the usual bound on a float32 sum of K products.

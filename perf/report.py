@@ -20,6 +20,7 @@ NOT_A_GPU = "NOT GPU TIMINGS: Triton's interpreter on the CPU"
 RATIO = "{:.3f}" if timing.ON_GPU else "{:.2g}"
 FORMATS = {
     "ratio": RATIO,
+    "control": RATIO,
     "µs": "{:.1f}",
     "peer µs": "{:.1f}",
     "max error": "{:.1e}",
@@ -54,7 +55,7 @@ class Report:
         else:
             table, figure = _ours_beside_peers(rows), plots.pair(rows, suite.metric)
             notes = _ratio_notes(table, rows["provider"].iloc[0])
-            if BASELINE in set(rows["provider"]) and not suite.eager:
+            if BASELINE in set(rows["provider"]):
                 self.products.append(rows[rows["dtype"].isin(["bfloat16", "float16"])])
         (self.folder / "machine.json").write_text(self.details)
         rows.assign(machine=self.machine).to_csv(self.folder / f"{name}.csv", index=False)
@@ -143,7 +144,7 @@ def _transfer_notes(rows: pd.DataFrame) -> list[str]:
 def _formatted(table: pd.DataFrame, metric: str) -> pd.DataFrame:
     order = ["case", "dtype", "provider", "µs", "peer µs", metric, "ratio", "× cpu", "× naive"]
     formats = FORMATS | {column: RATIO for column in table if column.startswith("to ")}
-    order += [*list(formats)[len(FORMATS) :], "peak MB", "peer peak MB", "max error"]
+    order += [*list(formats)[len(FORMATS) :], "control", "peak MB", "peer peak MB", "max error"]
     order += ["rel. error", "peer rel. error", "difference", "check", "detail"]
     table = table[[column for column in order if column in table]].copy()
     for column in table.select_dtypes("number"):

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 from tqdm import tqdm
 
 import tritongemm
-from perf import measure, models, providers
+from perf import host, measure, models, providers
+from perf.processes import new_process
 from perf.report import Report
 from perf.suites import FIXED, Case, Suite
 
@@ -19,10 +21,13 @@ Jobs = dict[str, Callable[[], list[measure.Row]]]
 def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
     """Measure, print and save. `chosen` names providers. False if any result was wrong."""
     report, skipped = Report(folder), list[str]()
-    work = {name: _jobs(name, suite, chosen, skipped) for name, suite in suites.items()}
+    second = new_process()  # For `host`. It starts only if it is used.
+    # `models` overrides in this process, and after that `host` could not time torch here.
+    names = sorted(suites, key=lambda name: name == "models")
+    work = {name: _jobs(name, suites[name], chosen, skipped, second) for name in names}
     texts, wrong = [], []
     total = sum(map(len, work.values()))
-    with tritongemm.options(strict=True), tqdm(total=total, leave=False) as progress:
+    with second, tritongemm.options(strict=True), tqdm(total=total, leave=False) as progress:
         for name, jobs in work.items():
             rows = []
             for label, job in jobs.items():
@@ -47,7 +52,7 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
     return not wrong
 
 
-def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str]) -> Jobs:
+def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str], second: Executor) -> Jobs:
     if name == "models":
         if importlib.util.find_spec("transformers"):
             return models.BENCHMARKS
@@ -71,6 +76,8 @@ def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str]) -> Job
             usable[label] = provider
     if name == "transfers" and not any(provider.needs_gpu for provider in usable.values()):
         return {}
+    if name == "host":
+        return {x: partial(host.compare, suite, cases[x], list(usable), second) for x in cases}
 
     def compared(case: Case) -> dict[str, providers.Provider]:
         if name in ("ladder", "transfers"):

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 Shape = tuple[int, int, int]
 
 LLAMA = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]  # Llama-3-8B's (N, K).
+GELU_LAYERS = [(8192, 3072, 768), (4096, 16384, 4096)]
+SWIGLU_LAYERS = [(8192, 4864, 896), (4096, 14336, 4096), (16, 14336, 4096)]
+RESIDUAL_LAYERS = [(8192, 768, 3072)]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Case:
     batch: tuple[int, ...] = ()
     dtype: str = "bfloat16"
     mode: str | None = None  # A float32 precision, an fp8 scaling, or the passes of a layer.
-    family: str = "product"  # Or one of those in layers.py.
+    family: str = "product"  # Or "epilogue", or one of those in layers.py.
     variant: str = ""
 
     @property
@@ -45,11 +48,10 @@ class Suite:
     gradients: bool = False  # A bare shape is a layer, in place of `layouts`.
     modes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By dtype.
     metric: str = "TFLOP/s"
-    eager: bool = False  # Wall time of calls back to back, not graph replays.
 
     def cases(self) -> list[Case]:
         return [
-            replace(case, dtype=dtype, mode=mode)
+            replace(case, dtype=dtype, mode=mode or case.mode)
             for dtype in self.dtypes
             for mode in self.modes.get(dtype) or [None]
             for shape in dict.fromkeys(self.shapes)
@@ -68,6 +70,13 @@ def cubes(*sizes: int) -> list[Shape]:
 
 def fused(variant: str, *shapes: Shape) -> list[Case]:
     return [Case(shape, family="fused", variant=variant) for shape in shapes]
+
+
+def written(shapes: Sequence[Shape], for_gelu: Sequence[Shape]) -> list[Case]:
+    """The epilogues of epilogues.py. GELU has a mode, which keeps it out of the others' mean."""
+    variants = "soft cap", "squared ReLU", "scales", "RBF"
+    cases = [Case(shape, family="epilogue", variant=x) for x in variants for shape in shapes]
+    return cases + [Case(x, family="epilogue", variant="GELU", mode="GELU") for x in for_gelu]
 
 
 def quantized(*shapes: Shape) -> list[Case]:
@@ -117,11 +126,10 @@ SUITES = {
         metric="GB/s",
     ),
     "host": Suite(
-        "Eager calls back to back, in wall time",
+        "Eager calls back to back, in wall time: direct, through override(), and after it",
         [*cubes(64, 256, 512, 1024), (1, 4096, 4096), (16, 4096, 4096)],
         small=[(64, 64, 64), (1, 128, 128)],
         metric="calls/ms",
-        eager=True,
     ),
     "deep": Suite(
         "Few tiles and a long K",
@@ -158,11 +166,16 @@ SUITES = {
     ),
     "fused": Suite(
         "Linear layers with their epilogues",
-        fused("GELU", (8192, 3072, 768), (4096, 16384, 4096))
-        + fused("SwiGLU", (8192, 4864, 896), (4096, 14336, 4096), (16, 14336, 4096))
-        + fused("residual", (8192, 768, 3072)),
+        fused("GELU", *GELU_LAYERS)
+        + fused("SwiGLU", *SWIGLU_LAYERS)
+        + fused("residual", *RESIDUAL_LAYERS),
         small=[x for name in ("GELU", "SwiGLU", "residual") for x in fused(name, (32, 64, 48))],
         modes={"bfloat16": ("forward", "with backward")},
+    ),
+    "epilogues": Suite(
+        "Written epilogues, and a written bias and GELU against the built-in one",
+        written(GELU_LAYERS + SWIGLU_LAYERS + RESIDUAL_LAYERS, for_gelu=GELU_LAYERS),
+        small=written([(32, 64, 48)], for_gelu=[(32, 64, 48)]),
     ),
     "quantized": Suite(
         "fp8 against torch._scaled_mm, and int8 against torch._int_mm",
@@ -197,6 +210,7 @@ SUITES = {
         metric="steps/s",
     ),
 }
-FIXED = ("fused", "quantized", "grouped", "models")  # They have shapes and dtypes of their own.
+# These have shapes and dtypes of their own.
+FIXED = ("fused", "epilogues", "quantized", "grouped", "models")
 DEFAULT = ("square", "train", "decode", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])

@@ -75,7 +75,11 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
 
 
 def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
-    folder = (args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))).expanduser()
+    folder = args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))
+    try:
+        folder = folder.expanduser()
+    except RuntimeError:
+        parser.error(f"cannot make the folder {folder}: {folder.parts[0]} names no home folder")
     files = [
         "index.html",
         "machine.json",

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tritongemm
-from perf import measure, providers, sweep, timing
+from perf import host, measure, providers, sweep, timing
 from perf.suites import SUITES
 from tests.reference import ON_GPU, python
 
@@ -61,7 +61,7 @@ def test_models(tmp_path, launches):
     assert launches
 
 
-@pytest.mark.parametrize("name", ["fused", "quantized", "grouped", "untuned"])
+@pytest.mark.parametrize("name", ["fused", "epilogues", "quantized", "grouped", "untuned"])
 def test_the_other_suites(name, tmp_path, monkeypatch, launches):
     monkeypatch.setitem(SUITES, name, replace(SUITES[name], shapes=SUITES[name].small))
     monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
@@ -70,6 +70,46 @@ def test_the_other_suites(name, tmp_path, monkeypatch, launches):
     rows = pd.read_csv(tmp_path / f"{name}.csv")
     assert (rows[rows["provider"] == "tritongemm"]["ratio"] > 0).sum() == len(SUITES[name].cases())
     assert launches
+
+
+def test_an_epilogue_that_loses_the_product_fails_the_run(tmp_path, monkeypatch, capsys):
+    def epilogue(function):
+        return lambda a, b, *args: function(torch.zeros_like(a @ b), *args)
+
+    suite = replace(SUITES["epilogues"], shapes=SUITES["epilogues"].small)
+    monkeypatch.setitem(SUITES, "epilogues", suite)
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(tritongemm, "epilogue", epilogue)
+    assert sweep.main(["--suite", "epilogues", "--out", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.count("WRONG RESULT from tritongemm") == len(suite.cases())
+
+
+def test_host_overrides_only_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    monkeypatch.setattr(tritongemm, "override", lambda: pytest.fail("overrode beside torch"))
+    assert sweep.main(["--suite", "host", "--shape", "16x32x48", "--out", str(tmp_path)]) == 0
+    rows = pd.read_csv(tmp_path / "host.csv").set_index(["provider", "dtype"])
+    ours, theirs = rows.loc["tritongemm"], rows.loc["torch"]
+    ways = [name + way for name in ("mm", "linear") for way in ("", ", override()", ", undone")]
+    assert list(ours.index) == [f"bfloat16 {way}" for way in [*ways, "linear with backward"]]
+    assert list(ours["ratio"]) == pytest.approx(list(theirs["µs"] / ours["µs"]))
+    assert (ours["control"] > 0).sum() == 4
+    if not ON_GPU:  # The interpreter is far slower than torch, which shows who did the work.
+        assert ours.loc["bfloat16 mm, override()", "µs"] > ours.loc["bfloat16 mm, undone", "µs"]
+
+
+def test_a_wrong_gradient_fails_host(tmp_path, monkeypatch, capsys):
+    right = host.OPERATIONS["linear with backward"]
+
+    def wrong(*inputs):
+        result, input_grad, weight_grad = right.theirs(*inputs)
+        return result, input_grad, weight_grad * torch.nan
+
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    monkeypatch.setattr(host, "OPERATIONS", {"linear with backward": right._replace(ours=wrong)})
+    assert sweep.main(["--suite", "host", "--shape", "16x16x16", "--out", str(tmp_path)]) == 1
+    assert "WRONG RESULT from tritongemm at 16³, bfloat16 linear with" in capsys.readouterr().out
 
 
 def test_a_wrong_layer_fails_the_run(tmp_path, monkeypatch, capsys):
@@ -85,12 +125,12 @@ def test_a_wrong_layer_fails_the_run(tmp_path, monkeypatch, capsys):
 
 
 def test_a_shape_that_does_not_fit_is_reported_and_the_rest_are_kept(tmp_path, monkeypatch, capsys):
-    def operands(case, dtype, real=measure._operands):
+    def operands(case, dtype, real=measure.operands):
         if case.shape[0] == 24:
             raise torch.OutOfMemoryError
         return real(case, dtype)
 
-    monkeypatch.setattr(measure, "_operands", operands)
+    monkeypatch.setattr(measure, "operands", operands)
     assert sweep.main(["--shape", "16x16x16", "24x16x16", "32x16x16", "--out", str(tmp_path)]) == 0
     assert "24×16×16 bfloat16: does not fit in memory" in capsys.readouterr().out
     assert set(pd.read_csv(tmp_path / "custom.csv")["M"]) == {16, 32}
@@ -115,6 +155,7 @@ def test_shape_spellings(text):
         ("--suite models --shape 4x4x4", "shapes of its own"),
         ("--out {folder}", "would be overwritten"),
         ("--out {folder}/square.csv", "cannot make the folder"),
+        ("--out ~nouser/x", "~nouser names no home folder"),
     ],
 )
 def test_bad_arguments_get_one_line(arguments, message, tmp_path, capsys):

@@ -1,0 +1,178 @@
+"""Eager calls back to back, in wall time: direct, through `override()`, and after it is undone.
+
+The first `override()` stays in torch's dispatcher for good, so torch cannot be timed fairly in a
+process that has made one. The sweep's process therefore times torch and our direct calls, and a
+second process does the overriding. The host's speed drifts, so the two take turns, a few
+milliseconds at a time, on one core.
+
+The second process also times the direct call. `control` is that call's time in the first process
+over its time in the second: it is 1 if neither process has an advantage.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tritongemm
+from perf import measure, providers, timing
+from perf.layers import Function
+from perf.measure import Row
+from perf.processes import on_one_core
+from perf.providers import OURS
+from perf.suites import Case, Suite
+
+TORCH, OVERRIDE, UNDONE, CONTROL = "torch", "override()", "undone", "control"
+
+Factors = list[tuple[Tensor, Tensor]]
+
+
+class Operation(NamedTuple):
+    theirs: Function
+    ours: Function
+    inputs: Callable[[Case], tuple[Tensor, ...]]  # Draws one set.
+    factors: Callable[..., Factors]  # From the inputs, the two matrices behind each result.
+    overridden: bool = True  # Also timed in the second process.
+
+
+def _matrices(case: Case) -> tuple[Tensor, ...]:
+    return measure.operands(case, getattr(torch, case.dtype))
+
+
+def _layer(case: Case) -> tuple[Tensor, ...]:
+    m, n, k = case.shape
+    return _random(case, m, k), _random(case, n, k)
+
+
+def _trained_layer(case: Case) -> tuple[Tensor, ...]:
+    m, n, _ = case.shape
+    return *(x.requires_grad_() for x in _layer(case)), _random(case, m, n)
+
+
+def _random(case: Case, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=getattr(torch, case.dtype), device=timing.DEVICE)
+
+
+def _with_backward(linear: Function, x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    result = linear(x, weight)
+    return result, *torch.autograd.grad(result, (x, weight), grad)
+
+
+OPERATIONS = {
+    "mm": Operation(torch.mm, tritongemm.matmul, _matrices, lambda a, b: [(a, b)]),
+    "linear": Operation(F.linear, tritongemm.linear, _layer, lambda x, w: [(x, w.T)]),
+    "linear with backward": Operation(
+        partial(_with_backward, F.linear),
+        partial(_with_backward, tritongemm.linear),
+        _trained_layer,
+        lambda x, w, grad: [(x, w.T), (grad, w), (grad.T, x)],
+        overridden=False,
+    ),
+}
+
+
+def compare(suite: Suite, case: Case, peers: list[str], second: Executor) -> list[Row]:
+    """Rows for every operation. `peers` are optional providers, which apply to `mm` alone."""
+    return [
+        row
+        for name in OPERATIONS
+        for row in _compare(suite, replace(case, mode=name), peers if name == "mm" else [], second)
+    ]
+
+
+def _compare(suite: Suite, case: Case, peers: list[str], second: Executor) -> list[Row]:
+    operation, direct = OPERATIONS[str(case.mode)], [TORCH, *peers, OURS]
+    checks = _prepare(case, direct)
+    timers: dict[str, timing.Timer] = {way: partial(_sample, way) for way in direct}
+    if operation.overridden:
+        ways = [OVERRIDE, UNDONE, CONTROL]
+        checks |= second.submit(_prepare, case, ways).result()
+        timers |= {way: partial(_sample_in, second, way) for way in ways}
+    seconds = timing.interleave({x: timers[x] for x in timers if checks[x]["check"] == "pass"})
+    _timers.clear()
+
+    def rows(case: Case, ways: dict[str, str]) -> list[Row]:
+        """`ways` has the way of calling that stands for each provider."""
+        named = {"case": case.label, "dtype": case.number_format}
+        table = {x: named | {"provider": x} | checks[way] for x, way in ways.items()}
+        times = {x: seconds.get(way, math.nan) for x, way in ways.items()}
+        flops = 2 * math.prod(case.shape) * (1 if operation.overridden else 3)
+        return measure.with_times(suite, case, table, times, flops, math.nan)
+
+    result = rows(case, {way: way for way in direct})
+    for way in (OVERRIDE, UNDONE) if operation.overridden else ():
+        theirs, ours = rows(replace(case, mode=f"{case.mode}, {way}"), {TORCH: TORCH, OURS: way})
+        ours["control"] = seconds.get(OURS, math.nan) / seconds.get(CONTROL, math.nan)
+        result += [theirs, ours]
+    return result
+
+
+def _sample_in(process: Executor, way: str) -> float:
+    return process.submit(_sample, way).result()
+
+
+# What follows runs in either process.
+
+_timers: dict[str, timing.Timer] = {}  # By way of calling, for the case in hand.
+
+
+def _prepare(case: Case, ways: list[str]) -> dict[str, Row]:
+    """Check each way of calling, and make its timer."""
+    _timers.clear()
+    operation = OPERATIONS[str(case.mode)]
+    sets = measure.input_sets(partial(operation.inputs, case))
+    checks = {}
+    for way in ways:
+        function = operation.ours if way in (OURS, CONTROL) else operation.theirs
+        if way in providers.OPTIONAL:
+            planner = providers.OPTIONAL[way].planner
+            assert planner
+            function = planner(*sets[0])
+        calls = [partial(function, *inputs) for inputs in sets]
+        with _setting(way):
+            calls[0]()
+            _finish_building()
+            factors = operation.factors(*sets[0])
+            results = measure.several(calls[0]())
+        checks[way] = _check(results, factors)
+        if way == OURS:
+            checks[way]["detail"] = str(tritongemm.plan(*(x.detach() for x in factors[0])).config)
+        with _setting(way):
+            timing.wall(calls)()  # A timer sizes its samples by one call, which must be warm.
+            _timers[way] = timing.wall(calls)
+    return checks
+
+
+def _finish_building() -> None:
+    """No call waits for the C++ runner, but we must. Version 0.1 has neither it nor `wait`."""
+    if wait := getattr(tritongemm, "wait", None):
+        wait()
+
+
+@torch.no_grad()
+def _check(results: tuple[Tensor, ...], factors: Factors) -> dict[str, Any]:
+    checks = [
+        measure.check(result, *measure.reference(a, b, tf32=False))
+        for result, (a, b) in zip(results, factors, strict=True)
+    ]
+    return max(checks, key=lambda check: (check["check"] == "FAIL", check["max error"]))
+
+
+def _sample(way: str) -> float:
+    with _setting(way), on_one_core():
+        _timers[way]()  # Pays for waking this process, and for the card's switch to it.
+        return _timers[way]()
+
+
+@contextmanager
+def _setting(way: str) -> Iterator[None]:
+    context = tritongemm.override if way == OVERRIDE else nullcontext
+    with tritongemm.options(strict=True), context():
+        yield
