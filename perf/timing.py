@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tritongemm.compat import runtime
+from tritongemm.compat import cuda
 
 Timer = Callable[[], float]
 Call = Callable[[], Any]
@@ -54,7 +54,7 @@ def graph(calls: Sequence[Call]) -> Timer:
     with torch.cuda.graph(captured):
         for call in calls:
             call()
-    return lambda: runtime.time_behind_stall(captured.replay, 100e-6)() / len(calls)
+    return lambda: cuda.time_behind_stall(captured.replay, 100e-6)() / len(calls)
 
 
 def queued(calls: Sequence[Call]) -> Timer:
@@ -65,7 +65,7 @@ def queued(calls: Sequence[Call]) -> Timer:
         for call in itertools.islice(cycle, count):
             call()
 
-    return lambda: runtime.time_behind_stall(run, count * 300e-6)() / count
+    return lambda: cuda.time_behind_stall(run, count * 300e-6)() / count
 
 
 def _synchronize() -> None:

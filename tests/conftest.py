@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -26,47 +25,22 @@ def _isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=not torch.cuda.is_available())
-def _misalignment_faults(monkeypatch):
-    """As on a GPU, a launch needs the alignment that it was loaded for."""
-    from tritongemm.kernels.launch import Launch
-
-    def alignments(args):
-        return [x.data_ptr() % 16 == 0 for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
-
-    def load(self, args):
-        self.promised = alignments(args)
-
-    def launch(self, stream, args, launch=Launch.__call__):
-        pairs = zip(self.promised, alignments(args), strict=True)
-        assert all(aligned for promised, aligned in pairs if promised), "misaligned address"
-        launch(self, stream, args)
-
-    monkeypatch.setattr(Launch, "load", load)
-    monkeypatch.setattr(Launch, "__call__", launch)
-
-
 @pytest.fixture
 def launches(monkeypatch):
     """The names of our kernels, as they are launched."""
-    from tritongemm.kernels.launch import Launch
+    from tests.spying import record_launches
 
-    names, launch = [], Launch.__call__
-
-    def record(self, *args):
-        names.append(self.kernel.__name__.removeprefix("tritongemm_"))
-        launch(self, *args)
-
-    monkeypatch.setattr(Launch, "__call__", record)
-    return names
+    return record_launches(monkeypatch.setattr)
 
 
 @pytest.fixture
 def cold():
     """As if nothing had been planned yet."""
-    from tritongemm import planning
+    from tritongemm.runtime import cache
+    from tritongemm.tuning import store
 
-    planning._cache.clear()
+    cache.clear()
+    store._tuned.clear()
 
 
 @pytest.fixture
@@ -88,6 +62,6 @@ def timings(monkeypatch, cold):
     monkeypatch.setattr(cost, "SHORT_LIST", 2)
     if not torch.cuda.is_available():
         monkeypatch.setattr(timing, "is_meaningful", lambda: True)
-        monkeypatch.setattr(timing, "_sample", lambda *_: lambda: 1e-6)
+        monkeypatch.setattr(timing, "_reading", lambda *_: lambda: 1e-6)
     with tritongemm.options(tuning="auto"):
         yield timed

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tritongemm
+from tests import calls
+from tests.calls import problem_of
 from tests.reference import ON_GPU, Guarded, assert_right
-from tritongemm import planning
-from tritongemm.call import Call
 from tritongemm.tuning import cost
 
 LAYOUTS = ["NN", "NT", "TN", "TT"]
@@ -19,7 +19,7 @@ def operands(m, n, k, dtype=torch.bfloat16, layout="NN", batch=(), shift=0):
 
 
 def pick(a, b, kernel, *, precision=None, out_dtype=None, **kind):
-    call = Call("matmul", a, b, out_dtype=out_dtype, precision=precision)
+    call = calls.dense(a, b, out_dtype=out_dtype, precision=precision)
     return forced(call, kernel, **kind).config
 
 
@@ -28,7 +28,7 @@ def forced(call, kernel, **kind):
     wanted = {"kernel": kernel, "splits": 1, "swap": False, "repack": False} | kind
     if kernel != "general" and ON_GPU and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs TMA")
-    configs = cost.ranked(planning.find(call).problem)
+    configs = cost.ranked(problem_of(call))
     return call._replace(config=next(c for c in configs if wanted.items() <= vars(c).items()))
 
 

@@ -1,20 +1,17 @@
 """Autotuned matrix multiplication for PyTorch, written in Triton."""
 
+import sys
+
 from tritongemm import nn
-from tritongemm.aten import override
-from tritongemm.functional import (
-    addmm,
-    baddbmm,
-    bmm,
-    gated_linear,
-    grouped_mm,
-    linear,
-    matmul,
-    mm,
-    scaled_mm,
-)
-from tritongemm.plans import plan
-from tritongemm.settings import options
+from tritongemm.models.override import override
+from tritongemm.ops.dense import addmm, baddbmm, bmm, matmul, mm
+from tritongemm.ops.epilogue import epilogue
+from tritongemm.ops.grouped import grouped_mm
+from tritongemm.ops.linear import gated_linear, linear
+from tritongemm.ops.plans import plan
+from tritongemm.ops.scaled import scaled_mm
+from tritongemm.runtime.settings import options
+from tritongemm.spec import config
 
 __version__ = "0.1.0"
 
@@ -22,6 +19,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "epilogue",
     "gated_linear",
     "grouped_mm",
     "linear",
@@ -33,3 +31,8 @@ __all__ = [
     "plan",
     "scaled_mm",
 ]
+
+# A pickle names the module that defined a function or a class. These are modules of release 0.1.0.
+for _module in "aten", "functional", "plans", "settings":
+    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
+sys.modules[f"{__name__}.problem"] = config

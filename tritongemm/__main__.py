@@ -9,9 +9,10 @@ import torch
 import triton
 
 import tritongemm
-from tritongemm import devices, kernels
-from tritongemm.compat import compiler
-from tritongemm.tuning import store
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.kernels import KERNELS
+from tritongemm.runtime import devices
+from tritongemm.tuning import folder, store
 
 
 def report() -> Iterator[str]:
@@ -19,19 +20,19 @@ def report() -> Iterator[str]:
     versions = f"torch {torch.__version__}, Triton {triton.__version__}, CUDA {torch.version.cuda}"
     yield f"{versions}, Python {platform.python_version()}"
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if not (gpus or compiler.INTERPRETING):
+    if not (gpus or INTERPRETING):
         yield "No GPU: calls go to torch, unless TRITON_INTERPRET=1 is set."
-    for device in [torch.device("cpu")] if compiler.INTERPRETING else gpus:
+    for device in [torch.device("cpu")] if INTERPRETING else gpus:
         if reason := devices.why_unsupported(device):
             yield f"{device}: no kernel for {reason}"
             continue
         gpu = devices.describe(device)
         memory = f"{gpu.shared_bytes // 1024} KB of shared memory"
         yield f"{device}: {gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs, {memory}"
-        usable = [name for name, kernel in kernels.KERNELS.items() if gpu.arch >= kernel.MIN_ARCH]
+        usable = [x.name for x in KERNELS.values() if x.multiplies and gpu.arch >= x.min_arch]
         yield f"  Kernels: {', '.join(usable)}; {'no ' * bool(devices.why_no_fp8(device))}fp8"
     sizes = [file.stat().st_size for file in store.files()]
-    yield f"Tuning store: {store.folder()} ({len(sizes)} entries, {sum(sizes)} bytes)"
+    yield f"Tuning store: {folder.path()} ({len(sizes)} entries, {sum(sizes)} bytes)"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     try:
         if parser.parse_args(argv).clear_cache:
-            print(f"Removed {store.clear()} entries from {store.folder()}")
+            print(f"Removed {store.clear()} entries from {folder.path()}")
         else:
             print(*report(), sep="\n")
     except OSError as error:

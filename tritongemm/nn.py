@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritongemm import checks
-from tritongemm.functional import linear
+from tritongemm.ops.linear import check_activation, linear
 
 __all__ = ["Linear"]
 
@@ -26,7 +25,7 @@ class Linear(torch.nn.Linear):
         *,
         activation: str | None = None,
     ) -> None:
-        checks.activation("Linear", activation)
+        check_activation("Linear", activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
 
@@ -35,3 +34,15 @@ class Linear(torch.nn.Linear):
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+
+
+def _refuse_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+    """PEFT's adapters keep the layer that they wrap as `base_layer`, and add to its result."""
+    if name == "base_layer" and isinstance(child, Linear) and child.activation:
+        raise ValueError(
+            f"Linear: a {type(parent).__name__} adapter would add its change after the layer's "
+            f"activation, {child.activation}; give the activation a module of its own"
+        )
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_refuse_adapter)

@@ -87,8 +87,8 @@ assert who() == "torch"
 """,
     "during ours": """
 with tritongemm.override():
-    library = register(allow_override=True)
-    assert (who(), who(torch.bmm, a[None])) == ("theirs", "ours")
+    library = register()
+    assert (who(), who(torch.bmm, a[None])) == ("ours", "ours")
 assert (who(), who(torch.bmm, a[None])) == ("theirs", "torch")
 library._destroy()
 assert who() == "torch"

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+import tritongemm
 from tests.reference import python
+from tritongemm.runtime import settings
 
 # In a process of its own, where an option that stays on reaches no other test.
 TWO_THREADS = """
@@ -84,3 +86,24 @@ def test_nvidia_tf32_override(value):
     rounds = json.loads(python("-c", WHO_ROUNDS, NVIDIA_TF32_OVERRIDE=value).stdout)
     assert rounds.pop("asked")
     assert rounds == dict.fromkeys(rounds, value != "0")
+
+
+def test_options_nest_and_are_restored():
+    before = settings.current
+    with pytest.raises(KeyError), tritongemm.options(tuning="auto"):
+        with tritongemm.options(strict=False):
+            assert settings.current == before._replace(tuning="auto", strict=False)
+        raise KeyError
+    assert settings.current == before
+    with pytest.raises(ValueError, match=r"'auto'.* not 'on'"):
+        tritongemm.options(tuning="on").__enter__()
+    with pytest.raises(TypeError, match="True or False, not 'no'"):
+        tritongemm.options(strict="no").__enter__()
+
+
+def test_environment_values(monkeypatch):
+    monkeypatch.setenv("FLAG", " True ")
+    assert settings._from_environment("FLAG", settings._FLAG, False) is True
+    monkeypatch.setenv("FLAG", "maybe")
+    with pytest.raises(ValueError, match=r"FLAG must be one of 0, 1, .* not 'maybe'"):
+        settings._from_environment("FLAG", settings._FLAG, False)

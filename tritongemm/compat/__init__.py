@@ -1,1 +1,1 @@
-"""Every private or version-dependent API that the package uses, one module for each library."""
+"""Shims for every private or version-dependent API of torch and Triton that the package uses."""

@@ -1,166 +1,125 @@
-"""Triton's compiler, called directly.
+"""Triton's compiler, called directly. It needs no GPU.
 
 `kernel[grid](...)` works out the specialisation of every argument on every call, which costs more
-than a whole `torch.mm`. Here that is done once, and the caller promises that it does not change.
+than a whole `torch.mm`. Here the caller states it once.
 """
 
 import functools
-import hashlib
-import pathlib
+import subprocess
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritongemm.problem import VECTOR_BYTES, Device
+from tritongemm.compat import sources
+from tritongemm.compat.interpreter import TRITON_VERSION
 
-INTERPRETING: bool = triton.knobs.runtime.interpret
-VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
-HAS_BLOCK_POINTERS = VERSION < (3, 9)
+HAS_BLOCK_POINTERS = TRITON_VERSION < (3, 9)
+# Before 3.9, a loop that chains MMAs through tensor memory reads the sum before the last ends.
+CHAINS_MMAS_IN_TENSOR_MEMORY = TRITON_VERSION >= (3, 9)
 
 Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
 
 
-def _mend_interpreter() -> None:
-    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
+class Specialisation(NamedTuple):
+    """All that a binary assumes."""
 
-    patch = interpreter._patch_lang_tensor
+    function: Any
+    types: tuple[Any, ...]  # Triton's name for the type of each argument, or a tuple of them.
+    constants: dict[Path, Any]
+    divisors: dict[Path, int]  # Of integers, and of pointers in bytes.
+    arch: int
+    warps: int
+    stages: int
 
-    def mended(tensor: Any, scope: Any) -> None:
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = mended
-
-
-if INTERPRETING and VERSION == (3, 6):
-    _mend_interpreter()
-
-
-class Tiling(NamedTuple):
-    """A TMA descriptor, less its address. A kernel is passed the pair (tiling, tensor)."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    block: tuple[int, ...]
-    tf32: bool = False  # Round float32 to TF32 on the way in.
+    def key(self) -> str:
+        """Equal in every process for the same binary, and different for any other."""
+        constants = {
+            path: sources.digest(value) if sources.is_function(value) else value
+            for path, value in self.constants.items()
+        }
+        return repr(self._replace(function=sources.digest(self.function), constants=constants))
 
 
-def is_tiled(value: Any) -> bool:
-    return isinstance(value, tuple) and isinstance(value[0], Tiling)
+class TensorMapFormat(NamedTuple):
+    """How a binary wants one of its TMA descriptors encoded, in the CUDA driver's values."""
+
+    data_type: int
+    swizzle: int
+    box: tuple[int, ...]
 
 
-def for_triton(value: Any) -> Any:
-    """Arguments as Triton's compiler and interpreter take them."""
-    if is_tiled(value):
-        (shape, strides, block, _), tensor = value
-        return TensorDescriptor(tensor, list(shape), list(strides), list(block))
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(for_triton, value))
-    return triton.language.constexpr(value) if INTERPRETING and isinstance(value, bool) else value
-
-
-_globals_lock = threading.RLock()
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Surround compilation, on however many threads, and interpreted launches.
-
-    Triton's front end edits the warning filters in a way that is not thread-safe, so they are
-    put back here. The interpreter keeps the running block's id in a global.
-    """
-    with _globals_lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
-        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
-        yield
-
-
-class Binary:
-    """One specialisation of a kernel, compiled once however many threads ask."""
-
-    def __init__(self, source: ASTSource, arch: int, options: dict[str, int]) -> None:
-        self.source, self._target = source, GPUTarget("cuda", arch, 32)
-        # Left to itself, the compiler fuses different multiplies and adds for different tiles.
-        self._options = {"enable_fp_fusion": False, **options}
-        self._kernel: CompiledKernel | None = None
-        self.lock = threading.RLock()
-
-    def compile(self) -> CompiledKernel:
-        """This needs no GPU."""
-        with self.lock:
-            if self._kernel is None:
-                self._kernel = triton.compile(self.source, self._target, self._options)
-            return self._kernel
-
-
-# Never emptied: newer Tritons unload a kernel that is freed, and a CUDA graph may still hold it.
-_binaries: dict[tuple[Any, ...], Binary] = {}
-_binaries_lock = threading.Lock()
-
-
-def specialise(kernel: Any, args: Sequence[Any], device: Device, **options: int) -> Binary:
-    """The binary of `kernel` for `device`, and for arguments like `args`.
-
-    None, 1, booleans and strings become constants. Pointers, and integers inside tuples, are
-    marked if they are whole 16-byte vectors. Triton's own rule, a multiple of 16 *elements*, would
-    load a bf16 matrix of 1000 columns one element at a time.
-    """
-    args = for_triton(tuple(args))
-    tensors = [getattr(arg, "base", arg) for arg in args]
-    vector = VECTOR_BYTES // min(x.itemsize for x in tensors if isinstance(x, torch.Tensor))
-    constants: list[tuple[Path, Any]] = []
-    divisors: list[tuple[Path, int]] = []
-
-    def type_of(value: Any, path: Path) -> Any:
-        if kernel.params[path[0]].is_constexpr or _is_constant(value):
-            constants.append((path, value))
-            return "constexpr"
-        if isinstance(value, tuple):
-            types = [type_of(item, (*path, index)) for index, item in enumerate(value)]
-            return getattr(value, "_make", tuple)(types)
-        if isinstance(value, float):
-            return "fp64"
-        if isinstance(value, torch.Tensor) and value.data_ptr() % VECTOR_BYTES == 0:
-            divisors.append((path, VECTOR_BYTES))
-        if isinstance(value, int) and len(path) > 1 and value % vector == 0:
-            divisors.append((path, vector))
-        return mangle_type(value)
-
-    types = tuple(type_of(arg, (index,)) for index, arg in enumerate(args))
-    key = kernel, device, types, tuple(constants), tuple(divisors), tuple(options.items())
-    with _binaries_lock:
-        if key not in _binaries:
-            kernel.hash = f"{kernel.__name__}-{_sources_digest()}"
-            signature = dict(zip(kernel.arg_names, types, strict=True))
-            hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors}
-            source = ASTSource(kernel, signature, dict(constants), hints)
-            _binaries[key] = Binary(source, device.arch, options)
-        return _binaries[key]
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    warps: int
+    shared_bytes: int
+    tensor_memory_columns: int
+    tensor_maps: tuple[TensorMapFormat, ...]
 
 
 @functools.cache
-def _sources_digest() -> str:
-    """For Triton's cache on disk. Its own digest depends on which kernel was compiled first."""
-    package = pathlib.Path(__file__).parent.parent
-    files = [package / "problem.py", *sorted(package.glob("kernels/*.py"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def type_name(dtype: torch.dtype) -> str:
+    return mangle_type(torch.empty(0, dtype=dtype, device="meta")).removeprefix("*")
 
 
-def _is_constant(value: Any) -> bool:
-    return isinstance(value, bool | str | None) or (isinstance(value, int) and value == 1)
+class _Source(ASTSource):
+    # Triton's front end edits the warning filters, and on Python 3.11 `ast.parse` can raise
+    # SystemError if two threads are in it. The rest of compiling runs in parallel.
+    _front_end = threading.Lock()
+
+    def __init__(self, wanted: Specialisation) -> None:
+        signature = dict(zip(wanted.function.arg_names, wanted.types, strict=True))
+        hints = {path: [["tt.divisibility", n]] for path, n in wanted.divisors.items()}
+        super().__init__(wanted.function, signature, wanted.constants, hints)
+        self._key = wanted.key()
+
+    def hash(self) -> str:
+        return self._key
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._front_end, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+            return super().make_ir(*args, **kwargs)
 
 
-def start_driver() -> None:
-    """Build Triton's driver module now, so that a pool of threads does not race to do it."""
-    if not INTERPRETING:
-        triton.runtime.driver.active.get_current_target()
+def compile_in_triton(wanted: Specialisation) -> CompiledKernel:
+    options = {
+        "num_warps": wanted.warps,
+        "num_stages": wanted.stages,
+        # Left to itself, the compiler fuses different multiplies and adds for different tiles.
+        "enable_fp_fusion": False,
+    }
+    return triton.compile(_Source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
+
+
+def compile(wanted: Specialisation) -> Binary:
+    kernel = compile_in_triton(wanted)
+    metadata = kernel.metadata
+    tensor_maps = tuple(
+        TensorMapFormat(TMA_DTYPE_DEVICE_TO_HOST[x["elem_type"]], x["swizzle"], (*x["block_size"],))
+        for x in metadata.tensordesc_meta or ()
+    )
+    return Binary(
+        name=metadata.name,
+        cubin=kernel.asm["cubin"],
+        warps=metadata.num_warps,
+        shared_bytes=metadata.shared,
+        tensor_memory_columns=metadata.tmem_size or 0,
+        tensor_maps=tensor_maps,
+    )
+
+
+@functools.cache
+def can_compile_for(arch: int) -> bool:
+    """Whether the assembler that comes with this Triton knows the GPU."""
+    command = [get_ptxas(arch).path, "--help"]
+    manual = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return f"'{sm_arch_from_capability(arch)}'" in manual

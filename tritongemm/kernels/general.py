@@ -3,12 +3,15 @@
 import triton
 import triton.language as tl
 
-from tritongemm.kernels import block_scales, epilogue, overlap, pointers, tiles
-from tritongemm.kernels.arithmetic import ACCUMULATORS, multiply, round_to_tf32
-from tritongemm.kernels.launch import Launch, Program, View, view
-from tritongemm.problem import Config, Extras, Operand, Problem
+from tritongemm.compat import compiler
+from tritongemm.kernels.device import arithmetic, epilogue, formats, overlap, pointers, tiles
+from tritongemm.kernels.device.pointers import View
+from tritongemm.kernels.kernel import Kernel, Profile, flops_rate, stage_bytes
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import KernelCosts
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Launch, Program
 
-MIN_ARCH = 80
 # By bytes in an element: block_m, block_n, block_k, stages, warps, unroll. The large 8-bit and
 # 16-bit tiles are for GPUs without TMA.
 TILES = {
@@ -35,21 +38,20 @@ TILES = {
     ],
     8: [(64, 64, 16, 3, 2, 1), (64, 32, 16, 4, 2, 1), (32, 32, 32, 3, 4, 1)],
 }
+MIN_WIDTH = 16  # Of a tile that `tl.dot` takes.
+INVARIANT_BLOCK_K = 32  # The FMA loop sums each step apart, so its steps must be of one length.
 
 
 @triton.jit
 def tritongemm_general(
-    a: tl.tensor,
-    b: tl.tensor,
-    out: tl.tensor,
-    extras: Extras,
-    alpha: tl.float64,
-    beta: tl.float64,
-    a_view: View,
-    b_view: View,
-    form: epilogue.Form,
-    walk: tiles.Walk,
-    heads: tl.tuple,
+    a: View,
+    b: View,
+    second_b: View,
+    a_format: formats.Decoder,
+    b_format: formats.Decoder,
+    ending: epilogue.Epilogue,
+    schedule: tiles.Schedule,
+    prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -57,92 +59,108 @@ def tritongemm_general(
     STAGES: tl.constexpr,
     SLOTS: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SUMMING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K * UNROLL
-    if walk.ragged is not None:
+    if schedule.grouped is not None:
         overlap.await_inputs(PDL)
-    count, groups = tiles.count(extras.offsets, walk, form.out, BLOCK, SLOTS)
-    if walk.ragged == "m" and tl.program_id(0) >= count:
+    count, groups = tiles.count(schedule, BLOCK, SLOTS)
+    if schedule.grouped == "m" and tl.program_id(0) >= count:
         return
-    tile = tiles.place(tl.program_id(0), extras.offsets, groups, walk, form.out, BLOCK)
-    if walk.ragged == "k":
-        a_view = View((a_view.shape[0], a_view.shape[1], tile.end), a_view.strides)
-        b_view = View((b_view.shape[0], tile.end, b_view.shape[2]), b_view.strides)
-    a_tile = pointers.open_tile(a, a_view, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
-    b_tile = pointers.open_tile(b, b_view, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N)
-    acc, up = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR), None
-    if extras.up is not None:
-        up = tl.zeros_like(acc)
-        up_tile = pointers.open_tile(extras.up, form.extras.up, 0, 0, tile.column, BLOCK_K, BLOCK_N)
+    tile = tiles.place(tl.program_id(0), groups, schedule, BLOCK)
+    if schedule.grouped == "k":
+        a = View(a.base, (a.shape[0], a.shape[1], tile.end), a.strides)
+        b = View(b.base, (b.shape[0], tile.end, b.shape[2]), b.strides)
+    a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    b_tile = pointers.open_tile(b, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
+    if second_b is not None:
+        second_acc = tl.zeros_like(acc)
+        second_tile = pointers.open_tile(second_b, 0, 0, tile.column, BLOCK_K, BLOCK_N)
 
-    overlap.prefetch((a, b, extras.up), heads, PDL)
-    if walk.ragged is None:
+    overlap.prefetch(prefetches, PDL)
+    if schedule.grouped is None:
         overlap.await_inputs(PDL)
-    if heads is not None:
+    if prefetches is not None:
         overlap.release(PDL)
     # num_stages makes this loop a pipeline: later tiles load into shared memory meanwhile.
     for step in tl.range(tile.steps, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
             k = tile.k + (step * UNROLL + part) * BLOCK_K
-            scale = block_scales.load(extras, form, tile.row, tile.column, k, acc)
-            x = _load(a_tile, a_view, PRECISION)
-            acc = multiply(x, _load(b_tile, b_view, PRECISION), acc, PRECISION, scale)
-            a_tile = pointers.advance(a_tile, a_view, 0, BLOCK_K)
-            b_tile = pointers.advance(b_tile, b_view, BLOCK_K, 0)
-            if extras.up is not None:
-                up = multiply(x, _load(up_tile, form.extras.up, PRECISION), up, PRECISION)
-                up_tile = pointers.advance(up_tile, form.extras.up, BLOCK_K, 0)
+            scale = formats.scale(a_format, b_format, tile.row, tile.column, k, acc)
+            x = _load(a_tile, a, a_format, SUMMING)
+            y = _load(b_tile, b, b_format, SUMMING)
+            acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
+            a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
+            b_tile = pointers.advance(b_tile, b, BLOCK_K, 0)
+            if second_b is not None:
+                y = _load(second_tile, second_b, b_format, SUMMING)
+                second_acc = arithmetic.multiply(x, y, second_acc, SUMMING)
+                second_tile = pointers.advance(second_tile, second_b, BLOCK_K, 0)
     overlap.release(PDL)
-    epilogue.finish(
-        acc, up, (out, extras.saved), extras, (alpha, beta), form, tile, tile.column, BLOCK_N
-    )
+    if second_b is None:
+        epilogue.finish((acc,), ending, tile, tile.column, BLOCK_N)
+    else:
+        epilogue.finish((acc, second_acc), ending, tile, tile.column, BLOCK_N)
 
 
 @triton.jit
-def _load(tile: tl.tensor, view: View, PRECISION: tl.constexpr) -> tl.tensor:
-    values = pointers.load(tile, view)
-    return round_to_tf32(values) if PRECISION == "tf32" else values
+def _load(tile: tl.tensor, view: View, format: formats.Decoder, SUMMING: tl.constexpr) -> tl.tensor:
+    values = formats.decode(pointers.load(tile, view), format)
+    return arithmetic.round_to_tf32(values) if SUMMING == "tf32" else values
 
 
-def configs(problem: Problem) -> list[Config]:
-    # ptxas 12.8 miscompiles two MMAs whose tiles take turns in one buffer, in unlike layouts.
-    if (up := problem.extras.up) and up.strides != problem.b.strides and problem.k:
-        return []
-    configs = [Config("general", *tile) for tile in TILES[problem.a.dtype.itemsize]]
-    return [config for config in configs if config.block_n >= 16 * problem.products]
-
-
-def shared_bytes(problem: Problem, config: Config) -> int:
-    stage = (config.block_m + config.block_n) * config.block_k * config.unroll
-    return config.stages * stage * problem.a.dtype.itemsize
-
-
-def copies(problem: Problem) -> list[Operand]:
-    return []
-
-
-def build(problem: Problem, config: Config) -> Program:
-    walk = tiles.walk(problem, config)
-    launch = Launch(
-        tritongemm_general,
-        problem.device,
-        walk.tiles,
-        warps=config.warps,
-        stages=config.stages,
-        a_view=view(problem.a),
-        b_view=view(problem.b),
-        form=epilogue.form(problem),
-        walk=walk,
-        heads=overlap.heads(problem, config) if walk.tiles <= problem.device.sms else None,
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n // problem.products,
-        BLOCK_K=config.block_k,
-        UNROLL=config.unroll,
-        STAGES=config.stages if problem.precision == "blocks" else None,
-        SLOTS=tiles.slots(problem),
-        ACCUMULATOR=ACCUMULATORS[problem.accumulator],
-        PRECISION=problem.precision if problem.precision not in ("bf16x6", "fp16x3") else "ieee",
+class General(Kernel):
+    name = "general"
+    min_arch = 80
+    tiles = TILES
+    costs = KernelCosts(
+        launch_seconds=1.5e-6, load_rate=84e9, step_gap_seconds=8.8e-9, tile_gap_seconds=0.49e-6
     )
-    return lambda *args: [(launch, args)]
+
+    def configs(self, problem: Problem) -> list[Config]:
+        # ptxas 12.8 miscompiles two MMAs whose tiles take turns in one buffer, in unlike layouts.
+        second = problem.second_b
+        if second and second.layout.strides != problem.b.layout.strides and problem.k:
+            return []
+        can_unroll = compiler.CHAINS_MMAS_IN_TENSOR_MEMORY or not problem.device.has_tensor_memory
+        return [
+            config
+            for config in self._listed(problem.dtype.itemsize)
+            if config.block_n >= MIN_WIDTH * problem.products
+            and (config.unroll == 1 or can_unroll)
+            and formats.fit(problem, config, mma_width=config.block_n)
+        ]
+
+    def keeps_order(self, problem: Problem, config: Config) -> bool:
+        return super().keeps_order(problem, config) or config.block_k == INVARIANT_BLOCK_K
+
+    def shared_bytes(self, problem: Problem, config: Config) -> int:
+        return config.stages * stage_bytes(problem, config)
+
+    def profile(self, problem: Problem, config: Config) -> Profile:
+        # From sm_90, an operand that was rounded in registers takes a detour to the MMA.
+        rate = flops_rate(problem, tf32_from_shared_memory=problem.device.arch < 90)
+        head_start = overlap.is_short(problem) and overlap.depth(problem) > 0
+        return Profile(problem.a.layout, problem.b.layout, rate, gains_head_start=head_start)
+
+    def program(self, problem: Problem, config: Config) -> Program:
+        blocks = problem.most_tiles(*config.grid(problem))
+        head_start = blocks <= problem.device.sms and overlap.is_short(problem)
+        arguments = {
+            "a": pointers.view(problem.a.layout),
+            "b": pointers.view(problem.b.layout),
+            "second_b": problem.second_b and pointers.view(problem.second_b.layout),
+            **formats.arguments(problem, config),
+            "ending": epilogue.argument(problem),
+            **tiles.arguments(problem, config),
+            "prefetches": overlap.prefetches(problem) if head_start else None,
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n // problem.products,
+            "BLOCK_K": config.block_k,
+            "UNROLL": config.unroll,
+            **arithmetic.arguments(problem),
+            "PDL": overlap.is_available(problem.device),
+        }
+        return [Launch(tritongemm_general, arguments, blocks, config.warps, config.stages)]

@@ -1,7 +1,7 @@
 """How long a config should take: a pure function of the problem, with no GPU in it.
 
-The constants are fitted to timings on an H100. Elsewhere the model still counts waves,
-wasted tiles and traffic rightly, and timing the short list does the rest.
+On a GPU that its constants were not fitted to, the model still counts waves, wasted tiles and
+traffic rightly, and timing the short list does the rest.
 """
 
 from dataclasses import replace
@@ -9,196 +9,174 @@ from functools import lru_cache, partial
 
 import torch
 
-from tritongemm import kernels
-from tritongemm.kernels import overlap, peel, persistent, repack, split_float32
-from tritongemm.problem import LINE_BYTES, Config, Operand, Problem, ceil_div
+from tritongemm import rewrites
+from tritongemm.kernels import KERNELS
+from tritongemm.kernels.kernel import Profile
+from tritongemm.rewrites import peel, repack, split_k
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import Costs, Device, KernelCosts
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import LINE_BYTES, ceil_div
+from tritongemm.tuning.candidates import candidates
 
 SHORT_LIST = 8
 MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with near twins.
+HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
 
-# For one SM. Rates are in FLOP/s and bytes/s, times in seconds.
-MMA_RATE = 7.6e12  # With 16-bit inputs.
-FMA_RATE = 0.37e12
-FP64_RATE = 0.45e12
-LOAD_RATE = {"persistent": 120e9, "general": 84e9, "split_float32": 110e9}
-SHARED_RATE = 250e9
-ZERO_FILL_RATE = 240e9  # Of TMA, past the edge of an operand.
+MMA_ROWS = 64  # Of one warp group's instruction.
+LARGE_TILE = 128 * 128  # Its start and end occupy an SM alone.
+MAX_RESIDENT = 4  # Blocks on an SM, before their registers run out.
+MAX_RESIDENT_WITHOUT_LOOP = 16
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
-STORE_RATE = 72e9
-LATENCY = 0.96e-6  # Of a load. The pipeline's stages share it.
-L2_LATENCY = 0.3e-6
-# Idle time in each step of K.
-STEP_GAP = {"persistent": 0.011e-6, "general": 0.0088e-6, "split_float32": 0.2e-6}
-SECOND_WARP_GROUP_GAP = 0.078e-6  # Two warp groups meet at barriers, which a wide MMA hides.
-WAIT_GAP = 0.074e-6
-TILE_GAP = {"persistent": 0.0081e-6, "general": 0.49e-6, "split_float32": 0.3e-6}
-
-# Slowdowns.
-IRREGULAR_LOADS = 5.6  # They go an element at a time.
-IRREGULAR_STORES = 2.5
-STRADDLED_LINES = 1.4  # Rows that do not start on a cache line.
-SHORT_RUNS = 1.9  # A tile that takes less than half a cache line at a time.
-TRANSPOSED_STORES = 1.5
-TRANSPOSING = 3.0  # Operands that reach the tensor cores through registers.
-PROMOTING = 1.2  # Adding each step of an fp8 sum outside the tensor cores.
-BANK_CONFLICTS = 3.0  # The FMA loop on a column-major b.
-
-# For the whole GPU.
-DRAM_RATE = 3.3e12
-COPY_RATE = 2.6e12
-LAUNCH = {"persistent": 2.7e-6, "general": 1.5e-6, "split_float32": 3e-6}
-EXTRA_LAUNCH = 2e-6
-HEAD_START = 0.3e-6
+SOFTNESS = 6  # Of `_larger`: two level limits take 12% longer than one.
 
 # The host's time for a call, and for each launch of it with its workspace.
-HOST_CALL, HOST_LAUNCH = 6e-6, 7e-6
-EAGER_SHARE = 0.25
+HOST_CALL_SECONDS, HOST_LAUNCH_SECONDS = 6e-6, 7e-6
+EAGER_SHARE = 0.25  # The weight of callers that do not replay a CUDA graph.
 
 
-def waited(problem: Problem, config: Config, on_gpu: float) -> float:
+def caller_seconds(problem: Problem, config: Config, on_gpu: float) -> float:
     """What choices are made by: a weighted mean of what a graph and an eager caller wait for.
 
     An eager caller waits for the host or the GPU, whichever is slower. One config serves both, so
     that a graph's replay has the bits of the eager call.
     """
-    on_host = HOST_CALL + HOST_LAUNCH * (1 + len(_other_passes(problem, config)) + config.peel)
+    launches = 1 + len(_other_passes(problem, config)) + config.peel
+    on_host = HOST_CALL_SECONDS + HOST_LAUNCH_SECONDS * launches
     return on_gpu ** (1 - EAGER_SHARE) * max(on_gpu, on_host) ** EAGER_SHARE
 
 
-def seconds(problem: Problem, config: Config) -> float:
-    """On the GPU."""
-    others = sum(EXTRA_LAUNCH + size / COPY_RATE for size in _other_passes(problem, config))
-    if config.peel and (cut := peel.cut(problem, config)):
-        head, strip = peel.parts(repack.packed(problem) if config.repack else problem, *cut)
-        whole = replace(config, repack=False, peel=False)
-        return others + _multiplying(head, whole) + seconds(strip, first(strip))
+def gpu_seconds(problem: Problem, config: Config) -> float:
+    costs = problem.device.costs
+    passes = _other_passes(problem, config)
+    others = len(passes) * costs.pass_launch_seconds + sum(passes) / costs.copy_rate
+    if config.peel:
+        packed = repack.packed(problem) if config.repack else problem
+        if parts := peel.parts(packed, config):
+            waves = _multiplying(parts.waves, replace(config, repack=False, peel=False))
+            return others + waves + gpu_seconds(parts.strip, for_strip(parts.strip))
     return others + _multiplying(problem, config)
 
 
+def kernel_costs(device: Device, name: str) -> KernelCosts:
+    return dict(device.kernel_costs).get(name) or KERNELS[name].costs
+
+
 def _multiplying(problem: Problem, config: Config) -> float:
-    inner, device = kernels.inner_problem(problem, config), problem.device
-    tiles, steps = config.tiles(problem), config.steps(problem)
-    per_sm = ceil_div(tiles, device.sms)
-    shared_bytes = kernels.KERNELS[config.kernel].shared_bytes(inner, config)
-    resident = min(16 if steps == 1 else 4, device.shared_bytes // shared_bytes)
+    inner, device = rewrites.inner_problem(problem, config), problem.device
+    kernel, costs = KERNELS[config.kernel], device.costs
+    own, profile = kernel_costs(device, config.kernel), kernel.profile(inner, config)
+    steps, per_sm = config.steps(problem), ceil_div(config.tiles(problem), device.sms)
+    most_resident = MAX_RESIDENT_WITHOUT_LOOP if steps == 1 else MAX_RESIDENT
+    resident = min(most_resident, device.shared_bytes // kernel.shared_bytes(inner, config))
     waves = ceil_div(per_sm, resident)
 
-    starting, latency = LAUNCH[config.kernel], LATENCY
-    if config.kernel == "general" and per_sm == 1 and overlap.heads(inner, config):
-        # Blocks that fit beside the last launch's have time to prefetch all their operands.
-        starting, latency = starting - HEAD_START, L2_LATENCY if resident > 1 else LATENCY
+    starting, latency = own.launch_seconds, costs.dram_latency_seconds
+    if per_sm == 1 and profile.gains_head_start:
+        starting -= costs.head_start_seconds
+        if resident > 1:  # Blocks that fit beside the last launch's prefetch all their operands.
+            latency = costs.l2_latency_seconds
 
     # Blocks that share an SM hide each other's gaps.
-    busy = _step(inner, config)
-    alone = _larger(busy + _gap(inner, config), latency / (config.stages - 1))
-    if config.kernel == "persistent":  # Its blocks cannot move to an SM that has gone idle.
+    busy = _step(inner, config, profile, own)
+    alone = _larger(busy + _gap(inner, config, own), latency / max(config.stages - 1, 1))
+    if profile.stays_resident:
         per_sm = waves * min(resident, per_sm)
-    storing = config.block_m * config.block_n * inner.out.dtype.itemsize / STORE_RATE
-    if not inner.out.regular:
-        storing *= IRREGULAR_STORES
-    elif inner.out.column_major:
-        storing *= TRANSPOSED_STORES
-    flattened = config.kernel == "persistent" and persistent.is_flattened(inner, config)
-    refilling = 0 if flattened else (waves - 1) * LATENCY
+    refilling = 0 if profile.overlaps_tiles else (waves - 1) * costs.dram_latency_seconds
     on_sms = max(per_sm * steps * busy, waves * steps * alone) + refilling
 
-    in_dram = (inner.a.nbytes + inner.b.nbytes * inner.products + inner.out.nbytes) / DRAM_RATE
+    moved = sum(x.layout.nbytes for x in inner.operands) + inner.out.nbytes
     # Small tiles of a single step are all start and end, and many overlap on an SM.
-    share = min(1, config.block_m * config.block_n / 128**2) if steps == 1 else 1
+    share = min(1, config.block_m * config.block_n / LARGE_TILE) if steps == 1 else 1
     gaps = 1 + (per_sm - 1) * share
-    ending = waves * storing + gaps * TILE_GAP[config.kernel]
-    return starting + _larger(on_sms, in_dram) + ending
+    ending = waves * _storing(inner.out, config, costs) + gaps * own.tile_gap_seconds
+    return starting + _larger(on_sms, moved / costs.dram_rate) + ending
 
 
-def _step(problem: Problem, config: Config) -> float:
+def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) -> float:
     """The time that one step of one tile takes of its SM."""
-    a, b, pieces = problem.a, problem.b, 1
-    if config.kernel == "split_float32":
-        (a, b), pieces = split_float32.copies(problem), split_float32.PIECES[problem.precision][1]
+    costs = problem.device.costs
     rows, columns, depth = config.block_m, config.block_n, config.block_k * config.unroll
-    line = pieces * depth * a.dtype.itemsize  # The bytes of one row of a, or column of b.
-    sides = (a, rows), (b.transposed(), columns)
-    loading = sum(n * _slowdown(x, n, depth) for x, n in sides) * line / LOAD_RATE[config.kernel]
-    if config.kernel != "general":
-        outside = -problem.m % rows, -problem.n * problem.products % columns  # In the last tile.
-        loading += sum(max(0, x - FREE_LINES) for x in outside) * line / ZERO_FILL_RATE
-    multiplying = 2 * rows * columns * depth / _rate(problem, config)
-    # Each MMA reads its 64 rows of a, and all its columns of b, from shared memory.
-    lines = ceil_div(rows, 64) * (64 * columns.bit_count() + columns) + rows + columns
-    return _larger(multiplying, loading, lines * line / SHARED_RATE)
+    # The bytes of one row of a, and of one column of b.
+    row, column = (profile.pieces * depth * x.dtype.itemsize for x in (profile.a, profile.b))
+
+    of_a = rows * row * _load_slowdown(profile.a, rows, depth, costs)
+    of_b = columns * column * _load_slowdown(profile.b.transposed(), columns, depth, costs)
+    loading = (of_a + of_b) / own.load_rate
+    if profile.uses_tma:  # It fills in what the last tile has outside the operands.
+        filled = max(0, -problem.m % rows - FREE_LINES) * row
+        filled += max(0, -problem.n * problem.products % columns - FREE_LINES) * column
+        loading += filled / costs.zero_fill_rate
+
+    # A tile is written to shared memory once. Each MMA then reads its rows of a, and its columns
+    # of b. A width that is the sum of two powers of two takes two MMAs.
+    mmas_down, mmas_across = ceil_div(rows, MMA_ROWS), columns.bit_count()
+    shared = (rows + mmas_down * mmas_across * MMA_ROWS) * row + (1 + mmas_down) * columns * column
+    multiplying = 2 * rows * columns * depth / profile.flops_rate
+    return _larger(multiplying, loading, shared / costs.shared_memory_rate)
 
 
 def _larger(*times: float) -> float:
     """A soft maximum: limits that are nearly level get in each other's way."""
-    return sum(time**6 for time in times) ** (1 / 6)
+    return sum(time**SOFTNESS for time in times) ** (1 / SOFTNESS)
 
 
-def _rate(problem: Problem, config: Config) -> float:
-    if config.kernel == "split_float32":
-        return MMA_RATE / (6 if problem.precision == "bf16x6" else 3)
-    size = problem.a.dtype.itemsize
-    if size == 1 and (problem.a.column_major or not problem.b.column_major):
-        return MMA_RATE / TRANSPOSING
-    if size == 1 and problem.promotes:
-        return MMA_RATE * 2 / PROMOTING
-    if size <= 2:
-        return MMA_RATE * 2 / size
-    if problem.precision == "tf32":
-        direct = config.kernel == "persistent" or problem.device.arch < 90
-        return MMA_RATE / 2 / (1 if direct else TRANSPOSING)
-    if size == 8:
-        return FP64_RATE
-    return FMA_RATE / (BANK_CONFLICTS if problem.b.column_major else 1)
+def _load_slowdown(layout: Layout, lines: int, depth: int, costs: Costs) -> float:
+    """Of a tile of a, or of bᵀ."""
+    if not layout.regular:
+        return costs.irregular_load_slowdown
+    size = layout.dtype.itemsize
+    straddles = max(layout.strides[-2:]) * size % LINE_BYTES
+    run_bytes = (lines if layout.column_major else depth) * size
+    slowdown = costs.straddled_line_slowdown if straddles else 1
+    return slowdown * (costs.short_run_slowdown if run_bytes < LINE_BYTES // 2 else 1)
 
 
-def _slowdown(operand: Operand, lines: int, depth: int) -> float:
-    """Of loading a tile of a, or of bᵀ."""
-    if not operand.regular:
-        return IRREGULAR_LOADS
-    size = operand.dtype.itemsize
-    straddles = max(operand.strides[-2:]) * size % LINE_BYTES
-    run = (lines if operand.column_major else depth) * size
-    return (STRADDLED_LINES if straddles else 1) * (SHORT_RUNS if run < 64 else 1)
+def _storing(out: Layout, config: Config, costs: Costs) -> float:
+    seconds = config.block_m * config.block_n * out.dtype.itemsize / costs.store_rate
+    if not out.regular:
+        return seconds * costs.irregular_store_slowdown
+    return seconds * (costs.transposed_store_slowdown if out.column_major else 1)
 
 
-def _gap(problem: Problem, config: Config) -> float:
-    crowded = SECOND_WARP_GROUP_GAP * (config.warps == 8) * 128 / config.block_n
+def _gap(problem: Problem, config: Config, own: KernelCosts) -> float:
+    costs = problem.device.costs
+    # Eight warps are two warp groups. A wide MMA hides their barriers.
+    at_barriers = costs.barrier_gap_seconds * (config.warps == 8) * 128 / config.block_n
     # Triton waits for each MMA whose sum is promoted, or is of integers.
-    waiting = WAIT_GAP * config.unroll * (problem.promotes or problem.a.dtype == torch.int8)
-    return STEP_GAP[config.kernel] + crowded + waiting
+    waits = config.unroll * (problem.promotes or problem.dtype == torch.int8)
+    return own.step_gap_seconds + at_barriers + waits * costs.mma_wait_seconds
 
 
 def _other_passes(problem: Problem, config: Config) -> list[int]:
     """The bytes that each launch before or after the product moves."""
-    moved = [kernels.inner_problem(problem, config).out.nbytes] if config.splits > 1 else []
+    moved = [split_k.workspace_bytes(problem, config.splits)] if config.splits > 1 else []
     if config.repack:
-        moved += [2 * copy.nbytes for _, copy in repack.moves(problem).values()]
-    copies = kernels.KERNELS[config.kernel].copies(problem)
-    return moved + [
-        x.nbytes + y.nbytes for x, y in zip((problem.a, problem.b), copies, strict=False)
-    ]
+        moved += [2 * move.target.nbytes for move in repack.moves(problem)]
+    return moved + KERNELS[config.kernel].passes(problem)
 
 
 def _score(problem: Problem, config: Config) -> float:
-    return waited(problem, config, seconds(problem, config))
+    return caller_seconds(problem, config, gpu_seconds(problem, config))
 
 
 def ranked(problem: Problem) -> list[Config]:
     """The candidates, best first."""
-    return sorted(kernels.candidates(problem), key=partial(_score, problem))
+    return sorted(candidates(problem), key=partial(_score, problem))
 
 
 @lru_cache(64)
-def first(problem: Problem) -> Config:
-    """For a peeled strip, whose host time is hidden."""
-    configs = [config for config in kernels.candidates(problem) if not config.peel]
-    return min(configs, key=lambda config: seconds(problem, config))
+def for_strip(problem: Problem) -> Config:
+    """The config of a peeled strip, whose host time is hidden."""
+    configs = [config for config in candidates(problem) if not config.peel]
+    return min(configs, key=partial(gpu_seconds, problem))
 
 
 def short_list(problem: Problem) -> list[Config]:
     """The configs that are worth timing."""
     configs, chosen = ranked(problem), list[Config]()
-    hopeless = 2 * _score(problem, configs[0])
+    hopeless = HOPELESS * _score(problem, configs[0])
     for config in configs:
         if len(chosen) == SHORT_LIST or _score(problem, config) > hopeless:
             break

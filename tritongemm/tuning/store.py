@@ -1,102 +1,87 @@
 """The winners of tuning, on disk: one small JSON file each. docs/tuning.md has the format.
 
-A file is replaced in one step, so processes need no lock, and damage to one costs no other.
+Damage to one file costs no other.
 """
 
 import contextlib
 import dataclasses
 import json
-import logging
-import os
 import re
-import tempfile
 from pathlib import Path
+from typing import Any
 
 import triton
 
-from tritongemm.compat import runtime
-from tritongemm.problem import Config, Operand, Problem, dtype_name
-
-log = logging.getLogger("tritongemm")
+from tritongemm.spec.config import Config
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import dtype_name, next_power_of_2
+from tritongemm.tuning import folder
 
 FORMAT = 1
 ENTRY = re.compile(r"\w+_[\w.]+_\d+in\d+d_\d+x\d+x\d+\.json")  # The name of a file of ours.
-DRAFT = ".draft-"  # A folder in which an entry is written. A killed process leaves it behind.
 
 # What this process tuned, in case the folder cannot be written.
 _tuned: dict[Path, Config] = {}
 
 
-def folder() -> Path:
-    chosen = os.environ.get("TRITONGEMM_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else runtime.user_cache("tritongemm")
-
-
 def bucket(size: int) -> int:
-    """Round up to a power of two, or past 512 to a half octave, where ragged waves matter."""
-    power = triton.next_power_of_2(max(size, 16))
+    """Round up to a power of two, or past 512 to a half octave, where partial waves matter."""
+    power = next_power_of_2(max(size, 16))
     return power * 3 // 4 if 512 < size <= power * 3 // 4 else power
 
 
-def _layout(operand: Operand) -> str:
-    order = "col" if operand.column_major else "row" if operand.strides[-1] == 1 else "strided"
-    return order if operand.regular else f"{order}.ragged"
+def _layout(x: Layout) -> str:
+    order = "col" if x.column_major else "row" if x.strides[-1] == 1 else "strided"
+    return order if x.regular else f"{order}.ragged"
 
 
-def path(problem: Problem) -> Path:
+def name(problem: Problem) -> Path:
+    """Of its entry, which all the problems of a bucket share."""
     a, b, out = problem.a, problem.b, problem.out
-    extras = [
-        "full" * (name in ("bias", "residual") and x.is_full) + name.replace("_", "")
-        for name, x in problem.extras._asdict().items()
-        if x
-    ]
-    features = [*extras, problem.ragged, problem.epilogue.activation]
-    batch = triton.next_power_of_2(problem.batch)
+    inputs = zip(problem.epilogue.formula.inputs, problem.epilogue.inputs, strict=True)
+    full = [label for label, layout in inputs if layout.is_full]
     fields = [
-        dtype_name(a.dtype),
+        dtype_name(a.layout.dtype),
         dtype_name(out.dtype),
-        problem.precision + ".invariant" * problem.invariant,
-        *map(_layout, (a, b, out)),
-        ".".join(filter(None, features)) or "plain",
-        f"{batch}in{len(out.shape) - 2}d",
+        (b.format.name or a.format.name or problem.arithmetic) + ".invariant" * problem.invariant,
+        *map(_layout, (a.layout, b.layout, out)),
+        ".".join("full" * (word in full) + word for word in problem.features) or "plain",
+        f"{next_power_of_2(problem.batch)}in{len(out.shape) - 2}d",
         "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k)),
     ]
-    gpu = re.sub(r"\W+", "-", f"{problem.device.name} {problem.device.sms}sm")
-    return folder() / "tuning" / gpu / f"triton-{triton.__version__}" / f"{'_'.join(fields)}.json"
+    gpu, version = problem.device.file_name, f"triton-{triton.__version__}"
+    return Path("tuning", gpu, version, f"{'_'.join(fields)}.json")
 
 
 def read(problem: Problem) -> Config | None:
     """The stored winner. The caller must check that it is still legal."""
-    file = path(problem)
+    file = name(problem)
     if file in _tuned:
         return _tuned[file]
     entry = _entry(file)
     try:
-        return Config(**entry["config"]) if entry.get("format") == FORMAT else None
+        config = Config(**entry["config"])
     except (KeyError, TypeError):
         return None
+    is_typed = all(type(getattr(config, x.name)) is x.type for x in dataclasses.fields(Config))
+    return config if is_typed and entry.get("format") == FORMAT else None
 
 
 def write(problem: Problem, config: Config) -> None:
-    file = path(problem)
+    file = name(problem)
     _tuned[file] = config
     version = _entry(file).get("format")
     if isinstance(version, int) and version > FORMAT:
-        _warn_once(file, "a newer tritongemm wrote it")
-        return
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=DRAFT) as staging:
-            draft = Path(staging, file.name)
-            draft.write_text(json.dumps({"format": FORMAT, "config": dataclasses.asdict(config)}))
-            draft.replace(file)
-    except OSError as error:
-        _warn_once(file, str(error))
+        folder.warn_not_saved(file, "a newer tritongemm wrote it")
+    else:
+        entry = {"format": FORMAT, "config": dataclasses.asdict(config)}
+        folder.write(file, json.dumps(entry).encode())
 
 
 def _folders() -> list[Path]:
     """One for each GPU and Triton version. A link could lead out of the store."""
-    found = folder().glob("tuning/*/triton-*/")
+    found = folder.path().glob("tuning/*/triton-*/")
     return sorted(x for x in found if not (x.is_symlink() or x.parent.is_symlink()))
 
 
@@ -107,7 +92,9 @@ def files() -> list[Path]:
 def clear() -> int:
     """Remove the entries, any drafts, and the folders that this leaves empty. Returns how many."""
     entries, folders = files(), _folders()
-    drafts = [draft for x in folders for draft in x.glob(f"{DRAFT}*/") if not draft.is_symlink()]
+    drafts = [
+        draft for x in folders for draft in x.glob(f"{folder.DRAFT}*/") if not draft.is_symlink()
+    ]
     for file in entries + [x for d in drafts for x in d.iterdir() if ENTRY.fullmatch(x.name)]:
         file.unlink(missing_ok=True)
     for empty in drafts + [y for x in folders for y in (x, x.parent, x.parent.parent)]:
@@ -117,19 +104,10 @@ def clear() -> int:
     return len(entries)
 
 
-def _entry(file: Path) -> dict:
+def _entry(file: Path) -> dict[str, Any]:
     """A missing or damaged file is an empty entry: tuning again repairs it."""
     try:
-        entry = json.loads(file.read_bytes(), parse_float=str)  # No field is a float.
-    except (OSError, ValueError):
+        entry = json.loads(folder.read(file))
+    except (RecursionError, ValueError):
         return {}
     return entry if isinstance(entry, dict) else {}
-
-
-_warned = False
-
-
-def _warn_once(file: Path, cause: str) -> None:
-    global _warned
-    level, _warned = logging.DEBUG if _warned else logging.WARNING, True
-    log.log(level, "cannot save %s (%s); later processes will tune again", file, cause)

@@ -1,0 +1,114 @@
+"""Each operation that an epilogue may use gives torch's values and gradients, or is refused."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from tests.formulas.functions import OPERATIONS, everything
+from tests.reference import DEVICE, ON_GPU, randn
+from tritongemm import epilogue
+from tritongemm.formulas.parsing import parse
+
+
+def arguments(dtype, grad=False):
+    a, b, vector = (randn(*shape, dtype=dtype, grad=grad) for shape in ((5, 2), (2, 24), (24,)))
+    return a, b, vector, torch.arange(5, device=DEVICE)[:, None], 1.5
+
+
+# On a GPU each would be compiled apart, so there they run as one.
+@pytest.mark.parametrize("name", ["everything"] if ON_GPU else OPERATIONS)
+def test_values_and_gradients(name, launches):
+    function = OPERATIONS.get(name, everything)
+    a, b, vector, *rest = arguments(torch.float32 if ON_GPU else torch.float64, grad=True)
+    results = epilogue(function)(a, b, vector, *rest), function(a @ b, vector, *rest)
+    assert len(launches) == 1
+    grad = torch.randn_like(results[1])
+    gradients = [
+        torch.autograd.grad(y, (a, b, vector), grad, materialize_grads=True) for y in results
+    ]
+    tolerance = {"rtol": 1e-3, "atol": 1e-3} if ON_GPU else {"rtol": 1e-6, "atol": 1e-6}
+    assert_close(*results, **tolerance)
+    assert_close(*gradients, **tolerance)
+
+
+def test_nan_and_infinity_go_where_torch_sends_them():
+    def function(p, x):
+        extremes = torch.maximum(p, x), torch.minimum(x, p), p.clamp(min=x), x.relu() + p
+        return *extremes, x.nan_to_num(), x.isinf(), x.tanh(), torch.where(x > 0, x, -math.inf)
+
+    x = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 1], device=DEVICE)
+    a, b = randn(3, 4), randn(4, 5)
+    expected = [y.expand(3, 5) for y in function(a @ b, x)]
+    assert_close(epilogue(function)(a, b, x), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.float8_e4m3fn], ids=str
+)
+def test_a_cast_rounds_as_torchs(dtype):
+    def function(p):
+        return p.to(dtype), p.to(dtype).float() - p
+
+    a, one = randn(64, 1) * 20, torch.ones(1, 1, device=DEVICE)
+    for ours, theirs in zip(epilogue(function)(a, one), function(a), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert torch.equal(ours.double(), theirs.double())
+
+
+def test_large_integers_are_compared_exactly():
+    ids = 2**40 + torch.arange(4, device=DEVICE)
+    same = epilogue(lambda p, i, j, k: (i == j) & (i != k))
+    result = same(randn(4, 4), randn(4, 4), ids[:, None], ids, 2**40 + 1)
+    assert torch.equal(result, torch.diag(ids != 2**40 + 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda p: p.sum(), "sum"),
+        (lambda p: p - p.max(), "max"),
+        (lambda p: p.softmax(-1), "softmax"),
+        (lambda p: p.cumsum(0), "cumsum"),
+        (lambda p: p @ p, "mm"),
+        (lambda p: p.T, "permute"),
+        (lambda p: p.flip(0), "flip"),
+        (lambda p: p.tril(), "tril"),
+        (lambda p: F.dropout(p), "empty_like"),
+        (lambda p: torch.lgamma(p), "lgamma"),
+        (lambda p: p if p > 0 else -p, "branch on data"),
+        (lambda p: p * p.item(), "branch on data"),
+        (lambda p: p / p.shape[-1], "shape"),
+        (lambda p: p[:, :2], "indexing"),
+        (lambda p: p.int() & 3, "bitwise_and"),
+        (lambda p, outside=torch.ones(4): p + outside, "not an argument"),  # noqa: B008
+    ],
+)
+def test_what_cannot_be_fused_is_named(function, named, launches):
+    with pytest.raises(NotImplementedError, match=f"<lambda>: cannot fuse .*{named}"):
+        epilogue(function)(randn(4, 4), randn(4, 4))
+    assert not launches
+
+
+def test_an_argument_cannot_be_written_to():
+    with pytest.raises(NotImplementedError, match="add_ on an argument"):
+        epilogue(lambda p, total: total.add_(p))(randn(4, 4), randn(4, 4), randn(4, 4))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ["print('text')", "float", [], ""],
+        ["constant", "float", [], "1) + print('text'"],
+        ["number", "float", [], "0] + x[0"],
+        ["product", "tl.float32", [], "0"],
+        ["neg", "float", ["0; y"], ""],
+        ["neg", "float", [0], ""],
+    ],
+)
+def test_text_from_a_file_never_becomes_source(step):
+    with pytest.raises(ValueError, match="cannot read the formula"):
+        parse(json.dumps({"format": 1, "steps": [step], "outputs": [0]}))

@@ -1,0 +1,104 @@
+"""`python -m tests.kernels.compile_for ARCH`: compile for a GPU that need not be here."""
+
+import dataclasses
+import sys
+from unittest.mock import patch
+
+import torch
+
+import tritongemm
+from tests import calls
+from tests.calls import described, meta, plain
+from tests.formulas.functions import everything
+from tritongemm import rewrites
+from tritongemm.compat import compiler
+from tritongemm.formulas import derivatives
+from tritongemm.formulas.parsing import parse
+from tritongemm.ops import routing
+from tritongemm.ops.pointwise import Pointwise
+from tritongemm.runtime import binaries
+from tritongemm.runtime.call import Call
+from tritongemm.tuning import cost
+from tritongemm.tuning.candidates import candidates
+
+BF16, F32 = torch.bfloat16, torch.float32
+SIZE = 4096
+
+
+def written(function, *args):
+    """The call that `epilogue(function)` makes."""
+    with patch.object(routing, "run_all", side_effect=lambda call: [call]):
+        returned = tritongemm.epilogue(function)(*args)
+    return returned[0] if type(returned) is tuple else returned
+
+
+def gradient_of(call):
+    formula = parse(call.operation.formula)
+    derived = derivatives.backward(formula, (0,), formula.inputs).formula
+    operation = Pointwise("backward", derived, (SIZE, SIZE), (BF16,) * len(derived.outputs))
+    return Call(operation, tuple(meta(SIZE, SIZE) for _ in derived.inputs))
+
+
+def cases(arch):
+    """Each tile once, then the model's first choice for every other kind of problem."""
+    size, x = (SIZE, SIZE, SIZE), meta(SIZE, SIZE)
+    lines = meta(SIZE, 1, dtype=F32), meta(1, 1, dtype=F32)
+    blocks = meta(SIZE, 32, dtype=F32), meta(32, 32, dtype=F32)
+
+    def scaled(dtype, scales):
+        return calls.scaled(x.to(dtype), x.to(dtype).T, *scales, out_dtype=BF16)
+
+    byte = torch.float8_e4m3fn if arch >= 89 else torch.int8
+    everywhere = [plain(arch, *size), plain(arch, *size, torch.float64)]
+    everywhere += [plain(arch, *size, F32, "bf16x6"), described(arch, scaled(byte, lines))]
+    with_tma = [plain(arch, *size, F32, precision) for precision in ("tf32", "fp16x3")]
+    for case in everywhere + with_tma:
+        for config in candidates(case):
+            is_plain = config.splits == 1 and not (config.peel or config.repack or config.swap)
+            if is_plain and (case in everywhere or config.kernel != "general"):
+                yield case, config
+
+    ends, ids = meta(8, dtype=torch.int32), meta(SIZE, 1, dtype=torch.int64)
+    every_operator = written(everything, meta(64, SIZE), x.T, meta(SIZE), ids[:64], 2.0)
+    yield with_tma[0], cost.ranked(with_tma[0])[0]
+    for call in (
+        scaled(torch.int8, lines),
+        scaled(byte, blocks),
+        calls.fused(x, x.T, meta(SIZE), "gelu", residual=x),
+        calls.fused(x, x.T, None, "silu", up=x.T, saves=True),
+        calls.grouped(x, meta(8, SIZE, SIZE).mT, ends),
+        calls.grouped(x, x.T, ends),
+        written(lambda p, r, c, m: (p * r * c, m & (p > 0)), x, x.T, ids, x[0], x.bool()),
+        gradient_of(written(lambda p, y: torch.nn.functional.gelu(p) * y, x, x.T, x)),
+    ):
+        case = described(arch, call)
+        yield case, cost.ranked(case)[0]
+    case = described(arch, every_operator)
+    yield case, min(candidates(case), key=lambda config: config.block_m * config.block_n)
+
+    half = torch.float16
+    operands = meta(4099, 4099, dtype=half), meta(1, 4099, dtype=half).T, meta(1, dtype=half)
+    awkward = described(arch, calls.dense(*operands))
+    for kernel in {config.kernel for config in candidates(awkward)}:
+        best = [c for c in candidates(awkward) if c.kernel == kernel and c.repack]
+        yield awkward, dataclasses.replace(best[-1], splits=2)
+
+
+def specialisations(case, config):
+    program = rewrites.program(case, config, cost.for_strip)
+    return [binaries.specialise(launch, case.device.arch) for launch in program]
+
+
+def main(arch):
+    for case, config in cases(arch):
+        for wanted in specialisations(case, config):
+            binary = compiler.compile_in_triton(wanted)
+            used = binary.metadata.shared
+            assert used <= case.device.shared_bytes, f"{case}: [{config}] needs {used} bytes"
+            if case.dtype.itemsize <= 2 and case.k and binary.name.endswith(config.kernel):
+                assert "mma" in binary.asm["ptx"], f"[{config}] has no tensor-core instruction"
+            print(binary.name)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,53 @@
+"""The configs compile for each supported GPU, within its shared memory. No GPU is needed."""
+
+import pytest
+
+from tests.calls import SHARED_KB, plain
+from tests.reference import python
+from tritongemm.compat import compiler
+from tritongemm.tuning.candidates import candidates
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_configs_compile_and_fit(arch):
+    done = python("-W", "error", "-m", "tests.kernels.compile_for", arch, TRITON_INTERPRET=None)
+    expected = ["general", "repack", "split_k_sum", "pointwise"]
+    expected += ["persistent", "split_float32", "float32_pieces"] * (arch >= 90)
+    assert set(done.stdout.split()) == {f"tritongemm_{name}" for name in expected}
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_no_unrolling_where_triton_would_read_tensor_memory_too_soon(is_mended, monkeypatch):
+    monkeypatch.setattr(compiler, "CHAINS_MMAS_IN_TENSOR_MEMORY", is_mended)
+    for arch, is_safe in (90, True), (100, is_mended), (120, True):
+        assert any(c.unroll > 1 for c in candidates(plain(arch, 256, 256, 256))) == is_safe
+
+
+def test_a_later_process_finds_the_same_binaries_in_whatever_order_it_asks():
+    code = """
+from tests.kernels.compile_for import *
+case = plain(90, 256, 256, 256)
+keys = {x.key() for config in candidates(case)[::%d] for x in specialisations(case, config)}
+print(*sorted(keys), sep="\\n")
+"""
+    runs = [python("-c", code % step, TRITON_INTERPRET=None).stdout for step in (1, -1)]
+    assert runs[0] == runs[1]
+    assert len(runs[0].splitlines()) > 20
+
+
+def test_threads_compile_while_the_collector_runs_python():
+    """On Python 3.11 that breaks an `ast.parse` which another thread has interrupted."""
+    code = """
+import gc, sys, time
+from tests.kernels.compile_for import *
+gc.callbacks.append(lambda *_: time.sleep(1e-5))
+gc.set_threshold(50)
+case = plain(90, 64, 64, 256, torch.float64)
+binaries.compile_all([x for c in candidates(case) for x in specialisations(case, c)][:6])
+"""
+    python("-c", code, TRITON_INTERPRET=None, TRITON_ALWAYS_COMPILE="1")
+
+
+def test_the_assembler_says_which_gpus_it_knows():
+    assert all(compiler.can_compile_for(arch) for arch in SHARED_KB)
+    assert not compiler.can_compile_for(990)

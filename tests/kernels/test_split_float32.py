@@ -1,0 +1,114 @@
+"""float32 on the tensor cores gives what IEEE arithmetic gives."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tritongemm
+from tests import calls
+from tests.calls import run
+from tests.forcing import LAYOUTS, check, operands, pick
+from tests.reference import DEVICE, assert_right, randn
+
+F32 = torch.float32
+
+
+SCHEMES = pytest.mark.parametrize("precision", ["bf16x6", "fp16x3"])
+
+
+def split_product(a, b, precision="bf16x6", **kind):
+    config = pick(a, b, "split_float32", precision=precision, **kind)
+    return tritongemm.plan(a, b, precision=precision, config=config)(a, b)
+
+
+@SCHEMES
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("splits", [1, 2])
+def test_ragged_layouts(precision, layout, splits, launches):
+    a, b = operands(140, 99, 201, F32, layout, shift=1)
+    config = pick(a, b, "split_float32", splits=splits, precision=precision)
+    check(config, a, b, precision=precision, shift=1)
+    assert launches[:3] == ["float32_pieces", "float32_pieces", "split_float32"]
+
+
+@SCHEMES
+@pytest.mark.parametrize("shared", [None, 0])
+def test_batches_with_a_bias_and_swapped(precision, shared):
+    a, b = operands(8, 72, 72, F32, batch=(3,))
+    a, bias = a[:1].expand(3, -1, -1) if shared == 0 else a, randn(72)
+    b[1] *= 1000
+    for swap in False, True:
+        config = replace(pick(a, b, "split_float32", precision=precision), swap=swap)
+        call = calls.dense(a, b, bias, 0.5, 3, precision=precision)._replace(config=config)
+        assert_right(run(call), a, b, bias, alpha=0.5, beta=3, precision=precision)
+
+
+@pytest.mark.parametrize("exponent", [-100, -40, 0, 40, 100])
+def test_fp16x3_at_any_scale(exponent):
+    a, b = randn(200, 200) * 2.0**exponent, randn(200, 200) * 2.0 ** (-exponent // 2)
+    a[128:], b[64:128] = a[128:] / 2**20, b[64:128] * 2**10
+    assert_right(split_product(a, b, "fp16x3"), a, b, precision="fp16x3")
+
+
+def test_fp16x3_keeps_22_bits_and_is_not_ieee_in_disguise():
+    x = randn(136, 136) * 2.0 ** torch.randint(-4, 4, (136, 136), device=DEVICE)
+    result = split_product(x, torch.eye(136, device=DEVICE), "fp16x3")
+    torch.testing.assert_close(result, x, rtol=2**-22, atol=0)
+    assert (result != x).float().mean() > 0.1
+
+
+def test_identity_is_exact():
+    x = randn(72, 72) * 2.0 ** torch.randint(-60, 60, (72, 72), device=DEVICE)
+    identity = torch.eye(72, device=DEVICE)
+    assert torch.equal(split_product(x, identity), x)
+    assert torch.equal(split_product(identity, x), x)
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3.4e38, 1e-38, 1e-45])
+@pytest.mark.parametrize("splits", [1, 2])
+@SCHEMES
+def test_values_with_no_exact_split(value, splits, precision):
+    x = randn(136, 72).half().float()
+    x[130, 70] = value
+    weights = torch.eye(72, device=DEVICE)
+    for a, b in (x, weights), (weights, x.T):
+        expected = (a.double()[:, :, None] * b.double()).sum(1).float()
+        result = split_product(a, b, precision, splits=splits)
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@SCHEMES
+def test_wide_range_in_one_row(precision):
+    a = torch.tensor([[1e20, 1.0]], device=DEVICE).repeat(72, 1)
+    b = torch.tensor([[1e-20], [1.0]], device=DEVICE).repeat(1, 72)
+    assert_right(split_product(a, b, precision), a, b)
+
+
+@pytest.mark.parametrize("exponent", [-20, -28, -30, -33, -36, -40, -50])
+def test_fp16x3_where_two_small_values_meet(exponent):
+    a = torch.cat(
+        [torch.ones(1, device=DEVICE), (torch.rand(63, device=DEVICE) + 1) * 2.0**exponent]
+    )
+    a = a.bfloat16().float().diag()
+    torch.testing.assert_close(split_product(a, a, "fp16x3"), a * a, rtol=2**-17, atol=0)
+
+
+def test_only_ieee_is_used_on_request():
+    a = randn(64, 64)
+    assert {c.kernel for c in tritongemm.plan(a, a, precision="ieee").candidates} == {"general"}
+
+
+@pytest.mark.gpu
+def test_is_the_default_for_large_products_and_needs_no_sync(launches):
+    a, b = randn(2048, 2048), randn(2048, 2048)
+    pick(a, b, "split_float32")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = tritongemm.matmul(a, b)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    exact = a.double() @ b.double()
+    assert (result - exact).norm() <= (a @ b - exact).norm()
+    assert "split_float32" in launches

@@ -1,0 +1,174 @@
+"""The parts of torch's dispatcher, autograd and autocast that have no public or no cheap form."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # Of `is_grads_batched`.
+is_deterministic = _C._get_deterministic_algorithms
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class OperatorFunction(torch.autograd.function._SingleLevelFunction):
+    """It acts at one level of torch.func's transforms, as a built-in operator's derivative does.
+
+    An ordinary `autograd.Function` cannot be applied from inside the dispatcher.
+    """
+
+    apply: Any
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return (ctx._autograd_function_id,)
+
+
+def is_eager() -> bool:
+    """Whether no tracer, transform or mode would see an operator."""
+    return not (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or (_C._is_torch_function_mode_enabled() and not _only_a_default_device())
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain(tensors: Iterable[Any]) -> bool:
+    """Whether the dispatcher would do nothing with these arguments but call our kernel."""
+    if not is_eager() or is_any_autocast_enabled():
+        return False
+    grad = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (
+            type(x) not in PLAIN_TYPES
+            or (grad and x.requires_grad)
+            or x.is_neg()
+            or x._is_zerotensor()
+            or x.is_meta
+        ):
+            return False
+    return True
+
+
+def _only_a_default_device() -> bool:
+    """`torch.set_default_device` is a function mode too."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def is_tracked(*tensors: Tensor | None) -> bool:
+    """Whether reverse or forward mode wants derivatives with respect to any of them."""
+    return any(_is_tracked(x) for x in tensors if x is not None)
+
+
+def _is_tracked(x: Tensor) -> bool:
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    # A graph that is being compiled enters forward mode without telling `forward_ad`.
+    possible = forward_ad._current_level >= 0 or torch._guards.TracingContext.try_get() is not None
+    return possible and forward_ad.unpack_dual(x, level=0).tangent is not None
+
+
+def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel for `op`'s Autograd key. `derivative` gets the op below it, then its arguments."""
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        grad, forward_grad = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+        def below(*args: Any) -> Any:
+            # `apply` turns both modes off, but the outer levels of torch.func still need them.
+            with (
+                torch.set_grad_enabled(grad),
+                forward_ad._set_fwd_grad_enabled(forward_grad),
+                _C._AutoDispatchBelowAutograd(),
+            ):
+                return op.redispatch(keys & _C._after_autograd_keyset, *args)
+
+        with enable_single_level_autograd_function():
+            return derivative(below, *args)
+
+    return kernel
+
+
+@contextmanager
+def primals(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """For a `jvp` rule: its saved tensors, with the outer levels of forward mode still on.
+
+    torch turns them off there, and a jvp of a jvp would be zero.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(x, level=0).primal for x in tensors]
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
+def overrides_torch_functions(subclass: type[Tensor]) -> bool:
+    """Such a subclass may give `F.linear` a meaning that its stored elements do not have."""
+    handler = getattr(subclass.__torch_function__, "__func__", None)
+    return handler not in (None, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
+
+
+class _Probe(Tensor):
+    """The other operand of a product that is never computed, but shows what autocast made."""
+
+    __torch_function__: Any = _C._disabled_torch_function_impl
+    seen: Tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is not torch.ops.aten.mm.default:
+            return args[0]
+        args[1].seen = args[0]
+        return torch.empty(0, device="cpu")
+
+
+def cached_cast(weight: Tensor) -> Tensor:
+    """Autocast's own copy, which it makes once in a block. Only its operators can reach that."""
+    probe = Tensor._make_wrapper_subclass(_Probe, (0, 0), dtype=torch.int8)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: probe):
+        torch.mm(weight, probe)
+    return vars(probe).pop("seen")
+
+
+@functools.cache
+def _below_backend_select(keys: int) -> tuple[Any, str]:
+    after = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    below = _C.DispatchKeySet.from_raw_repr(keys) & after
+    return below, below.highestPriorityTypeId().name
+
+
+def below_backend_select(keys: Any) -> tuple[Any, str]:
+    """For a kernel at the BackendSelect key: the keys to go on with, and the backend's name."""
+    return _below_backend_select(keys.raw_repr())
+
+
+def key_sharding_by_every_argument(op: Any) -> None:
+    """DTensor caches a rule's answer by the tensors alone, up to an operator's first integer."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op].static_argnum = 2
+
+
+def alias(x: Tensor) -> Tensor:
+    """Another tensor for x's data, which can be given a history of its own.
+
+    Autograd does not know it for a view. Unlike `detach`, it keeps x's derivatives at the outer
+    levels of torch.func.
+    """
+    return torch.ops.aten._unsafe_view(x, x.shape)

@@ -1,0 +1,77 @@
+"""Triton's interpreter, which runs kernels on the CPU, and what it lacks."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice as _libdevice
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+
+_lock = threading.RLock()  # The interpreter keeps the running block's id in a global.
+
+
+def run(function: Any, blocks: int, arguments: dict[str, Any]) -> None:
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
+        function[blocks,](**arguments)
+
+
+def _tile(values: torch.Tensor, dtype: Any) -> Any:
+    from triton.runtime.interpreter import TensorHandle
+
+    return tl.tensor(TensorHandle(values.numpy(), dtype.scalar), dtype)
+
+
+def _values(x: Any) -> torch.Tensor:
+    return torch.from_numpy(numpy.array(x.handle.data))
+
+
+def _in_torch(name: str, *tiles: Any) -> Any:
+    tiles = tl.broadcast(*tiles) if len(tiles) == 2 else tiles
+    return _tile(getattr(torch, name)(*map(_values, tiles)), tiles[0].type)
+
+
+class _Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(_in_torch, "round" if name == "rint" else name)
+
+
+libdevice: Any = _Libdevice() if INTERPRETING else _libdevice
+
+
+def _cast_to_fp8(x: Any, dtype: Any) -> Any:
+    """As a GPU does: to nearest even, and to the largest value from beyond it."""
+    fp8 = torch.float8_e5m2 if dtype == tl.float8e5 else torch.float8_e4m3fn
+    largest = torch.finfo(fp8).max
+    bits = _values(x).clamp(-largest, largest).to(fp8).view(torch.uint8)
+    return _tile(bits, tl.block_type(dtype, x.shape) if x.shape else dtype)
+
+
+# The compiler refuses a kernel that names a Python function, even in a branch that it skips.
+cast_to_fp8: Any = _cast_to_fp8 if INTERPRETING else None
+
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETING and TRITON_VERSION == (3, 6):
+    _mend_loop_bounds()

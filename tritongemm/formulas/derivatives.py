@@ -1,0 +1,76 @@
+"""The derivatives of a formula, which are formulas too."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from tritongemm.formulas.expression import Expression, apply, expressions, formula, tensor, where
+from tritongemm.formulas.operators import OPERATORS
+from tritongemm.spec.formula import FLOAT, Formula
+
+
+class Derived(NamedTuple):
+    formula: Formula
+    # For each derivative that was asked for, which output holds it. None if it is zero.
+    outputs: tuple[int | None, ...]
+
+
+def change_name(of: str | int) -> str:
+    """The input that holds the gradient of an output, or the tangent of an input."""
+    return f"change_{of}"
+
+
+@lru_cache(1024)
+def backward(original: Formula, outputs: tuple[int, ...], inputs: tuple[str, ...]) -> Derived:
+    """The gradients of `inputs`, before any sum over a broadcast, from those of `outputs`."""
+    steps = expressions(original)
+    gradients: dict[Expression, Expression] = {}
+    for output in outputs:
+        _accumulate(gradients, steps[original.outputs[output]], tensor(change_name(output)))
+    for step in reversed(steps):
+        if step in gradients:
+            for argument, term in zip(step.arguments, _terms(step, gradients[step]), strict=True):
+                _accumulate(gradients, argument, term)
+    leaves = {step.label: step for step in steps if step.operator == "input"}
+    return _derived([gradients.get(leaves[name]) if name in leaves else None for name in inputs])
+
+
+@lru_cache(1024)
+def forward(original: Formula, inputs: tuple[str, ...]) -> Derived:
+    """The tangents of the outputs, from those of `inputs`."""
+    steps = expressions(original)
+    tangents: dict[Expression, Expression] = {}
+    for step in steps:
+        if step.operator == "input" and step.label in inputs:
+            tangents[step] = tensor(change_name(step.label))
+        for position, argument in enumerate(step.arguments):
+            if argument in tangents:
+                _accumulate(tangents, step, _terms(step, tangents[argument])[position])
+    return _derived([tangents.get(steps[position]) for position in original.outputs])
+
+
+def _terms(step: Expression, change: Expression) -> list[Expression | None]:
+    """`change` times the step's partial derivative by each of its arguments."""
+    derivative = OPERATORS[step.operator].derivative if step.arguments else None
+    if derivative is None:
+        return [None] * len(step.arguments)
+    terms = derivative(change, step, *step.arguments)
+    if change.operator != "where":
+        return list(terms)
+    # The branch that `where` did not take adds nothing, even if its slope is infinite or NaN.
+    is_zero = apply("eq", change, 0)
+    return [x if x is None or x is change else where(is_zero, 0, x) for x in terms]
+
+
+def _accumulate(
+    sums: dict[Expression, Expression], of: Expression, term: Expression | None
+) -> None:
+    if term is not None and of.kind == FLOAT:
+        sums[of] = sums[of] + term if of in sums else term
+
+
+def _derived(derivatives: list[Expression | None]) -> Derived:
+    """Equal derivatives, such as a product's and its bias's, share an output."""
+    every = formula(*(x for x in derivatives if x is not None))
+    distinct, steps = tuple(dict.fromkeys(every.outputs)), iter(every.outputs)
+    positions = tuple(None if x is None else distinct.index(next(steps)) for x in derivatives)
+    return Derived(Formula(every.steps, distinct), positions)

@@ -1,0 +1,171 @@
+"""Formulas are written as Python expressions: `formula(product() * 2 + tensor("bias"))`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from tritongemm.spec.formula import BOOL, FLOAT, INT, KINDS, Formula, Step
+
+T = TypeVar("T")
+
+_COMPARISONS = ("lt", "le", "eq", "ne")
+_LOGICAL = ("and", "or", "not")
+_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "fmod", "quotient")
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A `Step` that holds its arguments themselves."""
+
+    operator: str
+    kind: str
+    arguments: tuple["Expression", ...] = ()
+    label: str = ""
+
+    def __add__(self, other: "Value") -> "Expression":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Value") -> "Expression":
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: "Value") -> "Expression":
+        return apply("sub", other, self)
+
+    def __mul__(self, other: "Value") -> "Expression":
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: "Value") -> "Expression":
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: "Value") -> "Expression":
+        return apply("div", other, self)
+
+    def __neg__(self) -> "Expression":
+        return apply("neg", self)
+
+    def __lt__(self, other: "Value") -> "Expression":
+        return apply("lt", self, other)
+
+    def __le__(self, other: "Value") -> "Expression":
+        return apply("le", self, other)
+
+    def __gt__(self, other: "Value") -> "Expression":
+        return apply("lt", other, self)
+
+    def __ge__(self, other: "Value") -> "Expression":
+        return apply("le", other, self)
+
+    def __and__(self, other: "Value") -> "Expression":
+        return apply("and", self, other)
+
+    def __or__(self, other: "Value") -> "Expression":
+        return apply("or", self, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value: use where()")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Value = Expression | float
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
+
+
+def product(position: int = 0) -> Expression:
+    return Expression("product", FLOAT, label=str(position))
+
+
+def tensor(name: str, kind: str = FLOAT) -> Expression:
+    return Expression("input", kind, label=name)
+
+
+def number(position: int, kind: str = FLOAT) -> Expression:
+    return Expression("number", kind, label=str(position))
+
+
+def expression(x: Value) -> Expression:
+    if isinstance(x, Expression):
+        return x
+    kind = BOOL if isinstance(x, bool) else INT if isinstance(x, int) else FLOAT
+    return Expression("constant", kind, label=repr(float(x) if kind == FLOAT else int(x)))
+
+
+def constant_value(step: Step | Expression) -> float:
+    return float(step.label) if step.kind == FLOAT else int(step.label)
+
+
+def cast(value: Value, kind: str) -> Expression:
+    x = expression(value)
+    if x.kind == kind:
+        return x
+    if x.operator == "constant":
+        return expression({BOOL: bool, INT: int, FLOAT: float}[kind](constant_value(x)))
+    if x.operator == "number" and kind == FLOAT:  # So that 2 and 2.0 give one formula.
+        return replace(x, kind=FLOAT)
+    return Expression(f"to_{kind}", kind, (x,))
+
+
+def _common_kind(values: Sequence[Value], at_least: str) -> str:
+    return max([at_least, *(expression(x).kind for x in values)], key=KINDS.index)
+
+
+def apply(operator: str, *values: Value) -> Expression:
+    """One of `operators.OPERATORS`, with its arguments cast to the kind that it works on."""
+    if operator in _LOGICAL:
+        kind = BOOL
+    elif operator in _COMPARISONS + _EXACT_ON_INTEGERS:
+        kind = _common_kind(values, at_least=INT)
+    else:
+        kind = FLOAT
+    arguments = tuple(cast(x, kind) for x in values)
+    return Expression(operator, BOOL if operator in _COMPARISONS else kind, arguments)
+
+
+def where(condition: Value, x: Value, y: Value) -> Expression:
+    kind = _common_kind([x, y], at_least=BOOL)
+    return Expression("where", kind, (cast(condition, BOOL), cast(x, kind), cast(y, kind)))
+
+
+def formula(*outputs: Expression) -> Formula:
+    """The steps that the outputs need, each distinct one once."""
+    positions: dict[Step, int] = {}
+    placed: dict[Expression, int] = {}
+    pending = list(reversed(outputs))  # A stack, since a long chain would exhaust Python's.
+    while pending:
+        x = pending[-1]
+        if missing := [argument for argument in x.arguments if argument not in placed]:
+            pending += reversed(missing)
+            continue
+        step = Step(x.operator, x.kind, tuple(placed[y] for y in x.arguments), x.label)
+        placed[pending.pop()] = positions.setdefault(step, len(positions))
+    return Formula(tuple(positions), tuple(placed[x] for x in outputs))
+
+
+def values(formula: Formula, compute: Callable[[Step, list[Any]], T]) -> list[T]:
+    """Of every step, from the step and the values of its arguments."""
+    computed: list[T] = []
+    for step in formula.steps:
+        computed.append(compute(step, [computed[position] for position in step.arguments]))
+    return computed
+
+
+def expressions(formula: Formula, inputs: dict[str, Expression] | None = None) -> list[Expression]:
+    """Of every step. `inputs` take the place of the inputs of those names."""
+
+    def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
+        if step.operator == "input" and inputs and step.label in inputs:
+            return inputs[step.label]
+        return Expression(step.operator, step.kind, tuple(arguments), step.label)
+
+    return values(formula, rebuilt)
+
+
+def substituted(formula: Formula, **inputs: Expression) -> list[Expression]:
+    """The outputs, with expressions in place of some inputs."""
+    every = expressions(formula, inputs)
+    return [every[position] for position in formula.outputs]

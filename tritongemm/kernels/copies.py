@@ -1,0 +1,84 @@
+"""Copies of operands in the layouts that the fast loops want, and launches that pass over them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from tritongemm.kernels.device import overlap, pointers
+from tritongemm.spec.device import Device
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Launch
+from tritongemm.spec.sizes import LINE_BYTES, ceil_div, contiguous_strides, round_up
+
+# A block's tile when it reads along the rows that it writes, and when it reads across them.
+STRAIGHT_TILE, TRANSPOSING_TILE = (8, 256), (64, 64)
+VALUES_FOR_FOUR_WARPS = 4096  # More would take over 32 registers of each thread.
+
+
+def wanted_orders(problem: Problem) -> tuple[bool, bool]:
+    """Whether the fast loops want a, and b, to be column-major."""
+    a, b = problem.a.layout.column_major, problem.b.layout.column_major
+    size = problem.dtype.itemsize
+    if size == 1 or problem.arithmetic == "tf32":  # These tensor cores read only along K.
+        return False, True
+    if size == 4:  # The FMA loop reads b across N, or conflicts on banks.
+        return a, False
+    if problem.groups:  # A group may start anywhere, which TMA can only along the outer dimension.
+        return {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.groups.along]
+    return a, b or problem.second_b is not None  # `paired` sets weights side by side along N.
+
+
+def are_alike(x: Layout, y: Layout) -> bool:
+    return replace(x, address=y.address) == y
+
+
+def badly_laid_out(problem: Problem) -> tuple[bool, bool]:
+    """Whether a, and b with any second b, must be copied before a fast loop can read it."""
+    a_order, b_order = wanted_orders(problem)
+    a, b, second = problem.a.layout, problem.b.layout, problem.second_b
+    is_unlike = second is not None and not are_alike(b, second.layout)
+    return (
+        not a.regular or a.column_major != a_order,
+        not b.regular or b.column_major != b_order or is_unlike,
+    )
+
+
+def padded(layout: Layout, column_major: bool, purpose: str) -> Layout:
+    """A workspace for a copy, whose rows in memory are filled with zeros to whole cache lines."""
+    if column_major:
+        return padded(layout.transposed(), False, purpose).transposed()
+    *batch, rows, columns = layout.shape
+    width = round_up(columns, LINE_BYTES // layout.dtype.itemsize)
+    *outer, row_stride, _ = contiguous_strides((*layout.distinct().shape[:-1], width))
+    outer = [new if old else 0 for new, old in zip(outer, layout.strides, strict=False)]
+    return layout.viewed((*batch, rows, width), (*outer, row_stride, 1)).in_workspace(purpose)
+
+
+def launch(
+    function: Any,
+    device: Device,
+    source: Layout,
+    target: Layout,
+    tile: tuple[int, int] | None = None,
+    **arguments: Any,
+) -> Launch:
+    """With a block for each tile of each distinct matrix.
+
+    Unless a tile is given, the blocks go along the target's rows in memory.
+    """
+    if target.column_major and not tile:
+        source, target = source.transposed(), target.transposed()
+    source, target = source.distinct(), target.distinct()
+    rows, columns = tile or (TRANSPOSING_TILE if source.column_major else STRAIGHT_TILE)
+    *_, m, n = target.shape
+    arguments |= {
+        "source": pointers.view(source),
+        "target": pointers.view(target),
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "PDL": overlap.is_available(device),
+    }
+    blocks = math.prod(source.shape[:-2]) * ceil_div(m, rows) * ceil_div(n, columns)
+    warps = 8 if rows * columns > VALUES_FOR_FOUR_WARPS else 4
+    return Launch(function, arguments, blocks, warps)

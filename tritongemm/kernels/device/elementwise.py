@@ -1,0 +1,108 @@
+"""A formula as a Triton function, and the functions that its source can name."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.compat import sources
+from tritongemm.compat.interpreter import libdevice
+from tritongemm.formulas.expression import constant_value
+from tritongemm.formulas.operators import OPERATORS
+from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen  # noqa: F401
+from tritongemm.spec.formula import BOOL, FLOAT, INT, Formula, Step
+
+_TYPES = {BOOL: "tl.int1", INT: "tl.int64", FLOAT: "FLOAT"}
+
+
+@lru_cache(1024)
+def function(formula: Formula, accumulator: torch.dtype, rough: bool) -> Any:
+    """From tuples of products, inputs and numbers to a tuple of outputs, not yet rounded.
+
+    `rough` lets activations be approximate.
+    """
+    lines = [
+        "def formula(products, inputs, numbers):",
+        f"FLOAT: tl.constexpr = {'tl.float64' if accumulator == torch.float64 else 'tl.float32'}",
+        f"ROUGH: tl.constexpr = {rough}",
+        *(f"x{i} = {_source(formula, step)}" for i, step in enumerate(formula.steps)),
+        f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
+    ]
+    return sources.from_text("\n    ".join(lines) + "\n", sys.modules[__name__])
+
+
+def _source(formula: Formula, step: Step) -> str:
+    """No label is copied into it: each becomes a number first.
+
+    Numbers are 1×1 tiles, because the interpreter cannot broadcast a comparison of scalars.
+    """
+    kind = _TYPES[step.kind]
+    if step.operator == "product":
+        return f"products[{int(step.label)}].to({kind})"
+    if step.operator == "input":
+        loaded = f"inputs[{formula.inputs.index(step.label)}]"
+        return f"{loaded} != 0" if step.kind == BOOL else f"widen({loaded}, {kind})"
+    if step.operator == "number":
+        return f"tl.full((1, 1), numbers[{int(step.label)}], tl.float64).to({kind})"
+    if step.operator == "constant":
+        value = constant_value(step)
+        literal = f"float('{value!r}')" if step.kind == FLOAT else repr(value)
+        return f"tl.full((1, 1), {literal}, {kind})"
+    return OPERATORS[step.operator].in_triton.format(*(f"x{i}" for i in step.arguments))
+
+
+def _output(formula: Formula, position: int) -> str:
+    """A product that is stored as it is skips the cast, so that integers stay exact."""
+    step = formula.steps[position]
+    return f"products[{int(step.label)}]" if step.operator == "product" else f"x{position}"
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    a, b = tl.broadcast(a, b)
+    a, c = tl.broadcast(a, c)
+    b, c = tl.broadcast(b, c)
+    return tl.fma(a, b, c)
+
+
+@triton.jit
+def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """As in torch, a NaN wins."""
+    return tl.where((x > y) | (x != x), x, y)
+
+
+@triton.jit
+def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where((x < y) | (x != x), x, y)
+
+
+@triton.jit
+def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """With the sign of x."""
+    return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    if ROUGH and not INTERPRETING:  # One special-function instruction in place of two.
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, is_pure=True, pack=1
+        )
+        y = tl.fma(tanh, 0.5, 0.5)
+    else:
+        y = 1 / (1 + tl.exp(-x))
+    return y
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    if ROUGH:  # A least-squares fit, within 4e-6 of GELU. erf takes three times as long.
+        square = x * x
+        series = tl.fma(tl.fma(square, 2.28194996e-6, -6.19096106e-5), square, -2.45928679e-4)
+        y = sigmoid(x * tl.fma(tl.fma(series, square, 7.29313927e-2), square, 1.59565839), ROUGH)
+    else:
+        y = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    return y

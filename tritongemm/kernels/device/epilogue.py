@@ -1,0 +1,117 @@
+"""The one epilogue: from the accumulators to the stored outputs, each rounded once."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import elementwise, pointers, tma
+from tritongemm.kernels.device.arithmetic import narrow
+from tritongemm.kernels.device.pointers import View
+from tritongemm.kernels.device.tiles import Tile
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Number
+
+
+class Epilogue(NamedTuple):
+    formula: Any  # A Triton function.
+    inputs: tuple[pointers.Broadcast, ...]
+    numbers: tuple[Number, ...]
+    outputs: tuple[View | tma.Tiles, ...]
+    clipped: bool  # A tile's rows stop at the end of its group.
+
+
+def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue:
+    """With `tma_block`, the outputs that TMA can write are stored in blocks of that shape."""
+    formula, outputs = problem.epilogue.formula, problem.epilogue.outputs
+    clipped = problem.grouped == "m"
+
+    def target(x: Layout) -> View | tma.Tiles:
+        # TMA cannot end a group along a row in memory.
+        if tma_block and x.regular and not (clipped and x.column_major):
+            return tma.tiles(x, *tma_block, grouped=clipped)
+        return pointers.view(x)
+
+    # bf16's rounding is 8 times coarser than the rough activations.
+    rough = all(x.dtype == torch.bfloat16 for x in outputs) and problem.dtype != torch.float64
+    return Epilogue(
+        formula=elementwise.function(formula, problem.accumulator, rough),
+        inputs=tuple(map(pointers.broadcast, problem.epilogue.inputs)),
+        numbers=tuple(map(Number, range(formula.numbers))),
+        outputs=tuple(map(target, outputs)),
+        clipped=clipped,
+    )
+
+
+@triton.jit
+def finish(
+    products: tl.tuple, epilogue: Epilogue, tile: Tile, column: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Store the tile that starts at `column`, in pieces of WIDTH columns."""
+    ROWS: tl.constexpr = products[0].shape[0]
+    COLUMNS: tl.constexpr = products[0].shape[1]
+    PIECES: tl.constexpr = COLUMNS // WIDTH
+    # Vectors are loaded whole, so that the block waits for memory once. A full tile would not fit
+    # in the registers, so it is loaded a piece at a time.
+    vectors = ()  # type: tuple[Any, ...]
+    for index in tl.static_range(len(epilogue.inputs)):
+        if epilogue.inputs[index].by_row and epilogue.inputs[index].by_column:
+            vectors += (column,)  # It only holds the place.
+        else:
+            vectors += (_load(epilogue.inputs[index], tile, column, ROWS, COLUMNS),)
+    for piece in tl.static_range(PIECES):
+        start = column + piece * WIDTH
+        parts, inputs = (), ()  # type: tuple[Any, ...], tuple[Any, ...]
+        for index in tl.static_range(len(products)):
+            parts += (_piece(products[index], piece, PIECES),)
+        for index in tl.static_range(len(epilogue.inputs)):
+            if epilogue.inputs[index].by_row and epilogue.inputs[index].by_column:
+                inputs += (_load(epilogue.inputs[index], tile, start, ROWS, WIDTH),)
+            else:
+                inputs += (_piece(vectors[index], piece, PIECES),)
+        outputs = epilogue.formula(parts, inputs, epilogue.numbers)
+        for index in tl.static_range(len(outputs)):
+            values = tl.broadcast_to(outputs[index], (ROWS, WIDTH))
+            _store(epilogue.outputs[index], epilogue.clipped, tile, start, values)
+
+
+@triton.jit
+def halves(values: tl.tensor) -> tl.tuple:
+    """The left and the right. Each thread keeps the values that it has."""
+    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _piece(values: tl.tensor, PIECE: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+    if PIECES == 1 or values.shape[1] == 1:
+        return values
+    else:
+        HALF: tl.constexpr = PIECES // 2
+        return _piece(halves(values)[PIECE // HALF], PIECE - PIECE // HALF * HALF, HALF)
+
+
+@triton.jit
+def _load(
+    source: pointers.Broadcast,
+    tile: Tile,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    return pointers.load_broadcast(source, tile.matrix, tile.row, column, ROWS, COLUMNS)
+
+
+@triton.jit
+def _store(
+    target: View, CLIPPED: tl.constexpr, tile: Tile, column: tl.tensor, values: tl.tensor
+) -> None:
+    if isinstance(target.base, tl.tensor_descriptor):
+        values = narrow(values, target.base.dtype)
+        tma.store(target, tile.matrix, tile.row, column, tile.end, values)
+    else:
+        if CLIPPED:
+            target = View(target.base, (target.shape[0], tile.end, target.shape[2]), target.strides)
+        values = narrow(values, target.base.dtype.element_ty)
+        pointers.store(target, tile.matrix, tile.row, column, values)

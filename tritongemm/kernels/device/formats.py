@@ -1,0 +1,77 @@
+"""Reading an operand in its format: decoding a tile, and the scales that change along K."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import pointers
+from tritongemm.spec.config import Config
+from tritongemm.spec.operand import SCALE_BLOCK, Operand
+from tritongemm.spec.problem import Problem
+
+BLOCK = tl.constexpr(SCALE_BLOCK)
+ROWS_FOR_A_WARP = 16  # With more, a step's own sum leaves no registers for its scales.
+
+
+class Decoder(NamedTuple):
+    """The format of a, or of bᵀ."""
+
+    decode: Any
+    scales: Any  # A View, or None.
+    lines_per_scale: int | None
+    scales_each_line: bool
+
+
+def arguments(problem: Problem, config: Config) -> dict[str, Any]:
+    def decoder(x: Operand) -> Decoder:
+        scales, lines = x.scales and pointers.view(x.scales), x.format.lines_per_scale
+        return Decoder(x.format.decode, scales, lines, scales_each_line=lines == 1)
+
+    return {
+        "a_format": decoder(problem.a),
+        "b_format": decoder(problem.b.transposed()),
+        # Naming the stages on the loop pipelines every load in it, and so the scales.
+        "STAGES": config.stages if problem.scales_each_step else None,
+    }
+
+
+def fit(problem: Problem, config: Config, mma_width: int) -> bool:
+    """Whether a step is one block of K, and an MMA meets one scale or one for each line."""
+    if problem.promotes and config.block_k != SCALE_BLOCK:
+        return False
+    if problem.scales_each_step and config.block_m > ROWS_FOR_A_WARP * config.warps:
+        return False
+    sides = (problem.a.format, config.block_m), (problem.b.format, mma_width)
+    return all(
+        format.lines_per_scale in (None, 1) or (format.lines_per_scale or 0) % lines == 0
+        for format, lines in sides
+    )
+
+
+@triton.jit
+def decode(values: tl.tensor, format: Decoder) -> tl.tensor:
+    return values if format.decode is None else format.decode(values)
+
+
+@triton.jit
+def scale(
+    a: Decoder, b: Decoder, row: tl.tensor, column: tl.tensor, k: tl.tensor, acc: tl.tensor
+) -> tl.tensor:
+    """What the step at `k` is multiplied by, in the tile `acc` at (row, column)."""
+    factor = 1.0
+    if a.scales is not None:
+        factor *= _load(a, row, tl.arange(0, acc.shape[0])[:, None], k)
+    if b.scales is not None:
+        factor *= _load(b, column, tl.arange(0, acc.shape[1])[None, :], k)
+    return factor
+
+
+@triton.jit
+def _load(format: Decoder, first: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Positions are clamped, not masked: past any edge the product is zero or is not stored."""
+    line = first + lines if format.scales_each_line else first // format.lines_per_scale
+    line = tl.minimum(line, format.scales.shape[0] - 1).to(tl.int64)
+    step = tl.minimum(k // BLOCK, format.scales.shape[1] - 1).to(tl.int64)
+    start = format.scales.base + line * format.scales.strides[0]
+    return tl.load(start + step * format.scales.strides[1])

@@ -1,0 +1,38 @@
+"""A gated product's two weights as one operand, with no copy.
+
+One TMA descriptor takes the weights for a batch of two, whose stride is the distance between them.
+A tile of each then lands side by side in shared memory, and one wide MMA multiplies both. Two
+narrow MMAs would each read the tile of a.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device.epilogue import halves
+from tritongemm.kernels.device.tma import Tiles
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.program import IsBelow
+
+WIDTHS = (64, 128, 256)  # Of the tiles that hold a pair: those of one MMA.
+
+
+def join(first: Tiles, second: Layout) -> tuple[Tiles, IsBelow]:
+    """The tiles of the pair, and whether the second comes first: a stride cannot be negative."""
+    single = first.base
+    _, rows, columns = single.block
+    pair = replace(
+        single,
+        shape=(2, *single.shape[1:]),
+        block=(2, rows // 2, columns),
+        second_address=second.address,
+    )
+    return first._replace(base=pair), IsBelow(second.address, single.address)
+
+
+@triton.jit
+def separate(acc: tl.tensor, flipped: tl.tensor) -> tl.tuple:
+    """The products of b and of the second b."""
+    first, second = halves(acc)
+    return tl.where(flipped > 0, second, first), tl.where(flipped > 0, first, second)

@@ -1,0 +1,152 @@
+"""A tile in global memory, for any strides: open, load, advance, store.
+
+It is a block pointer where Triton has them (up to 3.8), and masked pointers after that. Either
+way offsets are 64-bit, and what lies outside the view reads as zero and is never written.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritongemm.compat import compiler
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.program import Integer, Pointer
+from tritongemm.spec.sizes import VECTOR_BYTES
+
+BLOCK_POINTERS = tl.constexpr(compiler.HAS_BLOCK_POINTERS)
+
+
+class View(NamedTuple):
+    """A layout, as a kernel receives it."""
+
+    base: Any
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+def pointer(layout: Layout) -> Pointer:
+    return Pointer(layout.address, layout.dtype, layout.aligned)
+
+
+def view(layout: Layout) -> View:
+    """The compiler is told only what wide loads need, so that other sizes share its binary."""
+    vector = VECTOR_BYTES // layout.dtype.itemsize
+
+    def in_vectors(count: int) -> Integer:
+        return Integer(count, multiple_of=vector if count % vector == 0 else 1)
+
+    batch = [1 if size == 1 else Integer(size) for size in layout.shape[:-2]]
+    batch_strides = [in_vectors(stride) if stride else 0 for stride in layout.strides[:-2]]
+    sizes, strides = [], []
+    for dim in -2, -1:
+        is_contiguous = layout.strides[dim] == 1
+        sizes.append(in_vectors(layout.shape[dim]) if is_contiguous else Integer(layout.shape[dim]))
+        strides.append(1 if is_contiguous else in_vectors(layout.strides[dim]))
+    return View(pointer(layout), (*batch, *sizes), (*batch_strides, *strides))
+
+
+class Broadcast(NamedTuple):
+    """A view that need not vary along both axes."""
+
+    view: View
+    by_row: bool
+    by_column: bool
+
+
+def broadcast(layout: Layout) -> Broadcast:
+    return Broadcast(view(layout), layout.strides[-2] != 0, layout.strides[-1] != 0)
+
+
+@triton.jit
+def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
+    """Elements from the start of an operand to one matrix of its batch."""
+    offset = tl.zeros((), tl.int64)
+    for dim in tl.static_range(len(view.shape) - 3, -1, -1):
+        offset += tl.cast(matrix % view.shape[dim], tl.int64) * view.strides[dim]
+        matrix //= view.shape[dim]
+    return offset
+
+
+@triton.jit
+def open_tile(
+    view: View,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    base = view.base + batch_offset(view, matrix)
+    if BLOCK_POINTERS:
+        shape, strides = (view.shape[-2], view.shape[-1]), (view.strides[-2], view.strides[-1])
+        tile = tl.make_block_ptr(base, shape, strides, (row, column), (ROWS, COLUMNS), (1, 0))
+    else:
+        rows = row + tl.arange(0, ROWS)[:, None]
+        columns = column + tl.arange(0, COLUMNS)[None, :]
+        offsets = rows.to(tl.int64) * view.strides[-2] + columns.to(tl.int64) * view.strides[-1]
+        tile = base + offsets, rows, columns
+    return tile
+
+
+@triton.jit
+def _inside(tile: tl.tuple, view: View) -> tl.tensor:
+    return (tile[1] < view.shape[-2]) & (tile[2] < view.shape[-1])
+
+
+@triton.jit
+def load(tile: tl.tensor, view: View) -> tl.tensor:
+    if BLOCK_POINTERS:
+        values = tl.load(tile, boundary_check=(0, 1), padding_option="zero")
+    else:
+        values = tl.load(tile[0], _inside(tile, view), 0.0)
+    return values
+
+
+@triton.jit
+def advance(tile: tl.tensor, view: View, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    if BLOCK_POINTERS:
+        tile = tl.advance(tile, (ROWS, COLUMNS))
+    else:
+        down, right = tl.cast(ROWS, tl.int64), tl.cast(COLUMNS, tl.int64)
+        step = down * view.strides[-2] + right * view.strides[-1]
+        tile = tile[0] + step, tile[1] + ROWS, tile[2] + COLUMNS
+    return tile
+
+
+@triton.jit
+def store(
+    view: View,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    tile = open_tile(view, matrix, row, column, values.shape[0], values.shape[1])
+    if BLOCK_POINTERS:
+        tl.store(tile, values, boundary_check=(0, 1))
+    else:
+        tl.store(tile[0], values, _inside(tile, view))
+
+
+@triton.jit
+def load_broadcast(
+    source: Broadcast,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """One row is loaded as one row, and one column as one column."""
+    base = source.view.base + batch_offset(source.view, matrix) + tl.zeros((1, 1), tl.int64)
+    inside = tl.full((1, 1), True, tl.int1)
+    if source.by_row:
+        rows = row + tl.arange(0, ROWS)[:, None]
+        base = base + rows.to(tl.int64) * source.view.strides[-2]
+        inside = inside & (rows < source.view.shape[-2])
+    if source.by_column:
+        columns = column + tl.arange(0, COLUMNS)[None, :]
+        base = base + columns.to(tl.int64) * source.view.strides[-1]
+        inside = inside & (columns < source.view.shape[-1])
+    return tl.load(base, inside)

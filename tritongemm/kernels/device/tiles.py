@@ -1,0 +1,142 @@
+"""Which part of the work a tile is: its place in the result, and its range of K."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import pointers
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Integer
+from tritongemm.spec.sizes import next_power_of_2
+
+BAND = tl.constexpr(8)  # Rows of tiles. With 132 SMs, a wave is then about as wide as it is tall.
+
+
+class Ends(NamedTuple):
+    """Where each group ends."""
+
+    base: Any
+    groups: Any
+    stride: Any
+
+
+class Schedule(NamedTuple):
+    """How a launch divides its problem."""
+
+    m: Any
+    n: Any
+    k: Any
+    tiles: Any  # For groups of rows the ends, on the device, say how many there really are.
+    splits: Any
+    steps: Any
+    grouped: str | None
+    ends: Any  # Ends, or None.
+
+
+class Tile(NamedTuple):
+    matrix: tl.tensor  # Of the result. Under split-K, each slice has its own.
+    source: tl.tensor  # The matrix of the operands.
+    row: tl.tensor
+    column: tl.tensor
+    k: tl.tensor
+    steps: tl.tensor
+    end: tl.tensor  # Of its group, along the dimension that the groups divide.
+
+
+def schedule(problem: Problem, config: Config) -> Schedule:
+    ends, steps = None, config.steps(problem)
+    if problem.groups:
+        listed = problem.groups.ends
+        ends = Ends(pointers.pointer(listed), Integer(listed.shape[0]), Integer(listed.strides[0]))
+    return Schedule(
+        m=Integer(problem.m),
+        n=Integer(problem.n),
+        k=Integer(problem.k),
+        tiles=Integer(problem.most_tiles(*config.grid(problem))),
+        # A constant 1 spares a division, and a loop.
+        splits=1 if config.splits == 1 else Integer(config.splits),
+        steps=1 if steps == 1 else Integer(steps),
+        grouped=problem.grouped,
+        ends=ends,
+    )
+
+
+def arguments(problem: Problem, config: Config) -> dict[str, Any]:
+    """SLOTS is room for every group of rows, and for one more that has the rows after the last."""
+    slots = next_power_of_2(problem.batch + 1) if problem.grouped == "m" else 0
+    return {"schedule": schedule(problem, config), "SLOTS": slots}
+
+
+@triton.jit
+def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Tiles run down a band of rows before moving right.
+
+    Those in flight then cover a squarish patch, which shares its panels of A and B in L2.
+    """
+    top = index // (BAND * columns) * BAND
+    height = tl.minimum(rows - top, BAND)
+    offset = index - top * columns
+    return top + offset % height, offset // height
+
+
+@triton.jit
+def locate(
+    index: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """The matrix of the batch, first row and first column of a tile."""
+    rows, columns = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
+    row, column = _order(index % (rows * columns), rows, columns)
+    return index // (rows * columns), row * BLOCK_M, column * BLOCK_N
+
+
+@triton.jit
+def _group_end(ends: Ends, group: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Between 0 and `size`, whatever the list holds."""
+    listed = (group >= 0) & (group < ends.groups)
+    end = tl.load(ends.base + group.to(tl.int64) * ends.stride, listed, 0)
+    return tl.where(group < ends.groups, tl.minimum(tl.maximum(end, 0), size), size).to(tl.int32)
+
+
+@triton.jit
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y)
+
+
+@triton.jit
+def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tuple:
+    """The number of tiles, and for groups of rows the row and the tile at which each ends."""
+    tiles, ends, totals = schedule.tiles, 0, 0
+    if schedule.grouped == "m":
+        # With a running maximum, groups cannot overlap even if their ends decrease.
+        group = tl.arange(0, SLOTS)
+        starts = tl.associative_scan(_group_end(schedule.ends, group - 1, schedule.m), 0, _larger)
+        ends = tl.maximum(starts, _group_end(schedule.ends, group, schedule.m))
+        totals = tl.cumsum(tl.cdiv(ends - starts, BLOCK[0]) * tl.cdiv(schedule.n, BLOCK[1]))
+        tiles = tl.max(totals)
+    return tiles, (ends, totals)
+
+
+@triton.jit
+def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.constexpr) -> Tile:
+    """`groups` comes from `count`. BLOCK is a tile's rows, columns and step along K."""
+    ends, totals = groups
+    steps, end = schedule.steps, 0
+    if schedule.grouped == "m":
+        done = totals <= index
+        source, first = tl.sum(done.to(tl.int32)), tl.max(tl.where(done, totals, 0))
+        start, end = tl.max(tl.where(done, ends, 0)), tl.min(tl.where(done, schedule.m, ends))
+        rows, columns = tl.cdiv(end - start, BLOCK[0]), tl.cdiv(schedule.n, BLOCK[1])
+        row, column = _order(index - first, rows, columns)
+        matrix, row, column = source, start + row * BLOCK[0], column * BLOCK[1]
+        # The rows after the last group read past the end of K, and so come out as zeros.
+        k = tl.where(source < schedule.ends.groups, 0, steps * BLOCK[2])
+    else:
+        matrix, row, column = locate(index, schedule.m, schedule.n, BLOCK[0], BLOCK[1])
+        source, k = matrix // schedule.splits, matrix % schedule.splits * steps * BLOCK[2]
+        if schedule.grouped == "k":
+            k = _group_end(schedule.ends, matrix - 1, schedule.k)
+            end = _group_end(schedule.ends, matrix, schedule.k)
+            steps = tl.maximum(tl.cdiv(end - k, BLOCK[2]), 1)
+    return Tile(matrix, source, row, column, k, steps, end)

@@ -1,0 +1,91 @@
+"""What the rest of the package knows about a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import KernelCosts
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Program
+
+
+class Profile(NamedTuple):
+    """How a main loop spends its time, in the cost model's terms."""
+
+    a: Layout  # What it loads.
+    b: Layout
+    flops_rate: float  # Of the problem's own arithmetic, on one SM.
+    pieces: int = 1  # Tiles of each operand that one step loads.
+    uses_tma: bool = False
+    stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
+    overlaps_tiles: bool = False  # The next tile loads while this one is stored.
+    gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
+
+
+class Kernel(ABC):
+    """Its methods get the problem that the rewrites leave: already repacked, split and swapped."""
+
+    name: str  # As configs and the tuning store give it.
+    min_arch: int
+    costs: KernelCosts
+    tiles: Mapping[Any, Sequence[tuple[int, ...]]]  # Configs' fields, by kind of problem.
+    multiplies = True  # False for one that runs only an epilogue.
+    gains_from_repacking = True
+
+    @abstractmethod
+    def configs(self, problem: Problem) -> list[Config]:
+        """Those that are legal, shared memory aside."""
+
+    @abstractmethod
+    def shared_bytes(self, problem: Problem, config: Config) -> int: ...
+
+    @abstractmethod
+    def profile(self, problem: Problem, config: Config) -> Profile: ...
+
+    @abstractmethod
+    def program(self, problem: Problem, config: Config) -> Program: ...
+
+    def keeps_order(self, problem: Problem, config: Config) -> bool:
+        """Whether it adds its products in the one order that batch invariance allows.
+
+        Tensor cores go along K in the same way whatever the tile.
+        """
+        return problem.dtype != torch.float32 or problem.arithmetic == "tf32"
+
+    def passes(self, problem: Problem) -> list[int]:
+        """The bytes that each launch before the main loop moves, into a workspace."""
+        return []
+
+    def gains_from_peeling(self, config: Config) -> bool:
+        return False
+
+    def _listed(self, kind: Any) -> list[Config]:
+        fields: Any = self.tiles.get(kind, [])
+        return [Config(self.name, *tile) for tile in fields]
+
+
+def stage_bytes(problem: Problem, config: Config) -> int:
+    """Of one step's tiles of a and b, as they are stored."""
+    a, b = problem.a.layout.dtype.itemsize, problem.b.layout.dtype.itemsize
+    return (config.block_m * a + config.block_n * b) * config.block_k * config.unroll
+
+
+def flops_rate(problem: Problem, *, tf32_from_shared_memory: bool) -> float:
+    """Of one SM, in a loop that multiplies the operands' own tiles."""
+    costs, size = problem.device.costs, problem.dtype.itemsize
+    if size == 1 and (problem.a.layout.column_major or not problem.b.layout.column_major):
+        return costs.mma_rate / costs.register_operand_slowdown
+    if size == 1 and problem.promotes:
+        return costs.mma_rate * 2 / costs.promotion_slowdown
+    if size <= 2:
+        return costs.mma_rate * 2 / size
+    if problem.arithmetic == "tf32":
+        slowdown = 1 if tf32_from_shared_memory else costs.register_operand_slowdown
+        return costs.mma_rate / 2 / slowdown
+    if size == 8:
+        return costs.float64_rate
+    return costs.fma_rate / (costs.bank_conflict_slowdown if problem.b.layout.column_major else 1)

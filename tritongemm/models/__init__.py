@@ -1,0 +1,1 @@
+"""Ways into a model that is already written."""

@@ -1,0 +1,170 @@
+"""Our kernels for torch's own operators.
+
+Once registered they stay, since another thread may be inside one; when they are switched off they
+pass every call on. They sit at the BackendSelect key, just above the backends. So a kernel that
+another library registers for CUDA is not in their way, and gets what they pass on.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.ops.dense import Dense, scaled_call
+from tritongemm.ops.grouped import Grouped
+from tritongemm.runtime import cache, settings
+from tritongemm.runtime.call import Call, NoKernelError
+from tritongemm.spec.sizes import VECTOR_BYTES, contiguous_strides, round_up
+
+BACKENDS = ("CUDA", "CPU") if INTERPRETING else ("CUDA",)
+
+_library = torch.library.Library("aten", "IMPL")
+_is_on = False
+
+
+def _product(name: str, a: Tensor, b: Tensor, dtype: Any = None, *, out: Any = None) -> Tensor:
+    return cache.run(Call(Dense(name, dtype), (a, b, None), out=out))[0]
+
+
+def _added(
+    name: str,
+    input: Tensor,
+    a: Tensor,
+    b: Tensor,
+    dtype: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    activation: str | None = None,
+) -> Tensor:
+    operation = Dense(name, dtype, activation=activation)
+    return cache.run(scaled_call(operation, (a, b, input), alpha, beta, out))[0]
+
+
+def _in_place(
+    added: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, **scales: Any
+) -> Tensor:
+    product = *a.shape[-input.dim() : -1], *b.shape[-1:]
+    if input.dim() < 2 or input.shape != product:
+        raise RuntimeError(f"in place: {tuple(input.shape)} is not the product's shape, {product}")
+    return added(input, a, b, out=input, **scales)
+
+
+def _addbmm(input: Tensor, a: Tensor, b: Tensor, **rest: Any) -> Tensor:
+    """The sum over the batch joins the sum over K."""
+    Dense("addbmm").results((a, b, None))
+    if not a.dim() == b.dim() == 3 or len(a) != len(b):
+        shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
+        raise RuntimeError(f"addbmm: expected two equal batches of matrices, not {shapes}")
+    return _added("addmm", input, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **rest)
+
+
+def _addmm_activation(
+    input: Tensor, *operands: Tensor, use_gelu: bool = False, **rest: Any
+) -> Tensor:
+    gelu = "gelu_tanh" if input.is_cuda else "gelu"  # On a GPU torch's is cuBLASLt's.
+    return _added("addmm", input, *operands, activation=gelu if use_gelu else "relu", **rest)
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, dtype: Any = None) -> Tensor:
+    if bias is not None:
+        raise NoKernelError("grouped_mm: no kernel for a bias")
+    (result,) = cache.run(Call(Grouped("grouped_mm", dtype), (a, b, None, offs)))
+    # On a GPU torch pads the rows to whole vectors, and compiled code counts on that.
+    width = result.shape[-1]
+    padded = round_up(width, VECTOR_BYTES // result.itemsize)
+    if padded == width or not result.is_cuda:
+        return result
+    strides = contiguous_strides((*result.shape[:-1], padded))
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
+# Each with all of its overloads. Inductor calls the out= forms.
+OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "mm": partial(_product, "mm"),
+    "bmm": partial(_product, "bmm"),
+    "addmm": partial(_added, "addmm"),
+    "addmm_": partial(_in_place, partial(_added, "addmm")),
+    "baddbmm": partial(_added, "baddbmm"),
+    "baddbmm_": partial(_in_place, partial(_added, "baddbmm")),
+    "addbmm": _addbmm,
+    "addbmm_": partial(_in_place, _addbmm),
+    "_addmm_activation": _addmm_activation,
+    "_grouped_mm": _grouped,
+}
+
+
+def _kernel(
+    op: Any, ours: Callable[..., Tensor], keys: Any, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    below, backend = dispatcher.below_backend_select(keys)
+    if _is_on and backend in BACKENDS:
+        try:
+            return ours(*args, **kwargs)
+        except NoKernelError as error:
+            error.raise_if_strict()
+    return op.redispatch(below, *args, **kwargs)
+
+
+@functools.cache
+def _register() -> None:
+    for name, ours in OPERATORS.items():
+        packet = getattr(torch.ops.aten, name)
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
+            _library.impl(op, partial(_kernel, op, ours), "BackendSelect", with_keyset=True)
+
+
+def _linear(
+    original: Callable[..., Tensor], keys: Any, x: Tensor, weight: Tensor, bias: Any = None
+) -> Tensor:
+    """For some strides of a batch, torch rounds the product before it adds the bias."""
+    is_batch = x.layout == torch.strided and not x.is_nested and x.dim() > 2 and weight.dim() == 2
+    if (
+        _is_on
+        and settings.current.batch_invariant
+        and is_batch
+        and bias is not None
+        and bias.dim() < 2
+    ):
+        return original(keys, x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+    return original(keys, x, weight, bias)
+
+
+@functools.cache
+def _register_linear() -> None:
+    """Above autograd, where torch breaks it up, and for inference mode, which skips autograd."""
+    op = torch.ops.aten.linear.default
+
+    def below(keys: Any, *args: Any) -> Tensor:
+        return op.redispatch(dispatcher.below_backend_select(keys)[0], *args)
+
+    originals = {
+        f"Autograd{x}": torch.library.get_kernel(op, f"Autograd{x}").call_boxed for x in BACKENDS
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key, original in (originals | {"BackendSelect": below}).items():
+            _library.impl(op, partial(_linear, original), key, with_keyset=True)
+
+
+def _on_new_settings() -> None:
+    """A kernel for `linear` costs every call of it some host time, so only invariance gets one."""
+    if _is_on and settings.current.batch_invariant:
+        _register_linear()
+
+
+def switch(on: bool) -> None:
+    global _is_on
+    _register()
+    _is_on = on
+    _on_new_settings()
+
+
+settings.listeners.append(_on_new_settings)

@@ -1,0 +1,83 @@
+"""`override()`: our kernels in place of cuBLAS, under torch's own operators."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, Self, TypeVar, cast
+
+from tritongemm.models import aten
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_lock = threading.Lock()
+_active: set["Override"] = set()
+
+
+class Override:
+    """Active from its creation until `undo()`, or the end of its `with` block."""
+
+    def __init__(self) -> None:
+        with _lock:
+            aten.switch(on=True)
+            _active.add(self)
+
+    def undo(self) -> None:
+        """torch's kernels return once every override has been undone, in any order."""
+        with _lock:
+            _active.discard(self)
+            aten.switch(on=bool(_active))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __call__(self, function: F) -> F:
+        """As a decorator, it is active while the function runs, and only then."""
+        self.undo()
+        if not callable(function):
+            raise TypeError(f"override: expected a function, not {type(function).__name__}")
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with Override():
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _stepped(function(*args, **kwargs)))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with Override():
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = plain
+        if inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        return cast(F, functools.wraps(function)(wrapper))
+
+
+def _stepped(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """The same generator, with an override active during each of its steps."""
+    resume, value = cast(Callable[[Any], Any], steps.send), None
+    while True:
+        try:
+            with Override():
+                produced = resume(value)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, value = steps.send, (yield produced)
+        except BaseException as error:  # GeneratorExit too.
+            resume, value = steps.throw, error
+
+
+def override() -> Override:
+    """Send torch's `mm`, `addmm`, `bmm`, `baddbmm` and `grouped_mm` on CUDA to our kernels.
+
+    In every thread, that covers `@`, `torch.matmul`, `nn.Linear`, their gradients, and compiled
+    code. Use it as a context manager or a decorator, or keep the result and call `.undo()`.
+    """
+    return Override()

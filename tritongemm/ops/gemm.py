@@ -1,0 +1,181 @@
+"""The operator of the dense and grouped products: alpha * a @ b + beta * bias.
+
+Its derivatives and batching rule are in terms of the operator itself. That is what makes them
+composable: a second derivative or a vmap of a gradient needs no more.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.ops import operators, sharding
+from tritongemm.ops.dense import Dense, scaled_call
+from tritongemm.ops.grouped import Grouped
+from tritongemm.runtime.call import Call
+
+
+class Arguments(NamedTuple):
+    """a and b are at least 2-D. Batches broadcast, or `offsets` divide the work into groups."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    out_dtype: torch.dtype | None = None
+    precision: str | None = None
+    offsets: Tensor | None = None
+
+
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, **rest: Any) -> Tensor:
+    return torch.ops.tritongemm.gemm.default(*Arguments(a, b, bias, **rest))
+
+
+class _Gemm(Dense):
+    def reference(self, call: Call) -> list[Tensor]:
+        (a, b, bias), (alpha, beta) = call.tensors, call.numbers or (1, 1)
+        if not self.reads_product:
+            a, b = a[..., :0], b[..., :0, :]
+        (result,) = Dense("matmul", self.out_dtype).reference(Call(self, (a, b, None)))
+        result = result.mul_(alpha) if self.scaled else result
+        return [result.add_(bias, alpha=beta) if bias is not None and self.reads_bias else result]
+
+
+def _kernel(run: operators.Run, *args: Any) -> Tensor:
+    x = Arguments(*args)
+    operation: Dense = _Gemm("gemm", x.out_dtype, x.precision)
+    tensors: tuple[Any, ...] = x.a, x.b, x.bias
+    if x.offsets is not None:
+        operation, tensors = Grouped("grouped_mm", x.out_dtype, x.precision), (*tensors, x.offsets)
+    return run(scaled_call(operation, tensors, x.alpha, x.beta))[0]
+
+
+class Gemm(dispatcher.OperatorFunction):
+    """It is given the function that computes its result, and then the operator's arguments."""
+
+    @staticmethod
+    def forward(compute: Callable[[], Tensor], *_: Any) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x = Arguments(*inputs[1:])
+        _, needs_a, needs_b, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(x.a if needs_b else None, x.b if needs_a else None, x.offsets)
+        ctx.save_for_forward(x.a, x.b, x.offsets)
+        ctx.set_materialize_grads(False)
+        ctx.alpha, ctx.beta, ctx.precision = x.alpha, x.beta, x.precision
+        ctx.layouts = [(y.shape, y.stride(-2) == 1 and y.stride(-1) != 1) for y in (x.a, x.b)]
+        ctx.dtype, ctx.out_dtype, ctx.out_shape = x.a.dtype, output.dtype, output.shape
+        ctx.bias_shape = None if x.bias is None else x.bias.shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        grad_a = grad_b = grad_bias = None
+        if grad is not None:
+            a, b, offsets = ctx.saved_tensors
+            _, needs_a, needs_b, needs_bias, *_ = ctx.needs_input_grad
+            if needs_bias:
+                grad_bias = grad.sum_to_size(ctx.bias_shape)
+                grad_bias = grad_bias if ctx.beta == 1 else grad_bias * ctx.beta
+            grad = grad.to(ctx.dtype)
+            if needs_a:
+                grad_a = _gradient(ctx, grad, b.mT, offsets, *ctx.layouts[0])
+            if needs_b:
+                grad_b = _gradient(ctx, a.mT, grad, offsets, *ctx.layouts[1])
+        return None, grad_a, grad_b, grad_bias, None, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        _, tangent_a, tangent_b, total, *_ = tangents
+        if tangent_a is None and tangent_b is None:
+            return (total * ctx.beta).to(ctx.out_dtype).expand(ctx.out_shape).contiguous()
+        *operands, offsets = ctx.saved_tensors
+        beta, rest = ctx.beta, {"out_dtype": ctx.out_dtype, "precision": ctx.precision}
+        with dispatcher.primals(*operands) as (a, b):
+            for left, right in (tangent_a, b), (a, tangent_b):
+                if left is not None and right is not None:
+                    scales = {"alpha": ctx.alpha, "beta": beta}
+                    total, beta = (
+                        multiply(left, right, total, offsets=offsets, **scales, **rest),
+                        1.0,
+                    )
+        return total
+
+
+def _gradient(
+    ctx: Any, left: Tensor, right: Tensor, offsets: Tensor | None, shape: Any, transposed: bool
+) -> Tensor:
+    """alpha * left @ right, summed to `shape`, and column-major if the operand was."""
+    if offsets is None:
+        left, right = _with_broadcast_in_k(left, right, shape[:-2])
+    if transposed:
+        left, right = right.mT, left.mT
+    product = multiply(left, right, alpha=ctx.alpha, precision=ctx.precision, offsets=offsets)
+    product = product.mT if transposed else product
+    return product if len(product.shape) == len(shape) else product.reshape(shape)
+
+
+def _with_broadcast_in_k(
+    left: Tensor, right: Tensor, batch: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The sum over the dimensions along which `batch` was broadcast joins the sum over K."""
+    rank = max(left.dim(), right.dim())
+    batch = [1] * (rank - 2 - len(batch)) + list(batch)
+    if left.dim() != right.dim():
+        left, right = (x[(None,) * (rank - x.dim())] for x in (left, right))
+    summed = [dim for dim, size in enumerate(batch) if size == 1 and left.shape[dim] != 1]
+    if not summed:
+        return left, right
+    kept = [dim for dim in range(rank - 2) if dim not in summed]
+    left = left.permute(*kept, -2, *summed, -1).flatten(len(kept) + 1)
+    return left, right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
+
+
+def with_history(product: Tensor, a: Tensor, b: Tensor, bias: Any, precision: Any) -> Tensor:
+    """A product that a fused kernel has computed already, as a tensor that autograd knows."""
+    value = dispatcher.alias(product)
+    return Gemm.apply(lambda: value, *Arguments(a, b, bias, precision=precision))
+
+
+def _derivative(below: Callable[..., Tensor], *args: Any) -> Tensor:
+    return Gemm.apply(lambda: below(*args), *args)
+
+
+def _flops(a: Any, b: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+    along_k = len(a) == len(b) == 2  # Such groups share K out among them.
+    return operators.flops(a, out_shape[-2:] if along_k else out_shape)
+
+
+def _vmap(info: Any, dims: operators.Dims, *args: Any) -> tuple[Tensor, int]:
+    if Arguments(*args).offsets is None:
+        return gemm(*operators.mapped_in_front(info.batch_size, dims, args[:3]), *args[3:]), 0
+    pairs = list(zip(args, dims, strict=True))  # Groups have no room for another dimension.
+    each = [
+        gemm(*(x if dim is None else x.select(dim, index) for x, dim in pairs))
+        for index in range(info.batch_size)
+    ]
+    return torch.stack(each), 0
+
+
+def _strategies(*args: Any) -> sharding.Strategies:
+    x = Arguments(*args)
+    addends = [] if x.bias is None else [x.bias]
+    if x.offsets is not None:
+        return sharding.independent(x.a, [x.b], [*addends, x.offsets])[:1]
+    return sharding.independent(x.a, [x.b], addends) + sharding.summed(x.a, x.b, [], addends)
+
+
+gemm = operators.define(
+    "gemm(Tensor a, Tensor b, Tensor? bias, float alpha, float beta, ScalarType? out_dtype,"
+    " str? precision, Tensor? offsets) -> Tensor",
+    kernel=_kernel,
+    derivative=_derivative,
+    flops=_flops,
+    autocast_arguments=3,
+    vmap=_vmap,
+)
+sharding.unregistered[gemm] = _strategies

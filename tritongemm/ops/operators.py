@@ -1,0 +1,106 @@
+"""What every operator in `torch.ops.tritongemm` needs to be one of torch's own.
+
+Exported programs hold the operators' schemas, so a schema never changes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from tritongemm.compat import dispatcher
+from tritongemm.ops import routing
+from tritongemm.runtime.call import Call
+
+Run = Callable[[Call], list[Tensor]]
+Dims = Sequence[Any]  # For each argument of an operator, the dimension that vmap maps, if any.
+
+_library = torch.library.Library("tritongemm", "DEF")
+
+
+def define(
+    schema: str,
+    *,
+    kernel: Callable[..., Any],
+    derivative: Callable[..., Any],
+    flops: Callable[..., int],
+    autocast_arguments: int = 0,
+    vmap: Callable[..., Any] | None = None,
+) -> Any:
+    """Before the operator's arguments, `kernel` gets a `Run`, and `derivative` the operator below.
+
+    Autocast casts the first `autocast_arguments`.
+    """
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
+    packet = getattr(torch.ops.tritongemm, _library.define(schema, tags=tags))
+    op = packet.default
+    for backend in "CUDA", "CPU":
+        _library.impl(op, partial(kernel, routing.below_autograd), backend)
+        if autocast_arguments:
+            _library.impl(
+                op, partial(_under_autocast, op, autocast_arguments), f"Autocast{backend}"
+            )
+    torch.library.register_fake(op, partial(kernel, _uninitialised), lib=_library)
+    # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
+    _library.impl(op, dispatcher.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
+    register_flop_formula(packet)(flops)
+    if vmap:
+        torch.library.register_vmap(op, vmap, lib=_library)
+    return op
+
+
+def _uninitialised(call: Call) -> list[Tensor]:
+    results = call.operation.results(call.tensors)
+    return [call.tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+
+
+def flops(a_shape: Sequence[int], result_shape: Sequence[int]) -> int:
+    return 2 * math.prod(result_shape) * a_shape[-1]
+
+
+def autocast(x: Any) -> Any:
+    """An operand as autocast would hand it to `torch.mm`."""
+    if not (
+        isinstance(x, Tensor)
+        and x.device.type in ("cuda", "cpu")
+        and torch.is_autocast_enabled(x.device.type)
+        and x.is_floating_point()
+        and x.dtype != torch.float64
+    ):
+        return x
+    if dispatcher.is_eager() and type(x) in dispatcher.PLAIN_TYPES and _is_weight(x):
+        return dispatcher.cached_cast(x)
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def _is_weight(x: Tensor) -> bool:
+    """Whether autocast keeps its cast until the block ends."""
+    return x.dtype == torch.float32 and x.requires_grad and x.is_leaf and x.layout == torch.strided
+
+
+def _under_autocast(op: Any, count: int, *args: Any) -> Any:
+    args = *map(autocast, args[:count]), *args[count:]
+    with torch.autocast(args[0].device.type, enabled=False):
+        return op(*args)
+
+
+def mapped_in_front(size: int, dims: Dims, tensors: Sequence[Any]) -> list[Any]:
+    """For vmap: the mapped dimension becomes one more batch dimension, in front of the others.
+
+    The tensors are a, b and then any that broadcast to the result.
+    """
+    rank = max(x.dim() - (dim is not None) for x, dim in zip(tensors[:2], dims, strict=False))
+
+    def lead(x: Tensor, dim: int | None) -> Tensor:
+        if dim is None:
+            return x
+        return x.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+    a, *rest = map(lead, tensors, dims)
+    if dims[0] is None:  # Every product then has the dimension, whatever else is mapped.
+        a = lead(a.expand(size, *a.shape), 0)
+    return [a, *rest]

@@ -1,0 +1,163 @@
+"""The part of a fused call that follows its products, as autograd sees it.
+
+One kernel computes a fused call, but the graph gets a node for each product and one for the rest.
+So backward frees the saved products before it allocates the weights' gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.formulas import derivatives
+from tritongemm.formulas.derivatives import Derived, change_name
+from tritongemm.formulas.evaluation import evaluate
+from tritongemm.ops import routing
+from tritongemm.runtime.call import Call, Result
+from tritongemm.spec.device import Device
+from tritongemm.spec.formula import Formula
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.operand import Operand
+from tritongemm.spec.problem import Epilogue, Problem
+
+
+class Pointwise(NamedTuple):
+    """A formula of tensors alone, in the order of its inputs. They broadcast to `shape`."""
+
+    name: str
+    formula: Formula
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    precision: None = None
+
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        return [Result(self.shape, dtype) for dtype in self.dtypes]
+
+    def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
+        count, (*rows, columns) = len(self.formula.inputs), self.shape
+        inputs, outputs = tuple(layouts[:count]), tuple(layouts[count:])
+        # The operands have no elements, but they give the result its shape and its arithmetic.
+        dtype = torch.float64 if torch.float64 in self.dtypes else torch.bfloat16
+        a, b = Layout.new((*rows, 0), dtype, 0), Layout.new((0, columns), dtype, 0)
+        a = a.viewed(a.shape, (0,) * len(a.shape))
+        return Problem(device, Operand(a), Operand(b), Epilogue(outputs, self.formula, inputs))
+
+    def reference(self, call: Call) -> list[Tensor]:
+        inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))
+        values = zip(evaluate(self.formula, inputs, call.numbers), self.dtypes, strict=True)
+        return [x.to(dtype).expand(self.shape).contiguous() for x, dtype in values]
+
+    def dispatch(self, call: Call) -> list[Tensor]:
+        """In torch's operators, which have derivatives and which a compiler can fuse."""
+        return self.reference(call)
+
+
+class Tail(NamedTuple):
+    """A formula whose inputs include the products."""
+
+    formula: Formula
+    names: tuple[str, ...]  # Of the node's tensors. The products come first.
+    numbers: tuple[float, ...] = ()
+
+    @property
+    def shows_its_slope(self) -> bool:
+        """A lone ReLU does, so its result can be saved in place of the product."""
+        return [step.operator for step in self.formula.steps] == ["input", "relu"]
+
+    def gradients(self, wanted: Sequence[bool], outputs: Sequence[int] | None = None) -> Derived:
+        every = range(len(self.formula.outputs))
+        names = tuple(name for name, needed in zip(self.names, wanted, strict=True) if needed)
+        return derivatives.backward(self.formula, tuple(outputs or every), names)
+
+    def needs(self, products: int, wanted: Sequence[bool]) -> bool:
+        """Whether the derivatives by the wanted tensors read one of the first `products`."""
+        reads = self.gradients(wanted).formula.inputs
+        return not self.shows_its_slope and any(x in reads for x in self.names[:products])
+
+
+class Node(dispatcher.OperatorFunction):
+    """It is given the outputs' values, a `Tail`, and the tail's tensors."""
+
+    @staticmethod
+    def forward(values: Callable[[], Sequence[Tensor]], *_: Any) -> tuple[Tensor, ...]:
+        return tuple(values())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        _, ctx.tail, *tensors = inputs
+        ctx.gradients = ctx.tail.gradients(ctx.needs_input_grad[2:])
+        named = dict(zip(ctx.tail.names, tensors, strict=True))
+        if ctx.tail.shows_its_slope:
+            named[ctx.tail.formula.inputs[0]] = outputs[0]
+        ctx.saved_names = [name for name in named if name in ctx.gradients.formula.inputs]
+        ctx.save_for_backward(*(named[name] for name in ctx.saved_names))
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for x in outputs if not x.is_floating_point()))
+        ctx.inputs = [Result(x.shape, x.dtype) for x in tensors]
+        ctx.outputs = [Result(x.shape, x.dtype) for x in outputs]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        given = [position for position, grad in enumerate(grads) if grad is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        derived = ctx.gradients if len(given) == len(grads) else ctx.tail.gradients(wanted, given)
+        named = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        named |= {change_name(position): grads[position] for position in given}
+        targets = [x for x, needed in zip(ctx.inputs, wanted, strict=True) if needed]
+        values = _gradients(derived, named, ctx.tail.numbers, targets, ctx.inputs[0])
+        return None, None, *(values.pop(0) if needed else None for needed in wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.tail.names, tangents[2:], strict=True)
+        changes = {name: tangent for name, tangent in pairs if tangent is not None}
+        derived = derivatives.forward(ctx.tail.formula, tuple(changes))
+        with dispatcher.primals(*ctx.saved_tensors) as primals:
+            named = dict(zip(ctx.tail.names, primals, strict=True))
+            named |= {change_name(name): tangent for name, tangent in changes.items()}
+            values = evaluate(derived.formula, named, ctx.tail.numbers)
+
+            def tangent(position: int | None, like: Result) -> Tensor | None:
+                value = primals[0].new_zeros(()) if position is None else values[position]
+                value = value.to(like.dtype).expand(like.shape).contiguous()
+                return value if like.dtype.is_floating_point else None
+
+            return tuple(map(tangent, derived.outputs, ctx.outputs))
+
+
+def _gradients(
+    derived: Derived,
+    named: dict[str, Tensor],
+    numbers: tuple[float, ...],
+    targets: list[Result],
+    product: Result,
+) -> list[Tensor | None]:
+    """One for each target, in one pass."""
+    formula = derived.formula
+    # A gradient that only passes through, as a residual's does, needs no pass.
+    steps = [formula.steps[position] for position in formula.outputs]
+    values = {i: named[step.label] for i, step in enumerate(steps) if step.operator == "input"}
+    dtypes: dict[int, torch.dtype] = {}
+    for position, target in zip(derived.outputs, targets, strict=True):
+        if position is not None and position not in values:
+            dtypes[position] = torch.promote_types(
+                dtypes.get(position, product.dtype), target.dtype
+            )
+    if dtypes:
+        formula = Formula(formula.steps, tuple(formula.outputs[position] for position in dtypes))
+        operation = Pointwise("backward", formula, tuple(product.shape), tuple(dtypes.values()))
+        call = Call(operation, tuple(named[name] for name in formula.inputs), numbers)
+        is_plain = dispatcher.is_plain(call.tensors)
+        if is_plain and not any(map(dispatcher.is_batched_gradient, call.tensors)):
+            values.update(zip(dtypes, routing.below_autograd(call), strict=True))
+        else:
+            values.update(zip(dtypes, operation.dispatch(call), strict=True))
+    return [
+        None if position is None else values[position].sum_to_size(target.shape)
+        for position, target in zip(derived.outputs, targets, strict=True)
+    ]

@@ -1,0 +1,36 @@
+"""Rewrites: each turns a problem into others, and works with any kernel.
+
+`fold` comes first, for every problem. A config then asks for any of repacking, peeling, splitting
+K and swapping the operands, which apply in that order.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tritongemm.kernels import KERNELS
+from tritongemm.rewrites import peel, repack, split_k, swap
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Program
+
+
+def inner_problem(problem: Problem, config: Config) -> Problem:
+    """The problem that `config.kernel` itself is given, peeling aside."""
+    if config.repack:
+        problem = repack.packed(problem)
+    if config.splits > 1:
+        problem = split_k.sliced(problem, config.splits)
+    return swap.transposed(problem) if config.swap else problem
+
+
+def program(problem: Problem, config: Config, for_strip: Callable[[Problem], Config]) -> Program:
+    """`for_strip` chooses the config of a peeled strip."""
+    if config.repack:
+        product = program(repack.packed(problem), replace(config, repack=False), for_strip)
+        return repack.copying(problem) + product
+    if config.peel and (parts := peel.parts(problem, config)):
+        waves = program(parts.waves, replace(config, peel=False), for_strip)
+        return waves + program(parts.strip, for_strip(parts.strip), for_strip)
+    kernel = KERNELS[config.kernel]
+    product = kernel.program(inner_problem(problem, config), replace(config, swap=False))
+    return [*product, split_k.summing(problem, config.splits)] if config.splits > 1 else product

@@ -1,0 +1,97 @@
+"""Split-K, for problems with too few tiles to fill the GPU.
+
+Another kernel computes each slice of K as a matrix of its own, in the accumulator's type. The
+kernel here then sums the slices in a fixed order. With no counters to reset and no block that
+waits for another, calls share no state and cannot hang.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import epilogue, overlap, pointers, tiles
+from tritongemm.spec.config import Config
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Epilogue, Problem
+from tritongemm.spec.program import Integer, Launch
+from tritongemm.spec.sizes import ceil_div, contiguous_strides, next_power_of_2
+
+SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128)
+MAX_WORKSPACE_BYTES = 64_000_000  # Partial sums that leave L2 cost more than the split gains.
+VALUES_FOR_A_BLOCK = 2048  # Few enough that a small result still spreads over many SMs.
+
+
+@triton.jit
+def tritongemm_split_k_sum(
+    partials: pointers.View,
+    ending: epilogue.Epilogue,
+    splits: tl.tensor,
+    SLICES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    m, n = partials.shape[-2], partials.shape[-1]
+    matrix, row, column = tiles.locate(tl.program_id(0), m, n, BLOCK_M, BLOCK_N)
+    slices = tl.arange(0, SLICES)[:, None, None]
+    rows = row + tl.arange(0, BLOCK_M)[None, :, None]
+    columns = column + tl.arange(0, BLOCK_N)[None, None, :]
+    # The workspace is small enough for 32-bit offsets.
+    offsets = ((matrix * splits + slices) * m + rows) * n
+    inside = (slices < splits) & (rows < m) & (columns < n)
+
+    overlap.await_inputs(PDL)
+    acc = tl.sum(tl.load(partials.base + (offsets + columns), inside, 0), axis=0)
+    tile = tiles.Tile(matrix, matrix, row, column, 0, 0, 0)
+    epilogue.finish((acc,), ending, tile, column, BLOCK_N)
+
+
+def worthwhile(problem: Problem, config: Config) -> list[int]:
+    """The splits that leave no slice empty and at most two tiles for each SM."""
+    count, steps = config.tiles(problem), config.steps(problem)
+    return [
+        splits
+        for splits in SPLITS
+        if count * splits <= 2 * problem.device.sms
+        and ceil_div(steps, splits) * (splits - 1) < steps
+    ]
+
+
+def workspace_bytes(problem: Problem, splits: int) -> int:
+    return problem.batch * splits * problem.m * problem.n * problem.accumulator.itemsize
+
+
+def is_legal(problem: Problem, splits: int) -> bool:
+    if problem.groups or problem.second_b or splits not in SPLITS:
+        return False
+    return 0 < workspace_bytes(problem, splits) <= MAX_WORKSPACE_BYTES
+
+
+def _partials(problem: Problem, splits: int) -> Layout:
+    shape = problem.batch * splits, problem.m, problem.n
+    layout = Layout(problem.accumulator, shape, contiguous_strides(shape), problem.out.address)
+    return layout.in_workspace("partial sums")
+
+
+def sliced(problem: Problem, splits: int) -> Problem:
+    """The problem whose output is the workspace."""
+    return replace(problem, epilogue=Epilogue(outputs=(_partials(problem, splits),)))
+
+
+def summing(problem: Problem, splits: int) -> Launch:
+    """What follows the program of `sliced(problem, splits)`."""
+    slices = next_power_of_2(splits)
+    block_n = min(next_power_of_2(problem.n), VALUES_FOR_A_BLOCK // slices)
+    block_m = min(next_power_of_2(problem.m), VALUES_FOR_A_BLOCK // slices // block_n)
+    arguments = {
+        "partials": pointers.view(_partials(problem, splits)),
+        "ending": epilogue.argument(problem),
+        "splits": Integer(splits),
+        "SLICES": slices,
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
+        "PDL": overlap.is_available(problem.device),
+    }
+    blocks = problem.batch * ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+    return Launch(tritongemm_split_k_sum, arguments, blocks, warps=4)

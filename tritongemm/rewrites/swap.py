@@ -1,0 +1,27 @@
+"""outᵀ = bᵀ @ aᵀ. An MMA is 64 rows tall but can be 8 columns narrow, which suits a few rows."""
+
+from dataclasses import replace
+
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+
+_OTHER_DIMENSION = {"m": "n", "n": "m", "k": "k"}
+
+
+def choices(problem: Problem) -> tuple[bool, ...]:
+    """The kernels take groups only of rows or of K, and a pair only as b."""
+    if problem.grouped == "n":
+        return (True,)
+    can_swap = problem.epilogue.formula.reads_product and not (problem.groups or problem.second_b)
+    return (False, True) if can_swap else (False,)
+
+
+def transposed(problem: Problem) -> Problem:
+    groups = problem.groups
+    return replace(
+        problem,
+        a=problem.b.transposed(),
+        b=problem.a.transposed(),
+        epilogue=problem.epilogue.map(Layout.transposed),
+        groups=groups and groups._replace(along=_OTHER_DIMENSION[groups.along]),
+    )

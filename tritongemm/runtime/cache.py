@@ -1,0 +1,113 @@
+"""From a call to the executable that runs it, through a cache."""
+
+import threading
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.rewrites import fold
+from tritongemm.runtime import devices, outputs, settings
+from tritongemm.runtime.call import Call, NoKernelError, Result
+from tritongemm.runtime.executable import Executable
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div
+from tritongemm.tuning import candidates
+
+MAX_CACHED = 2048
+MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
+SMALLEST_TILE = 16
+
+_cache: OrderedDict[tuple[Any, ...], Executable] = OrderedDict()
+_lock = threading.Lock()
+
+
+class IllegalConfigError(ValueError):
+    pass
+
+
+def run(call: Call) -> list[Tensor]:
+    """Run a call on real tensors, below autograd."""
+    executable, out = find(call), call.out
+    if out is None:
+        return executable(call, None)
+    (result,) = executable.results
+    outputs.check(call.operation.name, out, result.dtype, executable.device)
+    if out.shape != result.shape or executable.clobbers(call.tensors, out):
+        return [outputs.copy(call.operation.name, executable(call, None)[0], out)]
+    if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
+        executable = find(call, out)
+    return executable(call, out)
+
+
+def find(call: Call, out: Tensor | None = None) -> Executable:
+    """What runs the call into new tensors, or into one laid out as `out`.
+
+    The key holds all that checks and compilation depend on, so a hit needs neither.
+    """
+    operation, tensors, _, _, config = call
+    try:
+        key = (
+            operation,
+            config,
+            settings.current,
+            tensors[0].dtype is torch.float32 and settings.float32_precision(),
+            dispatcher.is_deterministic(),
+            out is None or _key(out),
+            *[x is None or _key(x) for x in tensors],
+        )
+        _cache.move_to_end(key)
+        return _cache[key]
+    except (
+        AttributeError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+    ):  # The checks refuse what has no key.
+        pass
+
+    results = operation.results(tensors)
+    if reason := devices.why_unsupported(tensors[0].device):
+        raise NoKernelError(f"{operation.name}: no kernel for {reason}")
+    problem = _describe(call, results, out)
+    _check_limits(operation.name, problem)
+    if config and not candidates.is_legal(problem, config):
+        limits = "these strides and batch invariance" if problem.invariant else "these strides"
+        raise IllegalConfigError(f"plan: [{config}] cannot run {problem} with {limits}")
+    with _lock:
+        while len(_cache) >= MAX_CACHED:
+            _cache.popitem(last=False)
+        return _cache.setdefault(key, Executable(call, results, problem))
+
+
+def clear() -> None:
+    _cache.clear()
+
+
+def _key(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
+
+
+def _describe(call: Call, results: list[Result], out: Tensor | None) -> Problem:
+    layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
+    for shape, dtype in results:
+        new = Layout.new(shape, dtype, len(layouts))
+        layouts.append(new if out is None else Layout.of(out, len(layouts)))
+    problem = call.operation.problem(devices.describe(call.tensors[0].device), layouts)
+    if problem.dtype == torch.float32:
+        precision = call.operation.precision or settings.float32_precision()
+        problem = replace(problem, arithmetic=precision)
+    return fold.folded(replace(problem, invariant=settings.current.batch_invariant))
+
+
+def _check_limits(name: str, problem: Problem) -> None:
+    grid = ceil_div(problem.m, SMALLEST_TILE), ceil_div(problem.n, SMALLEST_TILE)
+    if max(problem.m, problem.n, problem.k, problem.most_tiles(*grid)) > MAX_INDEX:
+        raise RuntimeError(
+            f"{name}: {problem} is too large: M, N, K and the number of 16×16 tiles "
+            f"must each be at most {MAX_INDEX}"
+        )

@@ -1,0 +1,59 @@
+"""The one form that every public function's arguments take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tritongemm.runtime import settings
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import Device
+from tritongemm.spec.problem import Problem
+
+
+class NoKernelError(RuntimeError):
+    """The call may be valid, but none of our kernels takes it."""
+
+    def raise_if_strict(self) -> None:
+        if settings.current.strict:
+            raise NoKernelError(f"{self}, and strict=True forbids calling torch") from None
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Operation(Protocol):
+    """All of a call but its tensors and numbers, in a hashable value. `ops/` defines them."""
+
+    @property
+    def name(self) -> str:
+        """The function that was called, for its rules and its error messages."""
+
+    @property
+    def precision(self) -> str | None:
+        """For float32 operands. None leaves it to the options."""
+
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        """Or the error that says why there are none. It reads no tensor's data."""
+
+    def problem(self, device: Device, layouts: Sequence[Any]) -> Problem:
+        """Not yet folded. The layouts are those of the tensors and then of the results."""
+
+    def reference(self, call: "Call") -> list[Tensor]:
+        """The results, from torch's own operators."""
+
+    def dispatch(self, call: "Call") -> list[Tensor]:
+        """The results, through torch's dispatcher: for autograd, autocast, tracing and the like."""
+
+
+class Call(NamedTuple):
+    """As the user made it: nothing is checked yet."""
+
+    operation: Operation
+    tensors: tuple[Any, ...]  # The first is a tensor. One that was left out is None.
+    numbers: tuple[Any, ...] = ()
+    out: Tensor | None = None  # For an operation with one result.
+    config: Config | None = None

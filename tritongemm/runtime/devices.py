@@ -1,0 +1,62 @@
+"""Describes the machine that the kernels will run on."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+
+from tritongemm.compat import compiler, dispatcher
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.spec.device import Device
+from tritongemm.tuning import fitted
+
+OLDEST_ARCH, OLDEST_FP8_ARCH = 80, 89
+# An sm_90 makes every kernel legal. With so few SMs, small problems take several waves.
+INTERPRETER = Device("Triton's interpreter", 90, sms=8, shared_bytes=232448, l2_bytes=1 << 20)
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if INTERPRETING:
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    described = Device(
+        name=gpu.name,
+        arch=10 * gpu.major + gpu.minor,
+        sms=gpu.multi_processor_count,
+        shared_bytes=gpu.shared_memory_per_block_optin,
+        l2_bytes=gpu.L2_cache_size,
+        index=device.index,
+    )
+    return fitted.loaded(described)
+
+
+def selected(device: Device) -> AbstractContextManager[Any]:
+    """Make `device` the current GPU."""
+    return nullcontext() if INTERPRETING else torch.cuda.device(device.index)
+
+
+@dispatcher.run_while_tracing
+def why_unsupported(device: torch.device) -> str | None:
+    if device.type == "meta" or (INTERPRETING and device.type in ("cpu", "cuda")):
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"tensors on {device}, which is not an NVIDIA GPU"
+    gpu = describe(device)
+    if gpu.arch < OLDEST_ARCH:
+        return f"{gpu.name}, an sm_{gpu.arch} (sm_{OLDEST_ARCH} is the oldest)"
+    if not compiler.can_compile_for(gpu.arch):
+        return f"{gpu.name}, an sm_{gpu.arch}, which Triton {triton.__version__} cannot compile for"
+    return None
+
+
+@dispatcher.run_while_tracing
+def why_no_fp8(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    if (gpu := describe(device)).arch >= OLDEST_FP8_ARCH:
+        return None
+    oldest = f"sm_{OLDEST_FP8_ARCH} is the oldest with them"
+    return f"{gpu.name}, an sm_{gpu.arch}, has no fp8 tensor cores ({oldest})"

@@ -1,0 +1,1 @@
+"""Frozen data that says what is computed, where and how. There is no Triton in it."""

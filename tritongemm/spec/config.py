@@ -1,0 +1,53 @@
+"""How a problem is run."""
+
+from dataclasses import dataclass
+
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run a problem. The tuning store holds these fields by name."""
+
+    kernel: str
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    warps: int
+    unroll: int = 1
+    splits: int = 1  # Slices of K, computed apart and then summed.
+    swap: bool = False  # Compute the transposed problem, so that block_m tiles N.
+    repack: bool = False  # First copy the operands that are laid out badly.
+    peel: bool = False  # Leave the last, partial wave of tiles to another config.
+
+    def grid(self, problem: Problem) -> tuple[int, int]:
+        """Tiles down and across one matrix of the result. A pair of b's shares a tile."""
+        m, n = (self.block_n, self.block_m) if self.swap else (self.block_m, self.block_n)
+        return ceil_div(problem.m, m), ceil_div(problem.n * problem.products, n)
+
+    def tiles(self, problem: Problem) -> int:
+        """Tiles to compute, counting each slice of K. For groups, the number to expect."""
+        rows, columns = self.grid(problem)
+        if problem.grouped in ("m", "n"):  # On average, a group's last tile is half empty.
+            return rows * columns + problem.batch // 2 * (rows if self.swap else columns)
+        return problem.batch * self.splits * rows * columns
+
+    def steps(self, problem: Problem) -> int:
+        """Trips round the K loop for each tile. For groups, the number to expect."""
+        slices = problem.batch if problem.grouped == "k" else self.splits
+        return ceil_div(problem.k, self.block_k * self.unroll * slices)
+
+    def __str__(self) -> str:
+        words = [
+            f"{self.kernel} {self.block_m}×{self.block_n}×{self.block_k}",
+            f"{self.stages} stages",
+            f"{self.warps} warps",
+            f"unroll {self.unroll}" if self.unroll > 1 else "",
+            f"split-K {self.splits}" if self.splits > 1 else "",
+            "swapped" if self.swap else "",
+            "repacked" if self.repack else "",
+            "peeled" if self.peel else "",
+        ]
+        return ", ".join(filter(None, words))

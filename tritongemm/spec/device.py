@@ -1,0 +1,68 @@
+"""A GPU, as much of it as choosing and compiling a kernel needs."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class KernelCosts(NamedTuple):
+    """The constants of the cost model that differ between kernels."""
+
+    launch_seconds: float  # From the end of the kernel before to the first load.
+    load_rate: float  # Bytes a second, from L2 into one SM.
+    step_gap_seconds: float  # Idle time in each step along K.
+    tile_gap_seconds: float  # Idle time between two tiles.
+
+
+class Costs(NamedTuple):
+    """The constants of the cost model. These are an H100's: `python -m perf.fit` finds another's.
+
+    A rate is in FLOP or bytes a second. A slowdown multiplies a time.
+    """
+
+    # Of one SM.
+    mma_rate: float = 7.6e12  # With 16-bit inputs.
+    fma_rate: float = 0.37e12
+    float64_rate: float = 0.45e12
+    shared_memory_rate: float = 250e9
+    zero_fill_rate: float = 240e9  # Of TMA, past the edge of an operand.
+    store_rate: float = 72e9
+    dram_latency_seconds: float = 0.96e-6  # Of a load. The pipeline's stages share it.
+    l2_latency_seconds: float = 0.3e-6
+    barrier_gap_seconds: float = 0.078e-6  # In each step, where two warp groups meet.
+    mma_wait_seconds: float = 0.074e-6  # In each step that waits for its own MMA.
+
+    irregular_load_slowdown: float = 5.6  # They go an element at a time.
+    irregular_store_slowdown: float = 2.5
+    straddled_line_slowdown: float = 1.4  # Rows that do not start on a cache line.
+    short_run_slowdown: float = 1.9  # A tile that takes less than half a cache line at a time.
+    transposed_store_slowdown: float = 1.5
+    register_operand_slowdown: float = 3.0  # They reach the tensor cores through registers.
+    promotion_slowdown: float = 1.2  # Adding each step of an fp8 sum outside the tensor cores.
+    bank_conflict_slowdown: float = 3.0  # The FMA loop on a column-major b.
+
+    # Of the whole GPU.
+    dram_rate: float = 3.3e12
+    copy_rate: float = 2.6e12
+    pass_launch_seconds: float = 2e-6  # For each launch before or after the product.
+    head_start_seconds: float = 0.3e-6  # What a prefetching launch saves.
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    arch: int  # 90 for sm_90.
+    sms: int
+    shared_bytes: int  # The most that one block may use.
+    l2_bytes: int
+    index: int = 0
+    costs: Costs = Costs()  # noqa: RUF009 (It is immutable.)
+    kernel_costs: tuple[tuple[str, KernelCosts], ...] = ()  # In place of the named kernels' own.
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        return 100 <= self.arch < 120
+
+    @property
+    def file_name(self) -> str:
+        return re.sub(r"\W+", "-", f"{self.name} {self.sms}sm")

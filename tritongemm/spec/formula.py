@@ -1,0 +1,57 @@
+"""An elementwise function of the product, as data."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+# What a value is computed in: a mask, int64, or the accumulator's floating-point type.
+KINDS = BOOL, INT, FLOAT = "bool", "int", "float"
+
+
+class Step(NamedTuple):
+    """An operator applied to the values of earlier steps, or one of four leaves.
+
+    "product" and "number" have a position as their label, "input" a name, "constant" its value.
+    """
+
+    operator: str
+    kind: str
+    arguments: tuple[int, ...] = ()
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]  # The steps whose values are stored.
+
+    @cached_property
+    def text(self) -> str:
+        """As exported programs hold it."""
+        return json.dumps({"format": 1, "steps": self.steps, "outputs": self.outputs})
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the tensors that it reads, in order of first use."""
+        return tuple(step.label for step in self.steps if step.operator == "input")
+
+    @cached_property
+    def numbers(self) -> int:
+        """How many it takes."""
+        return max((int(s.label) + 1 for s in self.steps if s.operator == "number"), default=0)
+
+    @cached_property
+    def reads_product(self) -> bool:
+        return any(step.operator == "product" for step in self.steps)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+
+IDENTITY = Formula(steps=(Step("product", FLOAT, label="0"),), outputs=(0,))

@@ -1,0 +1,137 @@
+"""Where a tensor's elements are, in terms that hold for every call of a problem."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+
+from tritongemm.spec.sizes import VECTOR_BYTES, contiguous_strides
+
+ROWS, COLUMNS = -2, -1
+
+
+class Workspace(NamedTuple):
+    """Memory that lasts for one call. Equal workspaces are the same memory."""
+
+    purpose: str
+    serves: "Address"  # The tensor that it is a copy or a part of.
+    nbytes: int
+
+
+class Address(NamedTuple):
+    buffer: int | Workspace  # An integer is a position among the call's tensors, results last.
+    offset: int = 0  # In bytes.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch of matrices in memory. Shape and strides are (*batch, rows, columns)."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: Address
+    aligned: bool = True  # The first element is on a 16-byte boundary.
+
+    @classmethod
+    def of(cls, x: torch.Tensor, position: int) -> Self:
+        return cls.new(x.shape, x.dtype, position, x.stride(), x.data_ptr() % VECTOR_BYTES == 0)
+
+    @classmethod
+    def new(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        position: int,
+        strides: Sequence[int] | None = None,
+        aligned: bool = True,
+    ) -> Self:
+        """Of one of a call's tensors, by default a contiguous one. Masks are bytes to a kernel."""
+        dtype = torch.uint8 if dtype == torch.bool else dtype
+        strides = contiguous_strides(shape) if strides is None else strides
+        return cls(dtype, tuple(shape), tuple(strides), Address(position), aligned)
+
+    def in_workspace(self, purpose: str) -> Self:
+        """The same arrangement, in new memory."""
+        workspace = Workspace(purpose, self.address, self.span * self.dtype.itemsize)
+        return replace(self, address=Address(workspace), aligned=True)
+
+    @property
+    def column_major(self) -> bool:
+        return self.strides[ROWS] == 1 and self.strides[COLUMNS] != 1
+
+    @cached_property
+    def regular(self) -> bool:
+        """Whether it is made of whole, aligned 16-byte vectors, as TMA and wide loads need."""
+        if self.column_major:
+            return self.transposed().regular
+        *_, row_stride, column_stride = self.strides
+        columns, vector = self.shape[COLUMNS], VECTOR_BYTES // self.dtype.itemsize
+        return (
+            self.aligned
+            and column_stride == 1
+            and row_stride >= columns
+            and 0 not in self.shape
+            and all(count % vector == 0 for count in (columns, *self.strides[:-1]))
+        )
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it varies along both rows and columns."""
+        return all(self.strides[-2:])
+
+    @cached_property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * s for size, s in zip(self.shape, self.strides, strict=True))
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Bytes of distinct elements: a broadcast dimension counts once."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return math.prod(sizes) * self.dtype.itemsize
+
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Self:
+        return type(self)(self.dtype, shape, strides, self.address, self.aligned)
+
+    def transposed(self) -> Self:
+        *batch, rows, columns = self.shape
+        *outer, row, column = self.strides
+        return self.viewed((*batch, columns, rows), (*outer, column, row))
+
+    def distinct(self) -> Self:
+        """Without the repeats of a broadcast batch."""
+        sizes = zip(self.shape[:-2], self.strides, strict=False)
+        batch = [size if stride else 1 for size, stride in sizes]
+        return self.viewed((*batch, *self.shape[-2:]), self.strides)
+
+    def expanded(self, shape: tuple[int, ...]) -> Self:
+        """As `Tensor.expand`."""
+        new = len(shape) - len(self.shape)
+        dims = zip(self.shape, shape[new:], self.strides, strict=True)
+        strides = [stride if size == wanted else 0 for size, wanted, stride in dims]
+        return self.viewed(shape, (*[0] * new, *strides))
+
+    def unsqueezed(self, dim: int) -> Self:
+        """With a dimension of size 1 at `dim`, which counts from the end."""
+        at = len(self.shape) + dim + 1
+        shape, strides = self.shape, self.strides
+        return self.viewed((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
+
+    def sliced(self, dim: int, start: int, stop: int | None = None) -> Self:
+        shape = list(self.shape)
+        shape[dim] = (shape[dim] if stop is None else stop) - start
+        skipped = start * self.strides[dim] * self.dtype.itemsize
+        address = Address(self.address.buffer, self.address.offset + skipped)
+        aligned = self.aligned and skipped % VECTOR_BYTES == 0
+        return replace(self, shape=tuple(shape), address=address, aligned=aligned)
+
+    def unbound(self) -> list[Self]:
+        """As `Tensor.unbind`."""
+        parts = (self.sliced(0, index, index + 1) for index in range(self.shape[0]))
+        return [part.viewed(part.shape[1:], part.strides[1:]) for part in parts]

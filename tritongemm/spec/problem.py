@@ -1,0 +1,135 @@
+"""What is multiplied, and what becomes of the product."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+
+from tritongemm.spec.device import Device
+from tritongemm.spec.formula import IDENTITY, Formula
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
+from tritongemm.spec.operand import Operand
+from tritongemm.spec.sizes import dtype_name
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """outputs = formula(products, inputs, the call's numbers), each rounded once.
+
+    All have the result's shape. An input's stride is 0 along an axis that it does not vary along.
+    """
+
+    outputs: tuple[Layout, ...]
+    formula: Formula = IDENTITY
+    inputs: tuple[Layout, ...] = ()  # In the order of `formula.inputs`.
+
+    @classmethod
+    def of(
+        cls, formula: Formula, inputs: Mapping[str, Layout | None], outputs: Sequence[Layout]
+    ) -> Self:
+        read = [inputs[name] for name in formula.inputs]
+        return cls(tuple(outputs), formula, tuple(filter(None, read)))
+
+    def map(self, change: Callable[[Layout], Layout]) -> Self:
+        outputs, inputs = tuple(map(change, self.outputs)), tuple(map(change, self.inputs))
+        return type(self)(outputs, self.formula, inputs)
+
+
+class Groups(NamedTuple):
+    """Each matrix of the batch has its own range of one dimension."""
+
+    along: str  # "m", "n" or "k".
+    ends: Layout  # A vector of where each range ends.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """epilogue(a @ b), or epilogue(a @ b, a @ second_b).
+
+    Once folded, all layouts have the same batch sizes, at least one of them. `a` and `b` may be
+    larger than the result needs, and longer than each other along K, if the excess is zeros: that
+    is what repacking makes.
+    """
+
+    device: Device
+    a: Operand
+    b: Operand
+    epilogue: Epilogue
+    second_b: Operand | None = None
+    groups: Groups | None = None
+    # What may be used besides IEEE's: for float32 one of the public precisions, and for fp8
+    # "fast", which leaves the whole sum to the tensor cores.
+    arithmetic: str = "ieee"
+    invariant: bool = False  # Only configs that give one another's bits are legal.
+    features: tuple[str, ...] = ()  # Words for the epilogue, which name it in the tuning store.
+
+    @property
+    def out(self) -> Layout:
+        """The first output."""
+        return self.epilogue.outputs[0]
+
+    @cached_property
+    def batch(self) -> int:
+        return math.prod(self.out.shape[:-2])
+
+    @cached_property
+    def m(self) -> int:
+        return self.out.shape[ROWS]
+
+    @cached_property
+    def n(self) -> int:
+        return self.out.shape[COLUMNS]
+
+    @cached_property
+    def k(self) -> int:
+        return min(self.a.layout.shape[COLUMNS], self.b.layout.shape[ROWS])
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.a, self.b, self.second_b) if self.second_b else (self.a, self.b)
+
+    @property
+    def products(self) -> int:
+        return 2 if self.second_b else 1
+
+    @property
+    def grouped(self) -> str | None:
+        """The dimension that the groups divide."""
+        return self.groups.along if self.groups else None
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Of the numbers that are multiplied."""
+        return self.a.dtype
+
+    @cached_property
+    def scales_each_step(self) -> bool:
+        return bool(self.a.scales or self.b.scales)
+
+    @cached_property
+    def promotes(self) -> bool:
+        """Whether each step of K is summed apart, and joins the total outside the tensor cores."""
+        is_fp8 = self.dtype.itemsize == 1 and self.dtype.is_floating_point
+        return self.scales_each_step or (is_fp8 and self.arithmetic == "ieee")
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        if self.dtype == torch.int8 and not self.scales_each_step:
+            return torch.int32
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def most_tiles(self, rows: int, columns: int) -> int:
+        """If so many cover one matrix. Each group may add a row, or a column, of partial tiles."""
+        if self.grouped in ("m", "n"):
+            return rows * columns + self.batch * (columns if self.grouped == "m" else rows)
+        return self.batch * rows * columns
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " if self.batch != 1 else ""
+        batch = f"{self.batch} groups in " if self.groups else batch
+        layout = "".join("T" if x.layout.column_major else "N" for x in (self.a, self.b))
+        precision = f" ({self.arithmetic})" if self.dtype == torch.float32 else ""
+        return f"{batch}{self.m}×{self.n}×{self.k} {layout} {dtype_name(self.dtype)}{precision}"

@@ -1,0 +1,29 @@
+"""Units of memory, and arithmetic on sizes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+VECTOR_BYTES = 16  # The widest load, and the alignment that TMA demands.
+LINE_BYTES = 128  # Of the caches.
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple
+
+
+def next_power_of_2(x: int) -> int:
+    return 1 << max(x - 1, 0).bit_length()
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

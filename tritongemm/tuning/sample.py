@@ -1,0 +1,104 @@
+"""A problem that is timed in place of the user's: as like it as a little memory allows."""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from tritongemm.spec.layout import Address, Layout
+from tritongemm.spec.operand import SCALE_BLOCK, Operand
+from tritongemm.spec.problem import Groups, Problem
+from tritongemm.spec.sizes import LINE_BYTES, ceil_div
+
+# Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
+MAX_INPUT_BYTES = 120 << 20
+MAX_K = 2**17  # Up to here, float32 sums the check's small integers exactly.
+LONG_K = 1024  # From here on, a tile's time is mostly its loop.
+TILE = 256  # The widest. Sizes shrink by multiples of it, so that their last tiles stay alike.
+MANY_WAVES = 8  # With so many, the last one's waste no longer ranks configs.
+
+
+class Sizes(NamedTuple):
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+
+
+def of(problem: Problem) -> Problem:
+    """Each of its layouts is a tensor of its own, numbered in the order of `layouts`."""
+    sizes = Sizes(problem.out.shape[:-2], problem.m, problem.n, problem.k)
+    while True:
+        sample = _resized(problem, sizes)
+        smaller = _halved(problem, sizes)
+        if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and sizes.k <= MAX_K):
+            return sample
+        sizes = smaller
+
+
+def layouts(problem: Problem) -> list[Layout]:
+    """Those that are read, and then the outputs."""
+    matrices = [y for x in problem.operands for y in (x.layout, x.scales) if y]
+    ends = [problem.groups.ends] if problem.groups else []
+    return [*matrices, *ends, *problem.epilogue.inputs, *problem.epilogue.outputs]
+
+
+def input_bytes(problem: Problem) -> int:
+    inputs = layouts(problem)[: -len(problem.epilogue.outputs)]
+    return sum(x.span * x.dtype.itemsize for x in inputs)
+
+
+def _halved(problem: Problem, sizes: Sizes) -> Sizes:
+    def half(size: int) -> int:
+        return size - size // 2 // TILE * TILE
+
+    batch, m, n, k = sizes
+    matrices = 1 if problem.grouped in ("m", "n") else math.prod(batch)
+    waves = matrices * ceil_div(m, TILE // 2) * ceil_div(n, TILE) / problem.device.sms
+    if k > MAX_K or (k > LONG_K and (waves < MANY_WAVES or max(batch) == 1)):
+        return sizes._replace(k=half(k))
+    if max(batch) == 1:
+        return sizes._replace(m=half(m)) if m > n else sizes._replace(n=half(n))
+    largest = batch.index(max(batch))
+    sizes = sizes._replace(batch=(*batch[:largest], batch[largest] // 2, *batch[largest + 1 :]))
+    if along := problem.grouped:  # Each group keeps its size.
+        return sizes._replace(**{along: half(getattr(sizes, along))})  # type: ignore[arg-type]
+    return sizes
+
+
+def _resized(problem: Problem, sizes: Sizes) -> Problem:
+    batch, m, n, k = sizes
+    positions = itertools.count()
+
+    def layout(x: Layout, *shape: int) -> Layout:
+        return Layout(
+            x.dtype, shape, _compact_strides(x, shape), Address(next(positions)), x.aligned
+        )
+
+    def operand(x: Operand, lines: int) -> Operand:
+        """a, or bᵀ."""
+        matrices, scales = layout(x.layout, *batch, lines, k), None
+        if x.scales and x.format.lines_per_scale:
+            blocks = ceil_div(lines, x.format.lines_per_scale), ceil_div(k, SCALE_BLOCK)
+            scales = layout(x.scales, *blocks)
+        return Operand(matrices, x.format, scales)
+
+    a, b = operand(problem.a, m), operand(problem.b.transposed(), n).transposed()
+    second_b = problem.second_b and operand(problem.second_b.transposed(), n).transposed()
+    groups = problem.groups and Groups(problem.groups.along, layout(problem.groups.ends, *batch))
+    inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)
+    outputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.outputs)
+    epilogue = replace(problem.epilogue, inputs=inputs, outputs=outputs)
+    return replace(problem, a=a, b=b, second_b=second_b, groups=groups, epilogue=epilogue)
+
+
+def _compact_strides(x: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In the same order and at the same places in a cache line, but with no larger gaps."""
+    line = LINE_BYTES // x.dtype.itemsize
+    strides, span = list(x.strides), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: x.strides[dim]):
+        if strides[dim] > 1:
+            least = max(span, 2)  # A stride of 1 would be another kind of layout.
+            strides[dim] = min(strides[dim], least + (strides[dim] - least) % line)
+        span += (shape[dim] - 1) * strides[dim]
+    return tuple(strides)

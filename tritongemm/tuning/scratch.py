@@ -1,0 +1,85 @@
+"""Tensors for checking and timing programs on, so that the user's are never touched."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import sample
+
+# A loaded program. It takes a call's tensors, results last, and its numbers.
+Runnable = Callable[[Sequence[Tensor], Sequence[float]], None]
+
+LARGEST_INTEGER = 3  # Every dtype holds those up to it.
+
+
+class Scratch:
+    """For a problem that `sample.of` made."""
+
+    def __init__(self, problem: Problem, sets: int = 1) -> None:
+        self.problem = problem
+        self.device = torch.device("cpu" if INTERPRETING else problem.device.index)
+        self._generator = torch.Generator(self.device).manual_seed(0)
+        self._layouts = sample.layouts(problem)[: -len(problem.epilogue.outputs)]
+        self.outputs = [self._empty(x) for x in problem.epilogue.outputs]
+        self.sets = [[*map(self._empty, self._layouts), *self.outputs] for _ in range(sets)]
+        # None is 1, and no two are alike.
+        self.numbers = [0.75 + position / 2 for position in range(problem.epilogue.formula.numbers)]
+
+    def __getitem__(self, layout: Layout) -> Tensor:
+        """The first set's tensor."""
+        assert isinstance(layout.address.buffer, int)
+        return self.sets[0][layout.address.buffer]
+
+    def _empty(self, layout: Layout) -> Tensor:
+        offset = 0 if layout.aligned else 1
+        buffer = torch.empty(offset + layout.span, dtype=layout.dtype, device=self.device)
+        return buffer.as_strided(layout.shape, layout.strides, offset)
+
+    def fill(self, *, exactly_summable: bool) -> None:
+        """With random values, whose products have a variance near 1 if the dtype allows.
+
+        Small multiples of a power of two have the same sum in any order. But they draw less
+        power than real data does, so they are not for timing.
+        """
+        operands = [x.layout for x in self.problem.operands]
+        unit = 2.0 ** -(max(self.problem.k, 1).bit_length() // 4 + 1)
+        for tensors in self.sets:
+            for layout, x in zip(self._layouts, tensors, strict=False):
+                values = memory(x)
+                if self.problem.groups and layout == self.problem.groups.ends:
+                    ends = _group_ends(self.problem)
+                    values[:: layout.strides[0] or 1] = ends if layout.strides[0] else ends[-1]
+                elif layout not in operands and x.dtype.itemsize > 1:  # Scales, biases and such.
+                    values.random_(1, 8, generator=self._generator)
+                    values.mul_(0.25 if x.is_floating_point() else 1)
+                elif x.dtype.itemsize == 1:
+                    self._fill_bytes(values)
+                elif exactly_summable or not x.is_floating_point():
+                    self._integers(values).mul_(unit if x.is_floating_point() else 1)
+                else:
+                    values.normal_(0, 2 * unit, generator=self._generator)
+
+    def _integers(self, x: Tensor) -> Tensor:
+        return x.random_(-LARGEST_INTEGER, LARGEST_INTEGER + 1, generator=self._generator)
+
+    def _fill_bytes(self, x: Tensor) -> None:
+        if x.dtype in (torch.bool, torch.uint8):
+            x.random_(0, 2, generator=self._generator)
+        else:  # torch has no random fp8.
+            x.copy_(self._integers(torch.empty_like(x, dtype=torch.int8)))
+
+
+def memory(x: Tensor) -> Tensor:
+    """All from a tensor's first element to its last."""
+    return x.as_strided((Layout.of(x, 0).span,), (1,))
+
+
+def _group_ends(problem: Problem) -> Tensor:
+    """Uneven groups, which grow from half the mean size to one and a half times it."""
+    size = getattr(problem, problem.grouped or "m")
+    share = torch.arange(1, problem.batch + 1, dtype=torch.float64, device="cpu") / problem.batch
+    return (size * (share + share**2) / 2).long()

@@ -1,0 +1,105 @@
+"""Whether a program gives the right result. It catches wrong indexing and miscompilation.
+
+No matrix product of torch's is used: under `override()` that would be ours.
+"""
+
+import torch
+from torch import Tensor
+
+from tritongemm.formulas.evaluation import evaluate
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.operand import SCALE_BLOCK, Operand
+from tritongemm.spec.sizes import ceil_div
+from tritongemm.tuning.scratch import Runnable, Scratch, memory
+
+POINTS = 7  # Along each side of the grid of elements that are compared.
+POISON = 0xFE  # Repeated, it is NaN or a huge negative number.
+TOLERANCE = 0.02  # Wider than any output's rounding but fp8's, and far from a wrong element.
+NUDGE = 2**-12  # Of the product. A formula with a step in it may fall on either side.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Check:
+    """A grid of elements of the last matrix, worked out on the host."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch, problem = scratch, scratch.problem
+        scratch.fill(exactly_summable=True)
+        starts = {"m": 0, "n": 0, "k": 0}
+        if problem.groups:  # The last group starts where the one before it ends.
+            starts[problem.groups.along] = [0, *scratch[problem.groups.ends].tolist()][-2]
+        self._rows, self._columns = _spread(starts["m"], problem.m), _spread(starts["n"], problem.n)
+
+        a = self._lines(problem.a, self._rows)[:, starts["k"] :]
+        weights = [self._lines(b, self._columns, transposed=True) for b in problem.operands[1:]]
+        sums = [(a[:, None] * b[:, starts["k"] :]).sum(-1) for b in weights]
+        wide = torch.float64 if problem.accumulator == torch.float64 else torch.float32
+        formula = problem.epilogue.formula
+        inputs = dict(zip(formula.inputs, map(self._grid, problem.epilogue.inputs), strict=True))
+        self._expected = [
+            evaluate(formula, inputs, scratch.numbers, [(x * (1 + nudge)).to(wide) for x in sums])
+            for nudge in (-NUDGE, 0, NUDGE)
+        ]
+
+    def _last_matrix(self, layout: Layout) -> Tensor:
+        x = self._scratch[layout]
+        return x[(-1,) * (x.dim() - 2)]
+
+    def _grid(self, layout: Layout) -> Tensor:
+        return self._last_matrix(layout)[self._rows, self._columns].cpu()
+
+    def _lines(self, operand: Operand, lines: slice, transposed: bool = False) -> Tensor:
+        """Rows of a, or columns of b, decoded and scaled."""
+
+        def matrix(layout: Layout) -> Tensor:
+            return self._last_matrix(layout).mT if transposed else self._last_matrix(layout)
+
+        format, values = operand.format, matrix(operand.layout)[lines].cpu()
+        values = (format.decode_in_torch(values) if format.decode_in_torch else values).double()
+        if operand.scales and format.lines_per_scale:
+            blocks = [
+                i // format.lines_per_scale for i in range(lines.start, lines.stop, lines.step)
+            ]
+            scales = matrix(operand.scales).cpu()[blocks].repeat_interleave(SCALE_BLOCK, 1)
+            values = values * scales[:, : values.shape[1]]
+        return values
+
+    def passes(self, program: Runnable) -> bool:
+        scratch = self._scratch
+        for x in scratch.outputs:
+            memory(x).view(torch.uint8).fill_(POISON)
+        program(scratch.sets[0], scratch.numbers)
+        outputs = zip(scratch.problem.epilogue.outputs, *self._expected, strict=True)
+        return all(
+            self._is_written(layout) and _is_among(self._grid(layout), expected)
+            for layout, *expected in outputs
+        )
+
+    def _is_written(self, layout: Layout) -> bool:
+        """Whether every element is. One byte of poison could be a result, so there it may be."""
+        size, distinct = layout.dtype.itemsize, layout.distinct()
+        bits = (
+            self._scratch[layout].as_strided(distinct.shape, distinct.strides).view(_INTEGERS[size])
+        )
+        poison = int.from_bytes([POISON] * size, signed=True)
+        return size == 1 or not (bits == poison).any().item()
+
+
+def _is_among(result: Tensor, expected: list[Tensor]) -> bool:
+    bounds = torch.stack([x.expand_as(result).double() for x in expected])
+    tolerance = TOLERANCE
+    if result.is_floating_point():
+        number = torch.finfo(result.dtype)
+        tolerance = max(TOLERANCE, number.eps)
+        bounds, result = (x.double().clamp(number.min, number.max) for x in (bounds, result))
+    elif result.dtype != torch.bool:
+        bounds = bounds.long().to(result.dtype).double()
+    slack = tolerance * (1 + bounds.abs().amax(0))
+    is_between = (bounds.amin(0) - slack <= result) & (result <= bounds.amax(0) + slack)
+    return bool((is_between | bounds.isnan().any(0)).all())
+
+
+def _spread(start: int, stop: int) -> slice:
+    """Evenly spaced indices that end with the last."""
+    step = max(ceil_div(stop - start, POINTS), 1)
+    return slice(start + (stop - start - 1) % step, stop, step)
