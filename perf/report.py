@@ -23,6 +23,10 @@ FORMATS = {
     "control": RATIO,
     "µs": "{:.1f}",
     "peer µs": "{:.1f}",
+    "s": "{:.3f}",
+    "peer s": "{:.3f}",
+    "lost s": "{:.3f}",
+    "most lost s": "{:.3f}",
     "max error": "{:.1e}",
     "rel. error": "{:.1e}",
     "peer rel. error": "{:.1e}",
@@ -54,7 +58,8 @@ class Report:
             notes = _transfer_notes(rows) if name == "transfers" else []
         else:
             table, figure = _ours_beside_peers(rows), plots.pair(rows, suite.metric)
-            notes = _ratio_notes(table, rows["provider"].iloc[0])
+            # A program's start and its steady state have no mean worth reading.
+            notes = [] if name == "programs" else _ratio_notes(table, rows["provider"].iloc[0])
             if BASELINE in set(rows["provider"]):
                 self.products.append(rows[rows["dtype"].isin(["bfloat16", "float16"])])
         (self.folder / "machine.json").write_text(self.details)
@@ -92,7 +97,7 @@ def _ours_beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
     # Errors differ from torch's only in float32, where the arithmetic may.
     if not any(rows["dtype"].str.startswith("float32")):
         ours = ours.drop(columns="rel. error", errors="ignore")
-    for column in {"µs", "peak MB", "rel. error"} & set(ours):
+    for column in {"µs", "s", "peak MB", "rel. error"} & set(ours):
         ours[f"peer {column}"] = baseline[column]
     for name, table in peers.items():
         ours[f"to {name}"] = table["µs"] / ours["µs"]
@@ -142,7 +147,8 @@ def _transfer_notes(rows: pd.DataFrame) -> list[str]:
 
 
 def _formatted(table: pd.DataFrame, metric: str) -> pd.DataFrame:
-    order = ["case", "dtype", "provider", "µs", "peer µs", metric, "ratio", "× cpu", "× naive"]
+    order = ["case", "dtype", "provider", "µs", "peer µs", "s", "peer s", metric, "ratio"]
+    order += ["lost s", "most lost s", "× cpu", "× naive"]
     formats = FORMATS | {column: RATIO for column in table if column.startswith("to ")}
     order += [*list(formats)[len(FORMATS) :], "control", "peak MB", "peer peak MB", "max error"]
     order += ["rel. error", "peer rel. error", "difference", "check", "detail"]

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 import tritongemm
-from perf import host, measure, models, providers
+from perf import host, measure, models, programs, providers
 from perf.processes import new_process
 from perf.report import Report
 from perf.suites import FIXED, Case, Suite
@@ -53,6 +53,8 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
 
 
 def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str], second: Executor) -> Jobs:
+    if name == "programs":
+        return programs.jobs(suite, skipped)
     if name == "models":
         if importlib.util.find_spec("transformers"):
             return models.BENCHMARKS

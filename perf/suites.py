@@ -48,6 +48,8 @@ class Suite:
     gradients: bool = False  # A bare shape is a layer, in place of `layouts`.
     modes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By dtype.
     metric: str = "TFLOP/s"
+    models: tuple[str, ...] = ()  # `programs` runs each of `tasks` on each of these.
+    tasks: tuple[str, ...] = ()
 
     def cases(self) -> list[Case]:
         return [
@@ -209,8 +211,16 @@ SUITES = {
         small=[],
         metric="steps/s",
     ),
+    "programs": Suite(
+        "generate() and training steps in new processes, with and without override()",
+        [],
+        small=[],
+        metric="requests/s",
+        models=("llama", "qwen"),
+        tasks=("generate", "train", "lora"),
+    ),
 }
 # These have shapes and dtypes of their own.
-FIXED = ("fused", "epilogues", "quantized", "grouped", "models")
+FIXED = ("fused", "epilogues", "quantized", "grouped", "models", "programs")
 DEFAULT = ("square", "train", "decode", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])

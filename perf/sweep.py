@@ -45,6 +45,9 @@ def _parser() -> Parser:
     add("--dtype", type=dtype, choices=DTYPES, help="or bf16 and so on", **several)
     add("--shape", type=shape, metavar="MxNxK", help="in place of a suite's shapes", **several)
     add("--provider", type=str.lower, help="max-autotune, or those of the ladder", **several)
+    programs = SUITES["programs"]
+    add("--model", type=str.lower, choices=programs.models, help="narrows programs", **several)
+    add("--task", type=str.lower, choices=programs.tasks, help="narrows programs", **several)
     add("--out", type=Path, help="folder for the results (default: a new one in results/)")
     add("--list", action="store_true", help="show the suites and providers, and stop")
     return parser
@@ -55,6 +58,8 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
     names = args.suite or (["ladder"] if for_ladder else ["custom"] if args.shape else DEFAULT)
     if for_ladder and not {"ladder", "transfers"} & set(names):
         parser.error(f"--provider {min(for_ladder)} applies only to --suite ladder and transfers")
+    if (args.model or args.task) and "programs" not in names:
+        parser.error("--model and --task apply only to --suite programs")
     for name in set(names) & set(FIXED):
         if args.shape or (args.dtype and tuple(args.dtype) != SUITES[name].dtypes):
             parser.error(f"--suite {name} has shapes of its own, and dtypes of its own")
@@ -69,7 +74,13 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
 
     def narrowed(suite: Suite) -> Suite:
         shapes = args.shape or (suite.shapes if on_gpu else suite.small)
-        return replace(suite, shapes=shapes, dtypes=tuple(args.dtype) or suite.dtypes)
+        return replace(
+            suite,
+            shapes=shapes,
+            dtypes=tuple(args.dtype) or suite.dtypes,
+            models=tuple(args.model) or suite.models,
+            tasks=tuple(args.task) or suite.tasks,
+        )
 
     return {name: narrowed(SUITES.get(name, CUSTOM)) for name in names}
 

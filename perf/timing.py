@@ -82,14 +82,14 @@ def peak_megabytes(call: Call) -> float:
     return torch.cuda.max_memory_allocated() / 1e6
 
 
-def interleave(timers: Mapping[str, Timer]) -> dict[str, float]:
+def interleave(timers: Mapping[str, Timer], seconds: float | None = None) -> dict[str, float]:
     """Medians, in rotating order: the card slows as it heats, which favours whoever is first."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     names, start = list(timers), time.perf_counter()
     while time.perf_counter() - start < WARM_SECONDS * ON_GPU:
         for timer in timers.values():
             timer()
-    deadline = time.perf_counter() + TOTAL_SECONDS * ON_GPU
+    deadline = time.perf_counter() + (seconds or TOTAL_SECONDS) * ON_GPU
     for turn in itertools.count(1):
         for name in names:
             samples[name].append(timers[name]())

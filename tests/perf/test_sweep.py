@@ -61,6 +61,18 @@ def test_models(tmp_path, launches):
     assert launches
 
 
+@pytest.mark.skipif(ON_GPU, reason="on a GPU the models are full size: that is a benchmark")
+def test_programs(tmp_path):
+    pytest.importorskip("transformers")
+    chosen = ["--suite", "programs", "--model", "qwen", "--task", "generate"]
+    assert sweep.main([*chosen, "--out", str(tmp_path)]) == 0
+    rows = pd.read_csv(tmp_path / "programs.csv").set_index(["provider", "case"])
+    ours, theirs = rows.loc["tritongemm"], rows.loc["torch"]
+    assert list(ours["check"]) == ["pass"] * 5
+    assert list(ours["lost s"]) == pytest.approx(list(ours["s"] - theirs["s"]))
+    assert ours.loc["steady", "ratio"] < 1  # The interpreter did the work.
+
+
 @pytest.mark.parametrize("name", ["fused", "epilogues", "quantized", "grouped", "untuned"])
 def test_the_other_suites(name, tmp_path, monkeypatch, launches):
     monkeypatch.setitem(SUITES, name, replace(SUITES[name], shapes=SUITES[name].small))
@@ -153,6 +165,8 @@ def test_shape_spellings(text):
         ("--suite square --provider naive", "only to --suite ladder"),
         ("--suite ladder --dtype bf16", "float32 and float16"),
         ("--suite models --shape 4x4x4", "shapes of its own"),
+        ("--model llama", "only to --suite programs"),
+        ("--suite programs --task fly", "generate"),
         ("--out {folder}", "would be overwritten"),
         ("--out {folder}/square.csv", "cannot make the folder"),
         ("--out ~nouser/x", "~nouser names no home folder"),

@@ -1,0 +1,137 @@
+"""Whole programs in new processes: what `override()` costs at the start, and gains after it.
+
+Each way of starting has a process of its own, and so has torch. They import and build their
+models together, to save time, and then only one works at once.
+"""
+
+import importlib.util
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from perf import serving, timing
+from perf.measure import Row
+from perf.processes import new_process
+from perf.providers import OURS
+from perf.serving import Response
+from perf.suites import Suite
+
+FIRST_LENGTHS = (37, 200, 700) if timing.ON_GPU else (3, 5)
+# Four in the bucket of each first length, at the batch sizes of both generating and training.
+UNSEEN_LENGTHS = (41, 48, 55, 62, 201, 208, 229, 250, 601, 640, 701, 750) if timing.ON_GPU else (4,)
+STEADY_SECONDS = 5.0
+# From torch's output, relative to its norm. bf16's roundings add up through the layers and back,
+# but a wrong product gives about 1.
+MAX_DIFFERENCE = 0.1
+
+
+def jobs(suite: Suite, skipped: list[str]) -> dict[str, Callable[[], list[Row]]]:
+    if not importlib.util.find_spec("transformers"):
+        skipped.append("programs: transformers is not installed (the 'models' extra has it)")
+        return {}
+    tasks = list(suite.tasks)
+    if "lora" in tasks and not importlib.util.find_spec("peft"):
+        skipped.append("programs, lora: peft is not installed")
+        tasks.remove("lora")
+    return {f"{x} {task}": partial(compare, x, task) for x in suite.models for task in tasks}
+
+
+def compare(model: str, task: str) -> list[Row]:
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        names = "rehearsal", "torch", "default", "copied", "background"
+        processes = [stack.enter_context(_with_empty_caches(root / name)) for name in names]
+        for built in [process.submit(serving.build, model, task) for process in processes]:
+            built.result()
+        rehearsal, theirs, default, copied, background = processes
+        program = f"{model} {task}"
+
+        # Otherwise torch's process alone would wait for its libraries to be read from disk.
+        _serve(rehearsal, FIRST_LENGTHS)
+        rehearsal.shutdown()
+        first = _serve(theirs, FIRST_LENGTHS)
+
+        rows = _rows(program, "empty caches", first, _first_requests(default))
+        default.submit(serving.wait).result()
+        shutil.copytree(root / "default/ours", root / "copied/ours", dirs_exist_ok=True)
+        unseen = [_serve(process, UNSEEN_LENGTHS) for process in (theirs, default)]
+        rows += _rows(program, "unseen lengths", *unseen)
+        rows += _rows(program, "steady", *_steady(theirs, default))
+        theirs.shutdown()
+        default.shutdown()
+
+        rows += _rows(program, "copied cache", first, _first_requests(copied))
+        copied.shutdown()
+        # Last, so that the compiling it leaves unfinished disturbs nothing.
+        ours = _first_requests(background, tuning="background")
+        return rows + _rows(program, "empty caches, background", first, ours)
+
+
+def _with_empty_caches(folder: Path) -> Executor:
+    ours, triton = folder / "ours", folder / "triton"
+    ours.mkdir(parents=True)
+    triton.mkdir()
+    return new_process(TRITONGEMM_CACHE_DIR=str(ours), TRITON_CACHE_DIR=str(triton))
+
+
+def _serve(process: Executor, lengths: Sequence[int]) -> list[Response]:
+    return [process.submit(serving.serve, length).result() for length in lengths]
+
+
+def _first_requests(process: Executor, **options: Any) -> list[Response]:
+    """The call to `override()` counts as part of the first."""
+    seconds = process.submit(serving.override, options).result()
+    first, *rest = _serve(process, FIRST_LENGTHS)
+    return [first._replace(seconds=seconds + first.seconds), *rest]
+
+
+def _steady(*processes: Executor) -> list[list[Response]]:
+    """For each process, the median at each of the first lengths. They take turns."""
+    outputs = {}
+
+    def timer(name: str, process: Executor, length: int) -> float:
+        seconds, outputs[name] = process.submit(serving.serve, length, pinned=True).result()
+        return seconds
+
+    timers: dict[str, timing.Timer] = {}
+    for length in FIRST_LENGTHS:
+        for index, process in enumerate(processes):
+            name = f"{index} at {length}"
+            timers[name] = partial(timer, name, process, length)
+    medians = timing.interleave(timers, STEADY_SECONDS)
+    responses = [Response(medians[name], outputs[name]) for name in timers]
+    return [responses[index :: len(processes)] for index in range(len(processes))]
+
+
+def _rows(program: str, phase: str, theirs: list[Response], ours: list[Response]) -> list[Row]:
+    """torch's row and ours. The times are sums over the requests."""
+    rows: list[Row] = []
+    for name, responses in ("torch", theirs), (OURS, ours):
+        seconds = sum(response.seconds for response in responses)
+        named = {"case": phase, "dtype": f"bfloat16 {program}", "provider": name}
+        rows.append(named | {"s": seconds, "requests/s": len(responses) / seconds})
+    pairs = list(zip(theirs, ours, strict=True))
+    lost = [y.seconds - x.seconds for x, y in pairs]
+    norm = np.linalg.norm
+    difference = np.max([norm(y.output - x.output) / norm(x.output) for x, y in pairs])
+    ratio = rows[0]["s"] / rows[1]["s"]
+    rows[1] |= {
+        "ratio": ratio,
+        "lost s": sum(lost),
+        "most lost s": max(lost),
+        "difference": float(difference),
+        "check": "pass" if difference <= MAX_DIFFERENCE else "FAIL",  # NaN compares false.
+        "detail": "lost " + " ".join(f"{seconds:.2f}" for seconds in lost),
+    }
+    # The suite is long, so a run that is cut short should have shown something.
+    tqdm.write(f"{program}, {phase}: ratio {ratio:.3f}, {rows[1]['detail']} s", file=sys.stderr)
+    return rows

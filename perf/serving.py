@@ -1,0 +1,148 @@
+"""The programs of the `programs` suite. Each function here runs in a process that holds one.
+
+Only `override` and `wait` import tritongemm, so that torch's process is the program without us.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perf.processes import on_one_core
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+NEW_TOKENS = 16 if ON_GPU else 2
+TRAINING_BATCH = 2
+SAMPLE_SIZE = 2**15  # The elements of an output that are sent back to be compared.
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    vocab_size: int
+
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", 2048, 8192, 16, 32, 8, 128256),  # Llama-3.2-1B.
+    "qwen": Architecture("qwen2", 896, 4864, 24, 14, 2, 151936),  # Qwen2.5-0.5B.
+}
+
+
+class Response(NamedTuple):
+    seconds: float
+    output: np.ndarray
+
+
+class Program(NamedTuple):
+    run: Callable[[Tensor], Tensor]  # From tokens to an output that depends on every layer.
+    batch: int
+    vocabulary: int
+
+
+_program: Program
+
+
+def build(name: str, task: str) -> None:
+    """Make the model on the device, with the same random weights in every process."""
+    global _program
+    import transformers
+
+    # cuDNN's attention makes a plan for each new length, which would swamp the times we are after.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    shape = ARCHITECTURES[name]
+    shape = shape if ON_GPU else Architecture(shape.model_type, 32, 48, 1, 2, 1, 64)
+    config = transformers.AutoConfig.for_model(
+        **shape._asdict(), tie_word_embeddings=True, bos_token_id=None, eos_token_id=None
+    )
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = _with_lora(model) if task == "lora" else model
+    if task == "generate":
+        _program = Program(partial(_generate, model.eval()), 1, shape.vocab_size)
+    else:
+        _program = Program(_trainer(model.train()), TRAINING_BATCH, shape.vocab_size)
+    _synchronize()
+
+
+def _with_lora(model: Any) -> Any:
+    """float32 adapters on the queries and values, as is peft's default.
+
+    Both factors start random. With the usual zeros, the first one's gradient would be zero.
+    """
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+def _generate(model: Any, tokens: Tensor) -> Tensor:
+    """The first new token's logits. Later ones differ for good once a rounding picks another."""
+    return model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    ).logits[0]
+
+
+def _trainer(model: Any) -> Callable[[Tensor], Tensor]:
+    """A training step that returns a gradient of the first layer."""
+    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    watched = next(x for name, x in trained.items() if "v_proj" in name)
+    # A rate of 0 costs the same, and keeps the weights equal in all the processes.
+    optimizer = torch.optim.AdamW(trained.values(), lr=0.0, fused=True)
+
+    def step(tokens: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        return watched.grad
+
+    return step
+
+
+def override(options: dict[str, Any]) -> float:
+    """Override for the rest of the process. Returns the seconds that took, without the import."""
+    import tritongemm
+
+    start = time.perf_counter()
+    tritongemm.override(**options)
+    return time.perf_counter() - start
+
+
+def wait() -> None:
+    import tritongemm
+
+    tritongemm.wait()
+
+
+def serve(length: int, pinned: bool = False) -> Response:
+    """One request. Pin only a warm one: a compiler that it started would inherit the one core."""
+    seeded = torch.Generator().manual_seed(length)
+    tokens = torch.randint(_program.vocabulary, (_program.batch, length), generator=seeded)
+    tokens = tokens.to(DEVICE)
+    with on_one_core() if pinned else nullcontext():
+        _synchronize()
+        start = time.perf_counter()
+        output = _program.run(tokens)
+        _synchronize()
+        seconds = time.perf_counter() - start
+    return Response(seconds, output.flatten()[:SAMPLE_SIZE].float().cpu().numpy())
+
+
+def _synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
