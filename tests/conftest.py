@@ -25,6 +25,27 @@ def _isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _python_runner(monkeypatch):
+    """The C++ runner would hide launches, so only tests/runtime/test_native.py uses it."""
+    from tritongemm.runtime import native
+
+    monkeypatch.setattr(native, "_failure", "the tests turn it off")
+    monkeypatch.setattr(native, "remember", lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def runner_library(request):
+    """The C++ runner. It is built once, and kept in pytest's cache."""
+    from tests.reference import python
+    from tritongemm.runtime import building
+
+    place = request.config.cache.mkdir("tritongemm")
+    code = "from tritongemm.runtime import building; building.build()"
+    python("-c", code, TRITONGEMM_CACHE_DIR=str(place))
+    return place / building.file()
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The names of our kernels, as they are launched."""
@@ -36,10 +57,11 @@ def launches(monkeypatch):
 @pytest.fixture
 def cold():
     """As if nothing had been planned yet."""
-    from tritongemm.runtime import cache
+    from tritongemm.runtime import cache, choosing
     from tritongemm.tuning import store
 
     cache.clear()
+    choosing.first_choices.clear()
     store._tuned.clear()
 
 
@@ -50,6 +72,7 @@ def timings(monkeypatch, cold):
     The interpreter has no clock worth reading, so there every config takes the same time.
     """
     import tritongemm
+    from tritongemm.runtime import choosing
     from tritongemm.tuning import cost, timing
 
     timed, measure = [], timing.measure
@@ -60,6 +83,7 @@ def timings(monkeypatch, cold):
 
     monkeypatch.setattr(timing, "measure", record)
     monkeypatch.setattr(cost, "SHORT_LIST", 2)
+    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 0)
     if not torch.cuda.is_available():
         monkeypatch.setattr(timing, "is_meaningful", lambda: True)
         monkeypatch.setattr(timing, "_reading", lambda *_: lambda: 1e-6)

@@ -11,6 +11,8 @@ from tritongemm.ops.linear import gated_linear, linear
 from tritongemm.ops.plans import plan
 from tritongemm.ops.scaled import scaled_mm
 from tritongemm.runtime.settings import options
+from tritongemm.runtime.statistics import stats
+from tritongemm.runtime.waiting import wait
 from tritongemm.spec import config
 
 __version__ = "0.1.0"
@@ -30,6 +32,8 @@ __all__ = [
     "override",
     "plan",
     "scaled_mm",
+    "stats",
+    "wait",
 ]
 
 # A pickle names the module that defined a function or a class. These are modules of release 0.1.0.

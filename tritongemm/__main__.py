@@ -11,7 +11,7 @@ import triton
 import tritongemm
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.kernels import KERNELS
-from tritongemm.runtime import devices
+from tritongemm.runtime import devices, native
 from tritongemm.tuning import folder, store
 
 
@@ -31,6 +31,8 @@ def report() -> Iterator[str]:
         yield f"{device}: {gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs, {memory}"
         usable = [x.name for x in KERNELS.values() if x.multiplies and gpu.arch >= x.min_arch]
         yield f"  Kernels: {', '.join(usable)}; {'no ' * bool(devices.why_no_fp8(device))}fp8"
+    why_python = native.why_not_in_use()
+    yield f"Runner: Python, because {why_python}" if why_python else "Runner: C++"
     sizes = [file.stat().st_size for file in store.files()]
     yield f"Tuning store: {folder.path()} ({len(sizes)} entries, {sum(sizes)} bytes)"
 

@@ -35,7 +35,7 @@ def written(function, *args):
 def gradient_of(call):
     formula = parse(call.operation.formula)
     derived = derivatives.backward(formula, (0,), formula.inputs).formula
-    operation = Pointwise("backward", derived, (SIZE, SIZE), (BF16,) * len(derived.outputs))
+    operation = Pointwise("backward", derived, (BF16,) * len(derived.outputs))
     return Call(operation, tuple(meta(SIZE, SIZE) for _ in derived.inputs))
 
 

@@ -198,9 +198,9 @@ def test_a_head_start_prefetches_only_the_operands(shape, layout):
     a = torch.empty((m, k) if layout[0] == "N" else (k, m), dtype=BF16, device=DEVICE)
     b = torch.empty((k, n) if layout[1] == "N" else (n, k), dtype=BF16, device=DEVICE)
     a, b = (x if order == "N" else x.T for x, order in zip((a, b), layout, strict=True))
-    prefetches = overlap.prefetches(problem_of(calls.dense(a, b)))
+    prefetches = overlap.prefetches(problem_of(calls.dense(a, b)), head_start=True)
     if n == 2**17:  # One cache line of each column is already too much.
-        assert prefetches is None
+        assert not any(x.runs.value * x.length.value for x in prefetches)
         return
     assert 0 < sum(2 * x.runs.value * x.length.value for x in prefetches) <= overlap.PREFETCH_BYTES
     for x, (_, runs, length, stride) in zip((a, b), prefetches, strict=True):

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 import tritongemm
-from tests.reference import python
+from tests.reference import DEVICE, python
 from tritongemm.runtime import settings
 
 # In a process of its own, where an option that stays on reaches no other test.
@@ -107,3 +108,24 @@ def test_environment_values(monkeypatch):
     monkeypatch.setenv("FLAG", "maybe")
     with pytest.raises(ValueError, match=r"FLAG must be one of 0, 1, .* not 'maybe'"):
         settings._from_environment("FLAG", settings._FLAG, False)
+
+
+def test_precision_as_an_option_and_in_an_override():
+    eye, x = torch.eye(16, device=DEVICE), torch.full((16, 16), 2049.0, device=DEVICE)
+    with tritongemm.options(precision="tf32"):
+        assert (tritongemm.mm(eye, x) == 2048).all()
+        assert (tritongemm.mm(eye, x, precision="ieee") == 2049).all()
+    before, handle = settings.current, tritongemm.override(precision="tf32")
+    assert (eye @ x == 2048).all()
+    handle.undo()
+    assert settings.current == before
+    assert (tritongemm.override(precision="tf32")(torch.mm)(eye, x) == 2048).all()
+    assert settings.current == before
+
+
+def test_an_override_with_bad_options_is_not_left_on(launches):
+    for error, options in (ValueError, {"precision": "high"}), (TypeError, {"tunning": "off"}):
+        with pytest.raises(error, match=next(iter(options))):
+            tritongemm.override(**options)
+    torch.mm(*torch.ones(2, 4, 4, device=DEVICE))
+    assert not launches

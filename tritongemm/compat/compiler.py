@@ -5,6 +5,7 @@ than a whole `torch.mm`. Here the caller states it once.
 """
 
 import functools
+import os
 import subprocess
 import threading
 import warnings
@@ -12,10 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import mangle_type
 
 from tritongemm.compat import sources
@@ -24,6 +27,9 @@ from tritongemm.compat.interpreter import TRITON_VERSION
 HAS_BLOCK_POINTERS = TRITON_VERSION < (3, 9)
 # Before 3.9, a loop that chains MMAs through tensor memory reads the sum before the last ends.
 CHAINS_MMAS_IN_TENSOR_MEMORY = TRITON_VERSION >= (3, 9)
+_KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90, 100, 120)
+# Left to itself, the compiler fuses different multiplies and adds for different tiles.
+_OPTIONS = {"enable_fp_fusion": False}
 
 Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
 
@@ -91,12 +97,7 @@ class _Source(ASTSource):
 
 
 def compile_in_triton(wanted: Specialisation) -> CompiledKernel:
-    options = {
-        "num_warps": wanted.warps,
-        "num_stages": wanted.stages,
-        # Left to itself, the compiler fuses different multiplies and adds for different tiles.
-        "enable_fp_fusion": False,
-    }
+    options = {"num_warps": wanted.warps, "num_stages": wanted.stages, **_OPTIONS}
     return triton.compile(_Source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
 
 
@@ -117,9 +118,23 @@ def compile(wanted: Specialisation) -> Binary:
     )
 
 
+def toolchain() -> str:
+    """What a binary depends on besides its specialisation."""
+    variables = sorted(get_cache_invalidating_env_vars().items())
+    assemblers = [os.environ.get(f"TRITON_PTXAS{x}_PATH") for x in ("", "_BLACKWELL")]
+    return repr((triton.__version__, variables, assemblers, _OPTIONS))
+
+
+def warm_up() -> None:
+    """Triton hashes its own library before its first compilation, which takes half a second."""
+    triton_key()
+
+
 @functools.cache
 def can_compile_for(arch: int) -> bool:
     """Whether the assembler that comes with this Triton knows the GPU."""
+    if arch in _KNOWN_TO_EVERY_TRITON:
+        return True
     command = [get_ptxas(arch).path, "--help"]
     manual = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return f"'{sm_arch_from_capability(arch)}'" in manual

@@ -2,8 +2,12 @@
 
 import functools
 import hashlib
+import importlib
 import inspect
+import io
 import linecache
+import pickle
+import pkgutil
 import re
 from collections.abc import Iterator
 from types import ModuleType
@@ -13,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
+from tritongemm.compat.interpreter import INTERPRETING
+
 _DOTTED_NAME = re.compile(r"(?<![\w.])[A-Za-z_][\w.]*")
 
 
@@ -20,15 +26,33 @@ def is_function(value: Any) -> bool:
     return isinstance(value, KernelInterface)
 
 
-@functools.cache
-def from_text(source: str, scope: ModuleType) -> Any:
+@functools.lru_cache(1024)
+def from_text(source: str, scope: str) -> Any:
     """The Triton function that `source` defines, with the globals of the module `scope`."""
-    file = f"<{scope.__name__} {hashlib.sha256(source.encode()).hexdigest()}>"
+    file = f"<{scope} {hashlib.sha256(source.encode()).hexdigest()}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     defined: dict[str, Any] = {}
-    exec(compile(source, file, "exec"), dict(vars(scope)), defined)
+    exec(compile(source, file, "exec"), dict(vars(importlib.import_module(scope))), defined)
     (function,) = defined.values()
-    return triton.jit(function)
+    function = triton.jit(function)
+    function.from_text = source, scope
+    return function
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, x: Any) -> Any:
+        if not is_function(x):
+            return NotImplemented
+        if hasattr(x, "from_text"):
+            return from_text, x.from_text
+        return pkgutil.resolve_name, (f"{x.fn.__module__}:{x.fn.__qualname__}",)
+
+
+def pickled(value: Any) -> bytes:
+    """For another process. A Triton function in it goes by its name, or by its text."""
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
 
 
 def digest(function: Any) -> str:
@@ -36,33 +60,27 @@ def digest(function: Any) -> str:
 
     Triton's own `cache_key` depends on which kernel was compiled first.
     """
-    return _digest(function.fn)
-
-
-@functools.cache
-def _digest(function: Any) -> str:
-    texts = _dependencies(function, seen=set())
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()
+    if not hasattr(function, "digest"):
+        texts = _dependencies(function, seen=set())
+        function.digest = hashlib.sha256("\n".join(texts).encode()).hexdigest()
+    return function.digest
 
 
 def _dependencies(function: Any, seen: set[Any]) -> Iterator[str]:
-    if function in seen or function.__module__.partition(".")[0] == "triton":
+    python = function.fn
+    if python in seen or python.__module__.partition(".")[0] == "triton":
         return
-    seen.add(function)
-    # `inspect.getsource` would tokenise the file again for each kernel that shares a helper.
-    source = _source(function)
+    seen.add(python)
+    source = inspect.getsource(python) if INTERPRETING else function.src
     yield source
     for name in sorted(set(_DOTTED_NAME.findall(source))):
-        value = _look_up(name, function.__globals__)
+        value = _look_up(name, python.__globals__)
         if is_function(value):
-            yield from _dependencies(value.fn, seen)
+            yield from _dependencies(value, seen)
         elif isinstance(value, tl.constexpr):
             yield f"{name} = {value.value!r}"
         elif hasattr(value, "_fields"):
             yield f"{name}{value._fields}"
-
-
-_source = functools.cache(inspect.getsource)
 
 
 def _look_up(name: str, scope: dict[str, Any]) -> Any:

@@ -82,8 +82,7 @@ def tritongemm_general(
     overlap.prefetch(prefetches, PDL)
     if schedule.grouped is None:
         overlap.await_inputs(PDL)
-    if prefetches is not None:
-        overlap.release(PDL)
+    overlap.release_if_short(prefetches, PDL)
     # num_stages makes this loop a pipeline: later tiles load into shared memory meanwhile.
     for step in tl.range(tile.steps, num_stages=STAGES):
         for part in tl.static_range(UNROLL):
@@ -155,7 +154,7 @@ class General(Kernel):
             **formats.arguments(problem, config),
             "ending": epilogue.argument(problem),
             **tiles.arguments(problem, config),
-            "prefetches": overlap.prefetches(problem) if head_start else None,
+            "prefetches": overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n // problem.products,
             "BLOCK_K": config.block_k,

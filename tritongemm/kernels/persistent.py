@@ -99,8 +99,7 @@ def tritongemm_persistent(
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
             scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
             acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
-        if prefetches is not None:  # This is the block's only tile.
-            overlap.release(PDL)
+        overlap.release_if_short(prefetches, PDL)  # Then this is the block's only tile.
         if PAIRED:
             epilogue.finish(paired.separate(acc, flipped), ending, tile, left, STORE_N)
         else:
@@ -218,7 +217,7 @@ class Persistent(Kernel):
             **formats.arguments(problem, config),
             "ending": epilogue.argument(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
-            "prefetches": overlap.prefetches(problem) if head_start else None,
+            "prefetches": overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": widths.main,
             "EXTRA_N": widths.extra,

@@ -16,16 +16,16 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.ops.dense import Dense, scaled_call
+from tritongemm.ops.dense import RANKS, Dense, scaled_call
 from tritongemm.ops.grouped import Grouped
-from tritongemm.runtime import cache, settings
+from tritongemm.runtime import cache, native, settings
 from tritongemm.runtime.call import Call, NoKernelError
 from tritongemm.spec.sizes import VECTOR_BYTES, contiguous_strides, round_up
 
 BACKENDS = ("CUDA", "CPU") if INTERPRETING else ("CUDA",)
 
 _library = torch.library.Library("aten", "IMPL")
-_is_on = False
+_is_on = _has_been_on = False
 
 
 def _product(name: str, a: Tensor, b: Tensor, dtype: Any = None, *, out: Any = None) -> Tensor:
@@ -113,12 +113,26 @@ def _kernel(
     return op.redispatch(below, *args, **kwargs)
 
 
+def _overloads() -> list[tuple[str, str]]:
+    return [(name, x) for name in OPERATORS for x in getattr(torch.ops.aten, name).overloads()]
+
+
 @functools.cache
 def _register() -> None:
-    for name, ours in OPERATORS.items():
-        packet = getattr(torch.ops.aten, name)
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
-            _library.impl(op, partial(_kernel, op, ours), "BackendSelect", with_keyset=True)
+    for name, overload in _overloads():
+        op = getattr(getattr(torch.ops.aten, name), overload)
+        _library.impl(op, partial(_kernel, op, OPERATORS[name]), "BackendSelect", with_keyset=True)
+
+
+@functools.cache
+def _register_the_runner() -> None:
+    """Its kernels go in front of those above, and call them for all but the plainest warm calls."""
+    for name, overload in _overloads():
+        is_plain = name in RANKS and overload in ("default", "out")
+        operation = native.number(Dense(name)) if is_plain else -1
+        native.module.register_aten(
+            name, overload.removeprefix("default"), operation, "add" in name
+        )
 
 
 def _linear(
@@ -154,17 +168,24 @@ def _register_linear() -> None:
             _library.impl(op, partial(_linear, original), key, with_keyset=True)
 
 
-def _on_new_settings() -> None:
-    """A kernel for `linear` costs every call of it some host time, so only invariance gets one."""
-    if _is_on and settings.current.batch_invariant:
-        _register_linear()
+def _update() -> None:
+    with settings.lock:
+        if not _has_been_on:
+            return
+        _register()
+        if native.module:
+            _register_the_runner()
+            native.module.set_overriding(_is_on)
+        # A kernel for `linear` costs every call of it some host time, so only invariance gets one.
+        if _is_on and settings.current.batch_invariant:
+            _register_linear()
 
 
 def switch(on: bool) -> None:
-    global _is_on
-    _register()
-    _is_on = on
-    _on_new_settings()
+    global _is_on, _has_been_on
+    _is_on, _has_been_on = on, True
+    _update()
 
 
-settings.listeners.append(_on_new_settings)
+settings.listeners.append(_update)
+native.listeners.append(_update)

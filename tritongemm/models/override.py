@@ -1,5 +1,6 @@
 """`override()`: our kernels in place of cuBLAS, under torch's own operators."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar, cast
 
 from tritongemm.models import aten
+from tritongemm.runtime import settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,8 +19,10 @@ _active: set["Override"] = set()
 class Override:
     """Active from its creation until `undo()`, or the end of its `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
+        self._options, self._held = options, contextlib.ExitStack()
         with _lock:
+            self._held.enter_context(settings.options(**options))
             aten.switch(on=True)
             _active.add(self)
 
@@ -27,6 +31,7 @@ class Override:
         with _lock:
             _active.discard(self)
             aten.switch(on=bool(_active))
+            self._held.close()
 
     def __enter__(self) -> Self:
         return self
@@ -41,14 +46,14 @@ class Override:
             raise TypeError(f"override: expected a function, not {type(function).__name__}")
 
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with Override():
+            with Override(**self._options):
                 return function(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from _stepped(function(*args, **kwargs)))
+            return (yield from _stepped(function(*args, **kwargs), self._options))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with Override():
+            with Override(**self._options):
                 return await function(*args, **kwargs)
 
         wrapper: Callable[..., Any] = plain
@@ -59,12 +64,12 @@ class Override:
         return cast(F, functools.wraps(function)(wrapper))
 
 
-def _stepped(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+def _stepped(steps: Generator[Any, Any, Any], options: dict[str, Any]) -> Generator[Any, Any, Any]:
     """The same generator, with an override active during each of its steps."""
     resume, value = cast(Callable[[Any], Any], steps.send), None
     while True:
         try:
-            with Override():
+            with Override(**options):
                 produced = resume(value)
         except StopIteration as end:
             return end.value
@@ -74,10 +79,11 @@ def _stepped(steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
             resume, value = steps.throw, error
 
 
-def override() -> Override:
+def override(**options: Any) -> Override:
     """Send torch's `mm`, `addmm`, `bmm`, `baddbmm` and `grouped_mm` on CUDA to our kernels.
 
     In every thread, that covers `@`, `torch.matmul`, `nn.Linear`, their gradients, and compiled
     code. Use it as a context manager or a decorator, or keep the result and call `.undo()`.
+    The `options`, which are those of `options()`, hold while it is active.
     """
-    return Override()
+    return Override(**options)

@@ -22,7 +22,7 @@ from tritongemm.spec.layout import COLUMNS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
 
-_RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
+RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 _INT8_PRODUCT = torch.int8, torch.int32  # The operands, and the result.
 _NUMBERS: Any = (int, float, Number, torch.SymInt, torch.SymFloat)
 
@@ -151,7 +151,7 @@ class Dense(NamedTuple):
 
     def shape(self, tensors: Sequence[Any]) -> tuple[int, ...]:
         shapes = checks.Shapes(self.name, tensors[0].shape, tensors[1].shape)
-        return shapes.product(_RANKS.get(self.name))
+        return shapes.product(RANKS.get(self.name))
 
     def _dtype(self, a: Tensor, b: Tensor, bias: Tensor | None) -> torch.dtype:
         name, dtype = self.name, self.out_dtype or a.dtype
@@ -198,6 +198,8 @@ class Dense(NamedTuple):
 
     def _in_torch(self, call: Call, out: Tensor | None) -> Tensor:
         (a, b, bias), (alpha, beta) = call.tensors, call.numbers or (1, 1)
+        if not self.reads_product:
+            a, b = a[..., :0], b[..., :0, :]
         function, args = getattr(torch, self.name), [a, b]
         if bias is not None:
             function = partial(function, beta=beta, alpha=alpha)

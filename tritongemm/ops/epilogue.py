@@ -53,7 +53,9 @@ def epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
 def _run(
     name: str, function: Any, a: Tensor, b: Tensor, values: tuple[Any, ...], keywords: Any
 ) -> Any:
-    tensors, given, kinds = [a, b], list[Any](), list[Any]()
+    tensors = [a, b]
+    given: list[Any] = []  # The numbers.
+    kinds: list[Any] = []  # What tracing needs to know of each argument.
     for x in values:
         if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
             raise NoKernelError(f"{name}: no kernel for a complex argument")

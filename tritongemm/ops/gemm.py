@@ -4,6 +4,7 @@ Its derivatives and batching rule are in terms of the operator itself. That is w
 composable: a second derivative or a vmap of a gradient needs no more.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.ops import operators, sharding
-from tritongemm.ops.dense import Dense, scaled_call
+from tritongemm.ops.dense import RANKS, Dense, scaled_call
 from tritongemm.ops.grouped import Grouped
+from tritongemm.runtime import native
 from tritongemm.runtime.call import Call
 
 
@@ -23,8 +25,8 @@ class Arguments(NamedTuple):
     a: Tensor
     b: Tensor
     bias: Tensor | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
+    alpha: float = 1  # Not 1.0: Dynamo would make a symbol of that, and then start again.
+    beta: float = 1
     out_dtype: torch.dtype | None = None
     precision: str | None = None
     offsets: Tensor | None = None
@@ -126,13 +128,19 @@ def _with_broadcast_in_k(
     rank = max(left.dim(), right.dim())
     batch = [1] * (rank - 2 - len(batch)) + list(batch)
     if left.dim() != right.dim():
-        left, right = (x[(None,) * (rank - x.dim())] for x in (left, right))
+        left, right = (x.reshape(*[1] * (rank - x.dim()), *x.shape) for x in (left, right))
     summed = [dim for dim, size in enumerate(batch) if size == 1 and left.shape[dim] != 1]
     if not summed:
         return left, right
     kept = [dim for dim in range(rank - 2) if dim not in summed]
-    left = left.permute(*kept, -2, *summed, -1).flatten(len(kept) + 1)
-    return left, right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
+    sizes, k = (
+        [left.shape[dim] for dim in kept],
+        math.prod([left.shape[dim] for dim in (*summed, -1)]),
+    )
+    rows, columns = rank - 2, rank - 1
+    left = left.permute(*kept, rows, *summed, columns).reshape(*sizes, left.shape[rows], k)
+    right = right.permute(*kept, *summed, rows, columns)
+    return left, right.reshape(*right.shape[: len(kept)], k, right.shape[-1])
 
 
 def with_history(product: Tensor, a: Tensor, b: Tensor, bias: Any, precision: Any) -> Tensor:
@@ -179,3 +187,13 @@ gemm = operators.define(
     vmap=_vmap,
 )
 sharding.unregistered[gemm] = _strategies
+
+
+def _tell_the_runner() -> None:
+    """The C++ runner has this operator's derivative too, for the calls that are made most."""
+    native.module.set_gemm(native.number(_Gemm("gemm")))
+    for name in "matmul", *RANKS:
+        native.module.track(native.number(Dense(name)), RANKS.get(name, 0), False)
+
+
+native.listeners.append(_tell_the_runner)

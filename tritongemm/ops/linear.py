@@ -12,6 +12,7 @@ from tritongemm.compat import dispatcher
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.formulas.expression import formula, product, substituted, tensor
 from tritongemm.ops import checks, gemm, operators, pointwise, routing, sharding
+from tritongemm.runtime import native
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
@@ -240,3 +241,4 @@ fused = operators.define(
     vmap=_vmap,
 )
 sharding.unregistered[fused] = _strategies
+native.listeners.append(lambda: native.module.track(native.number(Linear("linear")), 0, True))

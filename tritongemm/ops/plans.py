@@ -6,7 +6,7 @@ from torch import Tensor
 from tritongemm.compat import dispatcher
 from tritongemm.ops import checks
 from tritongemm.ops.dense import Dense
-from tritongemm.runtime import cache
+from tritongemm.runtime import cache, native
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.executable import Executable
 from tritongemm.spec.config import Config
@@ -35,6 +35,7 @@ class Plan:
     def autotune(self) -> Config:
         """Time every candidate, not just the short list, then use and store the winner."""
         self._executable.autotune()
+        native.clear()
         return self.config
 
     def __call__(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

@@ -24,19 +24,19 @@ from tritongemm.spec.problem import Epilogue, Problem
 
 
 class Pointwise(NamedTuple):
-    """A formula of tensors alone, in the order of its inputs. They broadcast to `shape`."""
+    """A formula of tensors alone, in the order of its inputs. They broadcast to its results."""
 
     name: str
     formula: Formula
-    shape: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
     precision: None = None
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        return [Result(self.shape, dtype) for dtype in self.dtypes]
+        shape = tuple(torch.broadcast_tensors(*tensors)[0].shape)
+        return [Result(shape, dtype) for dtype in self.dtypes]
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
-        count, (*rows, columns) = len(self.formula.inputs), self.shape
+        count, (*rows, columns) = len(self.formula.inputs), layouts[-1].shape
         inputs, outputs = tuple(layouts[:count]), tuple(layouts[count:])
         # The operands have no elements, but they give the result its shape and its arithmetic.
         dtype = torch.float64 if torch.float64 in self.dtypes else torch.bfloat16
@@ -47,7 +47,8 @@ class Pointwise(NamedTuple):
     def reference(self, call: Call) -> list[Tensor]:
         inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))
         values = zip(evaluate(self.formula, inputs, call.numbers), self.dtypes, strict=True)
-        return [x.to(dtype).expand(self.shape).contiguous() for x, dtype in values]
+        shape = self.results(call.tensors)[0].shape
+        return [x.to(dtype).expand(shape).contiguous() for x, dtype in values]
 
     def dispatch(self, call: Call) -> list[Tensor]:
         """In torch's operators, which have derivatives and which a compiler can fuse."""
@@ -109,7 +110,7 @@ class Node(dispatcher.OperatorFunction):
         named = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         named |= {change_name(position): grads[position] for position in given}
         targets = [x for x, needed in zip(ctx.inputs, wanted, strict=True) if needed]
-        values = _gradients(derived, named, ctx.tail.numbers, targets, ctx.inputs[0])
+        values = _gradients(derived, named, ctx.tail.numbers, targets, ctx.inputs[0].dtype)
         return None, None, *(values.pop(0) if needed else None for needed in wanted)
 
     @staticmethod
@@ -135,7 +136,7 @@ def _gradients(
     named: dict[str, Tensor],
     numbers: tuple[float, ...],
     targets: list[Result],
-    product: Result,
+    product_dtype: torch.dtype,
 ) -> list[Tensor | None]:
     """One for each target, in one pass."""
     formula = derived.formula
@@ -146,11 +147,11 @@ def _gradients(
     for position, target in zip(derived.outputs, targets, strict=True):
         if position is not None and position not in values:
             dtypes[position] = torch.promote_types(
-                dtypes.get(position, product.dtype), target.dtype
+                dtypes.get(position, product_dtype), target.dtype
             )
     if dtypes:
         formula = Formula(formula.steps, tuple(formula.outputs[position] for position in dtypes))
-        operation = Pointwise("backward", formula, tuple(product.shape), tuple(dtypes.values()))
+        operation = Pointwise("backward", formula, tuple(dtypes.values()))
         call = Call(operation, tuple(named[name] for name in formula.inputs), numbers)
         is_plain = dispatcher.is_plain(call.tensors)
         if is_plain and not any(map(dispatcher.is_batched_gradient, call.tensors)):

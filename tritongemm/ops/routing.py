@@ -5,19 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tritongemm.compat import dispatcher
 from tritongemm.ops import sharding
-from tritongemm.runtime import cache, devices, outputs
+from tritongemm.runtime import cache, devices, native, outputs
 from tritongemm.runtime.call import Call, NoKernelError
 
 
 def run(call: Call) -> Tensor:
     """For a public function with one result."""
-    return run_all(call)[0]
+    if not is_dynamo_compiling() and (results := native.run_public(call)):
+        return results[0]
+    return _in_python(call)[0]
 
 
 def run_all(call: Call) -> list[Tensor]:
+    return (not is_dynamo_compiling() and native.run_public(call)) or _in_python(call)
+
+
+def _in_python(call: Call) -> list[Tensor]:
     out = call.out
     try:
         if not dispatcher.is_plain(call.tensors if out is None else (*call.tensors, out)):
@@ -37,7 +44,7 @@ def below_autograd(call: Call) -> list[Tensor]:
         return cache.run(call)
     except NoKernelError as error:
         error.raise_if_strict()
-    return call.operation.reference(call)
+    return [x.contiguous() for x in call.operation.reference(call)]
 
 
 def _dispatched(call: Call) -> list[Tensor]:

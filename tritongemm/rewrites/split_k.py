@@ -20,6 +20,7 @@ from tritongemm.spec.sizes import ceil_div, contiguous_strides, next_power_of_2
 SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128)
 MAX_WORKSPACE_BYTES = 64_000_000  # Partial sums that leave L2 cost more than the split gains.
 VALUES_FOR_A_BLOCK = 2048  # Few enough that a small result still spreads over many SMs.
+SMALLEST_BLOCK = 16  # Smaller sizes are in one bucket, and so share this binary.
 
 
 @triton.jit
@@ -82,8 +83,10 @@ def sliced(problem: Problem, splits: int) -> Problem:
 def summing(problem: Problem, splits: int) -> Launch:
     """What follows the program of `sliced(problem, splits)`."""
     slices = next_power_of_2(splits)
-    block_n = min(next_power_of_2(problem.n), VALUES_FOR_A_BLOCK // slices)
-    block_m = min(next_power_of_2(problem.m), VALUES_FOR_A_BLOCK // slices // block_n)
+    block_n = min(next_power_of_2(max(problem.n, SMALLEST_BLOCK)), VALUES_FOR_A_BLOCK // slices)
+    block_m = min(
+        next_power_of_2(max(problem.m, SMALLEST_BLOCK)), VALUES_FOR_A_BLOCK // slices // block_n
+    )
     arguments = {
         "partials": pointers.view(_partials(problem, splits)),
         "ending": epilogue.argument(problem),

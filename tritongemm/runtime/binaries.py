@@ -1,18 +1,24 @@
-"""The binary that a launch needs: compiled once, and loaded once on each GPU."""
+"""The binary that a launch needs: compiled once, kept in the cache folder, and loaded once."""
 
-import os
+import hashlib
+import json
+import pathlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from tritongemm.compat import compiler
-from tritongemm.compat.compiler import Binary, Path, Specialisation
-from tritongemm.runtime import driver
+from tritongemm.compat.compiler import Binary, Path, Specialisation, TensorMapFormat
+from tritongemm.runtime import driver, workers
 from tritongemm.spec.device import Device
 from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number, Pointer
 from tritongemm.spec.sizes import VECTOR_BYTES
+from tritongemm.tuning import folder
+
+MAX_COMPILED_HERE = 3  # Those of one program. They take less time than workers take to start.
 
 _binaries: dict[str, Binary] = {}
+_jobs: dict[str, Future[Binary]] = {}
 # Never emptied: a CUDA graph may hold any of them.
 _functions: dict[tuple[str, int], driver.Function] = {}
 _lock = threading.Lock()
@@ -50,19 +56,62 @@ def specialise(launch: Launch, arch: int) -> Specialisation:
     )
 
 
-def compile_all(wanted: list[Specialisation]) -> None:
-    missing = {key: x for x in wanted if (key := x.key()) not in _binaries}
-    # A pool takes no work once the main thread has ended.
-    in_parallel = len(missing) > 1 and threading.main_thread().is_alive()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = (pool.map if in_parallel else map)(compiler.compile, missing.values())
-        _binaries.update(zip(missing, compiled, strict=True))
+def key(wanted: Specialisation) -> str:
+    return hashlib.sha256((wanted.key() + compiler.toolchain()).encode()).hexdigest()[:32]
 
 
-def function(wanted: Specialisation, device: Device) -> driver.Function:
-    """It has been compiled, and `device` is current."""
-    key = wanted.key()
+def _file(name: str) -> pathlib.Path:
+    return pathlib.Path("binaries", name)
+
+
+def add(compiled: dict[str, Binary]) -> None:
+    """A file is a line of JSON, and then the cubin."""
+    for name, binary in compiled.items():
+        if name not in _binaries:
+            _binaries[name] = binary
+            fields = json.dumps(binary._replace(cubin=None))  # type: ignore[arg-type]
+            folder.write_intact(_file(name), b"%s\n%s" % (fields.encode(), binary.cubin))
+
+
+def find(name: str) -> Binary | None:
+    """If it needs no compiling."""
+    job = _jobs.get(name)
+    if job and job.done() and not job.exception():
+        add({name: job.result()})
+    if name not in _binaries and (content := folder.read_intact(_file(name))):
+        fields, _, cubin = content.partition(b"\n")
+        binary = Binary(*json.loads(fields))
+        maps = tuple(
+            TensorMapFormat(kind, swizzle, tuple(box)) for kind, swizzle, box in binary.tensor_maps
+        )
+        _binaries[name] = binary._replace(cubin=cubin, tensor_maps=maps)
+    return _binaries.get(name)
+
+
+def compile_all(wanted: dict[str, Specialisation]) -> None:
+    """By key. Several go to the workers, and whatever those fail at is compiled here."""
+    missing = {name: x for name, x in wanted.items() if not find(name)}
+    if len(missing) > MAX_COMPILED_HERE:
+        start_compiling(missing)
+    workers.hurry([_jobs[name] for name in missing if name in _jobs])
+    for name, x in missing.items():
+        if (job := _jobs.get(name)) and (error := job.exception()):
+            workers.warn_once(f"compiling in another process failed ({error})")
+        if not find(name):
+            add({name: compiler.compile(x)})
+        _jobs.pop(name, None)
+
+
+def start_compiling(wanted: dict[str, Specialisation]) -> None:
     with _lock:
-        if (key, device.index) not in _functions:
-            _functions[key, device.index] = driver.load(_binaries[key], device)
-        return _functions[key, device.index]
+        for name, x in wanted.items():
+            if name not in _jobs and not find(name):
+                _jobs[name] = workers.submit(compiler.compile, x)
+
+
+def function(name: str, device: Device) -> driver.Function:
+    """Of a binary that has been compiled. `device` is current."""
+    with _lock:
+        if (name, device.index) not in _functions:
+            _functions[name, device.index] = driver.load(_binaries[name], device)
+        return _functions[name, device.index]

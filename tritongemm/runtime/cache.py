@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.rewrites import fold
-from tritongemm.runtime import devices, outputs, settings
+from tritongemm.rewrites import fold, unaligned
+from tritongemm.runtime import devices, native, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div
 from tritongemm.tuning import candidates
 
-MAX_CACHED = 2048
+MAX_CACHED = 4096  # Of about 15 KB each.
 MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
 SMALLEST_TILE = 16
 
@@ -32,16 +33,21 @@ class IllegalConfigError(ValueError):
 
 def run(call: Call) -> list[Tensor]:
     """Run a call on real tensors, below autograd."""
+    if results := native.run_below_autograd(call):
+        return results
     executable, out = find(call), call.out
-    if out is None:
-        return executable(call, None)
-    (result,) = executable.results
-    outputs.check(call.operation.name, out, result.dtype, executable.device)
-    if out.shape != result.shape or executable.clobbers(call.tensors, out):
-        return [outputs.copy(call.operation.name, executable(call, None)[0], out)]
-    if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
-        executable = find(call, out)
-    return executable(call, out)
+    native.poll()
+    if out is not None:
+        (result,) = executable.results
+        outputs.check(call.operation.name, out, result.dtype, executable.device)
+        if out.shape != result.shape or executable.clobbers(call.tensors, out):
+            return [outputs.copy(call.operation.name, executable(call, None)[0], out)]
+        if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
+            executable = find(call, out)
+    try:
+        return executable(call, out)
+    finally:
+        native.remember(call, executable)
 
 
 def find(call: Call, out: Tensor | None = None) -> Executable:
@@ -51,15 +57,10 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     """
     operation, tensors, _, _, config = call
     try:
-        key = (
-            operation,
-            config,
-            settings.current,
-            tensors[0].dtype is torch.float32 and settings.float32_precision(),
-            dispatcher.is_deterministic(),
-            out is None or _key(out),
-            *[x is None or _key(x) for x in tensors],
-        )
+        allows_tf32 = tensors[0].dtype is torch.float32 and settings.allows_tf32()
+        mode = settings.current, allows_tf32, dispatcher.is_deterministic()
+        layouts = [x is None or _key(x) for x in tensors]
+        key = operation, config, mode, out is None or _key(out), *layouts
         _cache.move_to_end(key)
         return _cache[key]
     except (
@@ -73,7 +74,7 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     results = operation.results(tensors)
     if reason := devices.why_unsupported(tensors[0].device):
         raise NoKernelError(f"{operation.name}: no kernel for {reason}")
-    problem = _describe(call, results, out)
+    problem = _describe(call, Mode(*mode), results, out)
     _check_limits(operation.name, problem)
     if config and not candidates.is_legal(problem, config):
         limits = "these strides and batch invariance" if problem.invariant else "these strides"
@@ -81,27 +82,33 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     with _lock:
         while len(_cache) >= MAX_CACHED:
             _cache.popitem(last=False)
-        return _cache.setdefault(key, Executable(call, results, problem))
+        return _cache.setdefault(key, Executable(call, Mode(*mode), results, problem))
 
 
 def clear() -> None:
     _cache.clear()
+    native.clear()
+
+
+def executables() -> list[Executable]:
+    return list(_cache.copy().values())
 
 
 def _key(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
 
 
-def _describe(call: Call, results: list[Result], out: Tensor | None) -> Problem:
+def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None) -> Problem:
     layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
     for shape, dtype in results:
         new = Layout.new(shape, dtype, len(layouts))
         layouts.append(new if out is None else Layout.of(out, len(layouts)))
     problem = call.operation.problem(devices.describe(call.tensors[0].device), layouts)
     if problem.dtype == torch.float32:
-        precision = call.operation.precision or settings.float32_precision()
+        precision = call.operation.precision or mode.float32_precision
         problem = replace(problem, arithmetic=precision)
-    return fold.folded(replace(problem, invariant=settings.current.batch_invariant))
+    problem = fold.folded(replace(problem, invariant=mode.settings.batch_invariant))
+    return unaligned.if_trivial(problem)
 
 
 def _check_limits(name: str, problem: Problem) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tritongemm.runtime import settings
+from tritongemm.runtime import settings, statistics
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device
 from tritongemm.spec.problem import Problem
@@ -16,8 +16,18 @@ class NoKernelError(RuntimeError):
     """The call may be valid, but none of our kernels takes it."""
 
     def raise_if_strict(self) -> None:
+        """Otherwise the caller goes on to torch."""
         if settings.current.strict:
             raise NoKernelError(f"{self}, and strict=True forbids calling torch") from None
+        if not torch.compiler.is_compiling():
+            statistics.record_refusal(str(self))
+
+
+class StandInError(NoKernelError):
+    """Under `tuning="background"`, this call is torch's."""
+
+    def raise_if_strict(self) -> None:
+        """It was planned without `strict`."""
 
 
 class Result(NamedTuple):

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,39 +17,86 @@ from tritongemm.tuning.scratch import Runnable
 log = logging.getLogger("tritongemm")
 
 MODELLED = "the cost model's first choice"
+# Below this a product is mostly its launch, and configs differ by a fraction of a microsecond.
+MIN_TIMED_SECONDS = 2.5e-6
 
 _timing_lock = threading.RLock()  # Timings on two threads at once would measure each other.
+
+
+# By bucket, for problems that are not timed: the cost model's choice for the first of them.
+first_choices: dict[Path, Config] = {}
+
+
+class Known(NamedTuple):
+    config: Config
+    is_timed: bool
 
 
 class Choice(NamedTuple):
     config: Config
     program: Runnable
     reason: str
-    provisional: bool = False  # Timing was wanted but not possible: ask again next time.
+    is_final: bool = True  # Otherwise timing was wanted, and has not been done.
+    compile_seconds: float = 0.0  # That a worker spent on it.
 
 
 def choose(problem: Problem, tuning: bool) -> Choice:
-    if not (tuning and timing.is_meaningful() and problem.epilogue.formula.reads_product):
+    if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
-    if choice := _stored(problem):
-        return choice
-    if not timing.is_possible():
-        choice = first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, in graph capture")
-        return choice._replace(provisional=True)
-    try:
-        with _timing_lock:  # Another thread may have tuned this bucket meanwhile.
-            return _stored(problem) or tune(problem, cost.short_list(problem))
-    except torch.OutOfMemoryError:
-        log.info("%s: no memory to tune in", problem)
-    return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
+    if timing.is_possible() and _wants_timing(problem):
+        try:
+            with _timing_lock:
+                if _wants_timing(problem):  # Another thread may have tuned this bucket meanwhile.
+                    return tune(problem, cost.short_list(problem))
+        except torch.OutOfMemoryError:
+            log.info("%s: no memory to tune in", problem)
+            return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
+    return without_timing(problem)
 
 
-def _stored(problem: Problem) -> Choice | None:
-    config = store.read(problem)
-    if config and candidates.is_legal(problem, config):
-        for program in loading.load(problem, [config]).values():
-            return Choice(config, program, "from the tuning store")
+def known(problem: Problem) -> Known | None:
+    """The config that its bucket already has, if that is legal."""
+    stored = store.read(problem)
+    for config, is_timed in (stored, True), (first_choices.get(store.name(problem)), False):
+        if config and candidates.is_legal(problem, config):
+            # A strip's config follows its size. It gains too little to be worth a wait.
+            whole = replace(config, peel=False)
+            if config.peel and loading.is_compiled(problem, whole):
+                config = config if loading.is_compiled(problem, config) else whole
+            return Known(config, is_timed)
     return None
+
+
+def _wants_timing(problem: Problem) -> bool:
+    stored = store.read(problem)
+    if stored and candidates.is_legal(problem, stored):
+        return False
+    return not _is_too_short(problem, _first_choice(problem))
+
+
+def _first_choice(problem: Problem) -> Config:
+    found = known(problem)
+    config = found.config if found else cost.ranked(problem)[0]
+    first_choices.setdefault(store.name(problem), config)
+    return config
+
+
+def _is_too_short(problem: Problem, config: Config) -> bool:
+    is_product = problem.epilogue.formula.reads_product
+    return not is_product or cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
+
+
+def without_timing(problem: Problem) -> Choice:
+    found = known(problem) or Known(_first_choice(problem), is_timed=False)
+    if found.is_timed:
+        reason, is_final = "from the tuning store", True
+    elif _is_too_short(problem, found.config):
+        reason, is_final = f"{MODELLED}: too short to be worth timing", True
+    else:
+        reason, is_final = f"{MODELLED}, not yet timed", not timing.is_meaningful()
+    for program in loading.load(problem, [found.config]).values():
+        return Choice(found.config, program, reason, is_final)
+    return first_that_fits(problem, cost.ranked(problem), MODELLED)
 
 
 def without_workspace(problem: Problem) -> Choice | None:

@@ -1,6 +1,7 @@
 """A problem and, from its first use, the loaded program that runs it."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from tritongemm.compat import cuda, dispatcher
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import choosing, devices, settings
-from tritongemm.runtime.call import Call, Result
+from tritongemm.runtime import background, choosing, devices, loading, statistics, workers
+from tritongemm.runtime.call import Call, Result, StandInError
 from tritongemm.runtime.choosing import Choice
 from tritongemm.runtime.linking import PairOutOfReachError
+from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import cost, sample, timing
@@ -23,34 +25,79 @@ LOWEST_LIKELY_ADDRESS = 2**40
 class Executable:
     """It holds no tensor."""
 
-    def __init__(self, call: Call, results: list[Result], problem: Problem) -> None:
-        self.name, self.results, self.problem = call.operation.name, results, problem
+    def __init__(self, call: Call, mode: Mode, results: list[Result], problem: Problem) -> None:
+        self.name, self.mode, self.results, self.problem = (
+            call.operation.name,
+            mode,
+            results,
+            problem,
+        )
         self.device, self.forced = call.tensors[0].device, call.config
         self.is_empty = 0 in problem.out.shape
-        # A split of K changes the bits, so in deterministic mode timing must not pick one.
-        self.tune = settings.current.tuning == "auto" and not dispatcher.is_deterministic()
         self.choice: Choice | None = None
+        self.is_pending = False  # There is compiling or timing that `wait()` would finish.
+        self._job: Future[Any] | None = None
         self._allocators = [cuda.allocator(*result, self.device) for result in results]
         self._reads = sample.layouts(problem)[: -len(problem.epilogue.outputs)]
 
+        self._waits = mode.waits or bool(self.forced) or self.is_empty
+        why_torchs = None if self._waits else background.why_torch_keeps(problem)
+        self.is_torchs = bool(why_torchs)
+        if why_torchs:
+            statistics.record(problem, statistics.TORCH, why_torchs)
+
     def choose(self) -> Choice:
+        """Waits for it."""
+        if self.choice:
+            return self.choice
         with devices.selected(self.problem.device):
-            if self.choice:
-                return self.choice
+            before = loading.seconds_compiling()
             if self.forced:
                 choice = choosing.first_that_fits(self.problem, [self.forced], "given as config=")
+            elif self._waits:
+                choice = choosing.choose(self.problem, self.mode.tunes and not self.is_empty)
             else:
-                choice = choosing.choose(self.problem, self.tune and not self.is_empty)
-            if not choice.provisional:
-                self.choice = choice
-            return choice
+                choice = choosing.without_timing(self.problem)
+            return self._adopt(choice, loading.seconds_compiling() - before)
+
+    def _adopt(self, choice: Choice, compile_seconds: float) -> Choice:
+        statistics.record(self.problem, str(choice.config), choice.reason, compile_seconds)
+        self.is_pending = not choice.is_final
+        # What a graph's capture had to settle for is chosen again by the next call outside one.
+        if choice.is_final or not self._waits:
+            self.choice = choice
+        return choice
+
+    def _choose_without_waiting(self) -> Choice:
+        """Or raise StandInError. A graph keeps what it captured, so a capture waits."""
+        if self.is_torchs:
+            raise StandInError
+        if not timing.is_possible() or not background.can_stand_in(self.problem):
+            return self.choose()
+        if not self._job or (self._job.done() and not self._job.exception()):
+            outcome = background.choose(self.problem)
+            if isinstance(outcome, Choice):
+                return self._adopt(outcome, outcome.compile_seconds)
+            self._job, self.is_pending = outcome, True
+            statistics.record(self.problem, statistics.TORCH, "while our kernel was being compiled")
+        elif self._job.done():
+            workers.warn_once(f"torch goes on standing in until wait(): {self._job.exception()}")
+        raise StandInError
+
+    def finish(self) -> None:
+        """For `wait()`. Its GPU is current."""
+        before = loading.seconds_compiling()
+        choice = choosing.choose(self.problem, tuning=True)
+        self._adopt(choice, loading.seconds_compiling() - before)
 
     def autotune(self) -> None:
         with devices.selected(self.problem.device):
             if not timing.is_possible():
                 raise RuntimeError("autotune: kernels cannot be timed during graph capture")
             if timing.is_meaningful() and not self.is_empty and not dispatcher.is_deterministic():
-                self.choice = choosing.tune(self.problem, cost.ranked(self.problem))
+                before = loading.seconds_compiling()
+                choice = choosing.tune(self.problem, cost.ranked(self.problem))
+                self._adopt(choice, loading.seconds_compiling() - before)
 
     def __call__(self, call: Call, out: Tensor | None) -> list[Tensor]:
         if not INTERPRETING and cuda.current_stream(self.problem.device.index) is None:
@@ -62,7 +109,8 @@ class Executable:
         if self.is_empty:
             return self._allocate(out)
         # Before the results are allocated, which leaves their memory for tuning.
-        program = (self.choice or self.choose()).program
+        choice = self.choice or (self.choose() if self._waits else self._choose_without_waiting())
+        program = choice.program
         results = self._allocate(out)
         tensors = [*call.tensors, *results]
         try:
@@ -71,9 +119,9 @@ class Executable:
             except PairOutOfReachError as error:
                 program(_with_pair_copied(tensors, error.positions), call.numbers)
         except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
-            if not (choice := choosing.without_workspace(self.problem)):
+            if not (frugal := choosing.without_workspace(self.problem)):
                 raise
-            choice.program(tensors, call.numbers)
+            frugal.program(tensors, call.numbers)
         return results
 
     def _allocate(self, out: Tensor | None) -> list[Tensor]:

@@ -1,34 +1,68 @@
 """From configs to programs that are ready to run on the current GPU."""
 
+import functools
 import logging
+import threading
+import time
+from typing import NamedTuple
 
 from tritongemm import rewrites
+from tritongemm.compat.compiler import Specialisation
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.runtime import binaries, driver, linking
 from tritongemm.runtime.interpreted import InterpretedProgram
 from tritongemm.runtime.runner import LoadedProgram
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Program
 from tritongemm.tuning import cost
 from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
 
+_thread = threading.local()
+
+
+def specialisations(problem: Problem, config: Config) -> dict[str, Specialisation]:
+    """By key."""
+    return dict(_program(problem, config).binaries)
+
+
+class _Wanted(NamedTuple):
+    program: Program
+    binaries: list[tuple[str, Specialisation]]  # For each launch, with its key.
+
+
+@functools.lru_cache(16)  # A config is often asked about just before it is loaded.
+def _program(problem: Problem, config: Config) -> _Wanted:
+    program = rewrites.program(problem, config, cost.for_strip)
+    wanted = [binaries.specialise(launch, problem.device.arch) for launch in program]
+    return _Wanted(program, [(binaries.key(x), x) for x in wanted])
+
+
+def is_compiled(problem: Problem, config: Config) -> bool:
+    return INTERPRETING or all(map(binaries.find, specialisations(problem, config)))
+
+
+def seconds_compiling() -> float:
+    """That this thread has waited for so far."""
+    return getattr(_thread, "seconds", 0.0)
+
 
 def load(problem: Problem, configs: list[Config]) -> dict[Config, Runnable]:
     """Leaves out those that need more of the GPU than was estimated."""
-    programs = {config: rewrites.program(problem, config, cost.for_strip) for config in configs}
     if INTERPRETING:
+        programs = {config: rewrites.program(problem, config, cost.for_strip) for config in configs}
         return {config: InterpretedProgram(program) for config, program in programs.items()}
-    device = problem.device
-    wanted = {c: [binaries.specialise(x, device.arch) for x in programs[c]] for c in configs}
-    binaries.compile_all([x for each in wanted.values() for x in each])
+    wanted, start = {config: _program(problem, config) for config in configs}, time.perf_counter()
+    binaries.compile_all({name: x for each in wanted.values() for name, x in each.binaries})
+    _thread.seconds = seconds_compiling() + time.perf_counter() - start
     loaded: dict[Config, Runnable] = {}
-    for config, program in programs.items():
+    for config, (program, needed) in wanted.items():
         try:
-            functions = [binaries.function(x, device) for x in wanted[config]]
+            functions = [binaries.function(name, problem.device) for name, _ in needed]
         except driver.DoesNotFitError as error:
             log.debug("%s: skipping [%s]: %s", problem, config, error)
         else:
-            loaded[config] = LoadedProgram(linking.link(program, functions, device))
+            loaded[config] = LoadedProgram(linking.link(program, functions, problem.device))
     return loaded

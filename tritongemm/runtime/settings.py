@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-TUNINGS = ("auto", "off")
+TUNINGS = ("auto", "off", "background")
 PRECISIONS = ("ieee", "bf16x6", "fp16x3", "tf32")
 _FLAG = {"0": False, "1": True, "false": False, "true": True, "off": False, "on": True}
 
@@ -20,6 +20,7 @@ class Settings(NamedTuple):
     tuning: str
     batch_invariant: bool
     strict: bool
+    precision: str | None
 
 
 def _from_environment(name: str, choices: dict[str, Any], default: Any) -> Any:
@@ -33,54 +34,87 @@ _defaults = Settings(
     tuning=_from_environment("TRITONGEMM_TUNING", {x: x for x in TUNINGS}, "auto"),
     batch_invariant=_from_environment("TRITONGEMM_BATCH_INVARIANT", _FLAG, False),
     strict=_from_environment("TRITONGEMM_STRICT", _FLAG, False),
+    precision=_from_environment("TRITONGEMM_PRECISION", {x: x for x in PRECISIONS}, None),
 )
 current = _defaults
 listeners: list[Callable[[], None]] = []  # Each is called after `current` has changed.
 
 # The changes in force, oldest first. Threads may end theirs in any order.
 _changes: dict[object, dict[str, Any]] = {}
-_lock = threading.RLock()
+lock = threading.RLock()  # Also for whatever the listeners change.
 
 
-def _update() -> None:
+def announce() -> None:
     global current
-    merged = {name: value for changes in _changes.values() for name, value in changes.items()}
-    current = _defaults._replace(**merged)
-    for listener in listeners:
-        listener()
+    with lock:
+        merged = {name: value for changes in _changes.values() for name, value in changes.items()}
+        current = _defaults._replace(**merged)
+        for listener in listeners:
+            listener()
 
 
 @contextmanager
 def options(
-    *, tuning: str | None = None, batch_invariant: bool | None = None, strict: bool | None = None
+    *,
+    tuning: str | None = None,
+    batch_invariant: bool | None = None,
+    strict: bool | None = None,
+    precision: str | None = None,
 ) -> Iterator[None]:
     """Set options for the whole process until the block ends. Those left out keep their values.
 
     tuning: "auto" times the cost model's short list on a new kind of problem and stores the
         winner. "off" runs the model's first choice, and neither reads nor writes the store.
+        With "background" no call waits: torch stands in until a kernel is ready, and only `wait()`
+        times anything.
     batch_invariant: give each row of a result the same bits, whatever the other rows, their
         number and the outcome of tuning.
     strict: raise an error, instead of calling torch, for input that no kernel takes.
+    precision: for the float32 products that name none, in place of torch's TF32 flag.
     """
-    if tuning not in (None, *TUNINGS):
-        raise ValueError(f"options: tuning must be 'auto' or 'off', not {tuning!r}")
+    for name, value, choices in ("tuning", tuning, TUNINGS), ("precision", precision, PRECISIONS):
+        if value not in (None, *choices):
+            raise ValueError(f"options: {name} must be one of {choices}, not {value!r}")
     flags = {"batch_invariant": batch_invariant, "strict": strict}
     for name, flag in flags.items():
         if not isinstance(flag, bool | None):
             raise TypeError(f"options: {name} must be True or False, not {flag!r}")
-    given, token = {"tuning": tuning, **flags}, object()
+    given, token = {"tuning": tuning, "precision": precision, **flags}, object()
     try:
-        with _lock:
+        with lock:
             _changes[token] = {name: value for name, value in given.items() if value is not None}
-            _update()
+            announce()
         yield
     finally:
-        with _lock:
+        with lock:
             del _changes[token]
-            _update()
+            announce()
 
 
-def float32_precision() -> str:
-    """For a call that names none."""
-    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and not _TF32_IS_FORBIDDEN
-    return "tf32" if allows_tf32 else "bf16x6"
+class Mode(NamedTuple):
+    """What a plan depends on besides the call."""
+
+    settings: Settings
+    allows_tf32: bool  # torch's flag. It is read only for float32 operands.
+    is_deterministic: bool
+
+    @property
+    def float32_precision(self) -> str:
+        """For a call that names none."""
+        by_flag = "tf32" if self.allows_tf32 and not _TF32_IS_FORBIDDEN else "bf16x6"
+        return self.settings.precision or by_flag
+
+    @property
+    def tunes(self) -> bool:
+        """A split of K changes the bits, so in deterministic mode timing must not pick one."""
+        return self.settings.tuning != "off" and not self.is_deterministic
+
+    @property
+    def waits(self) -> bool:
+        """For a kernel to be compiled. The other options promise what torch would not keep."""
+        needs_ours = self.settings.strict or self.settings.batch_invariant or self.is_deterministic
+        return self.settings.tuning != "background" or needs_ours
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

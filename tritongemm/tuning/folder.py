@@ -1,5 +1,6 @@
 """The one folder that holds all that is kept between processes."""
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -10,6 +11,7 @@ from tritongemm.compat import cuda
 log = logging.getLogger("tritongemm")
 
 DRAFT = ".draft-"  # A folder in which a file is written. A killed process leaves it behind.
+CHECKSUM_BYTES = 32  # Of SHA-256.
 
 _warned = False
 
@@ -42,6 +44,17 @@ def write(name: Path, content: bytes) -> None:
             draft.replace(file)
     except OSError as error:
         warn_not_saved(name, str(error))
+
+
+def read_intact(name: Path) -> bytes:
+    """What `write_intact` wrote. Damaged machine code would crash, so it reads as empty."""
+    saved = read(name)
+    content, checksum = saved[:-CHECKSUM_BYTES], saved[-CHECKSUM_BYTES:]
+    return content if hashlib.sha256(content).digest() == checksum else b""
+
+
+def write_intact(name: Path, content: bytes) -> None:
+    write(name, content + hashlib.sha256(content).digest())
 
 
 def warn_not_saved(name: Path, cause: str) -> None:

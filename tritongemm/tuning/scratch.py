@@ -54,8 +54,8 @@ class Scratch:
                     ends = _group_ends(self.problem)
                     values[:: layout.strides[0] or 1] = ends if layout.strides[0] else ends[-1]
                 elif layout not in operands and x.dtype.itemsize > 1:  # Scales, biases and such.
-                    values.random_(1, 8, generator=self._generator)
-                    values.mul_(0.25 if x.is_floating_point() else 1)
+                    values.random_(1, 6, generator=self._generator)
+                    values.mul_(0.375 if x.is_floating_point() else 1)  # No scale is then 1.
                 elif x.dtype.itemsize == 1:
                     self._fill_bytes(values)
                 elif exactly_summable or not x.is_floating_point():

@@ -1,6 +1,5 @@
 """A formula as a Triton function, and the functions that its source can name."""
 
-import sys
 from functools import lru_cache
 from typing import Any
 
@@ -31,7 +30,7 @@ def function(formula: Formula, accumulator: torch.dtype, rough: bool) -> Any:
         *(f"x{i} = {_source(formula, step)}" for i, step in enumerate(formula.steps)),
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
     ]
-    return sources.from_text("\n    ".join(lines) + "\n", sys.modules[__name__])
+    return sources.from_text("\n    ".join(lines) + "\n", __name__)
 
 
 def _source(formula: Formula, step: Step) -> str:

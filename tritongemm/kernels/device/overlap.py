@@ -44,19 +44,26 @@ def is_short(problem: Problem) -> bool:
     return problem.a.layout.nbytes + problem.b.layout.nbytes <= SHORT_BYTES
 
 
+def _is_possible(problem: Problem) -> bool:
+    is_single = problem.batch == 1 and not problem.groups
+    return is_single and all(x.layout.regular for x in problem.operands)
+
+
 def depth(problem: Problem) -> int:
     """How much of K a head start prefetches."""
-    layouts = [x.layout for x in problem.operands]
-    if problem.batch > 1 or problem.groups or not all(x.regular for x in layouts):
+    if not _is_possible(problem):
         return 0
+    layouts = [x.layout for x in problem.operands]
     a, *weights = layouts
     lines = PREFETCH_BYTES // LINE_BYTES // (a.shape[-2] + sum(b.shape[-1] for b in weights))
     return min(problem.k, lines * LINE_BYTES // max(x.dtype.itemsize for x in layouts))
 
 
-def prefetches(problem: Problem) -> tuple[Prefetch, ...] | None:
-    """For a launch that gains from a head start. None if it cannot have one."""
-    steps = Integer(depth(problem))
+def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | None:
+    """Without a head start they are empty, so that the launch still shares its binary."""
+    if not _is_possible(problem):
+        return None
+    steps = Integer(depth(problem) if head_start else 0)
 
     def start(x: Layout) -> Prefetch:
         """Of a, or of bᵀ."""
@@ -66,7 +73,7 @@ def prefetches(problem: Problem) -> tuple[Prefetch, ...] | None:
         return Prefetch(pointers.pointer(x), lines, steps, Integer(x.strides[-2]))
 
     a, *weights = (x.layout for x in problem.operands)
-    return (start(a), *(start(b.transposed()) for b in weights)) if steps.value else None
+    return (start(a), *(start(b.transposed()) for b in weights))
 
 
 @triton.jit
@@ -95,6 +102,20 @@ def await_inputs(PDL: tl.constexpr) -> None:
     """Must come before any load or store: the previous kernel may still be running."""
     if PDL:
         gdc_wait()
+
+
+@triton.jit
+def release_if_short(prefetches: tl.tuple, PDL: tl.constexpr) -> None:
+    """`release`, in a launch with a head start. A branch would disturb a flattened loop."""
+    if PDL and prefetches is not None:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; }",
+            "=r,r",
+            [tl.minimum(prefetches[0].runs, prefetches[0].length)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

@@ -34,7 +34,7 @@ def view(layout: Layout) -> View:
     vector = VECTOR_BYTES // layout.dtype.itemsize
 
     def in_vectors(count: int) -> Integer:
-        return Integer(count, multiple_of=vector if count % vector == 0 else 1)
+        return Integer(count, multiple_of=vector if layout.aligned and count % vector == 0 else 1)
 
     batch = [1 if size == 1 else Integer(size) for size in layout.shape[:-2]]
     batch_strides = [in_vectors(stride) if stride else 0 for stride in layout.strides[:-2]]

@@ -1,0 +1,203 @@
+"""`tuning="background"`, the workers, `wait()`, `stats()` and the cache folder.
+
+Each test is a program of its own. Without a GPU its launches go to the stand-in driver.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritongemm
+from tests.reference import ROOT, assert_right, python, randn
+from tritongemm.runtime import statistics
+from tritongemm.tuning import folder
+
+PREAMBLE = """
+import os, signal, sys, tempfile, time, torch, tritongemm as tg
+from tests.reference import DEVICE, ON_GPU, assert_right, randn
+from tests.runtime import stand_in
+from tests.spying import record_launches
+from tritongemm.compat import compiler
+from tritongemm.runtime import choosing, native, workers
+from tritongemm.tuning import store, timing
+
+print("main", flush=True)
+if not ON_GPU:
+    stand_in.install(tempfile.mkdtemp(dir=os.path.dirname(__file__)), lambda *_: None)
+    timing.measure = lambda problem, programs: dict.fromkeys(programs, 1e-5)
+native._failure, launches = "it is not under test", record_launches()
+tg.tuning.cost.SHORT_LIST = 4
+a, b = randn(200, 1024, dtype=torch.bfloat16), randn(1024, 1024, dtype=torch.bfloat16)
+
+def is_ours(rows=200, function=tg.mm):
+    launches.clear()
+    result = function(a[:rows], b)
+    if ON_GPU or not launches:
+        assert_right(result, a[:rows], b)
+    return bool(launches)
+
+def until_ours():
+    deadline = time.monotonic() + 300
+    while not is_ours():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+def group():
+    children = open(f"/proc/self/task/{pool_thread().native_id}/children").read().split()
+    return int(children[0]) if children else time.sleep(0.05) or group()
+
+def pool_thread():
+    import threading
+    return next(x for x in threading.enumerate() if x.name == "tritongemm workers")
+"""
+BACKGROUND = {"TRITONGEMM_TUNING": "background", "TRITONGEMM_STRICT": "0", "TRITON_INTERPRET": None}
+
+
+@pytest.fixture
+def program(tmp_path):
+    def run(code, **variables):
+        script = tmp_path / "program.py"
+        script.write_text(PREAMBLE + code)
+        done = python(script, PYTHONPATH=str(ROOT), **BACKGROUND | variables)
+        assert done.stdout.count("main") == 1, "a worker ran the user's script"
+        return done
+
+    return run
+
+
+def test_torch_stands_in_until_our_kernel_is_ready_and_only_wait_times(program):
+    program("""
+compile, compiler.compile = compiler.compile, None  # Nothing is compiled in this process.
+assert not is_ours()
+assert [row.ran_by for row in tg.stats()] == ["torch"]
+until_ours()
+assert all(is_ours(rows) for rows in (129, 201, 255))
+assert not store.files() and "not yet timed" in tg.stats()[-1].why
+assert tg.stats()[-1].compile_seconds > 0
+compiler.compile = compile
+assert not is_ours(rows=5)
+tg.wait()
+assert is_ours(rows=5) and len(store.files()) == 2
+assert "from the tuning store" in repr(tg.plan(a[:130], b))
+assert "while our kernel" in str(tg.stats())
+""")
+
+
+def test_options_that_promise_our_bits_wait(program):
+    program("""
+for rows, options in (8, {"strict": True}), (30, {"batch_invariant": True}):
+    with tg.options(**options):
+        assert is_ours(rows)
+torch.use_deterministic_algorithms(True)
+assert is_ours(60)
+assert "torch" not in [row.ran_by for row in tg.stats()]
+""")
+
+
+@pytest.mark.gpu
+def test_a_capture_waits(program):
+    program("""
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph), tg.override():
+    result = a @ b
+assert launches
+graph.replay()
+assert_right(result, a, b)
+""")
+
+
+def test_killed_workers_cost_one_warning_and_no_result(program):
+    done = program("""
+assert not is_ours() and not is_ours(rows=5)
+os.killpg(group(), signal.SIGKILL)
+pool_thread().join()
+assert not any(is_ours(rows) for rows in (200, 5, 200, 5))
+tg.wait()
+assert is_ours() and is_ours(rows=5)
+""")
+    assert done.stderr.count("only speed") == 1
+
+
+def test_a_copied_folder_gives_a_warm_start_even_if_it_cannot_be_written(program, tmp_path):
+    program("assert is_ours()", TRITONGEMM_TUNING="auto")
+    copy = shutil.copytree(folder.path(), tmp_path / "copy")
+    code = """
+compiler.compile = workers.submit = timing.measure = tempfile.mkdtemp = None
+assert all(is_ours(rows) for rows in (200, 131, 256))
+"""
+    for tuning in "auto", "background":
+        program(code, TRITONGEMM_TUNING=tuning, TRITONGEMM_CACHE_DIR=str(copy))
+    for file in (copy / "binaries").iterdir():
+        file.write_bytes(file.read_bytes()[:-100])
+    program("assert is_ours()", TRITONGEMM_TUNING="auto", TRITONGEMM_CACHE_DIR=str(copy))
+
+
+def test_a_folder_that_cannot_be_made(program):
+    folder.path().write_text("a file in the way")
+    done = program("until_ours(); tg.wait(); assert is_ours()")
+    assert done.stderr.count("cannot save") == 1
+
+
+def test_workers_die_with_their_parent(tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(
+        PREAMBLE
+        + """
+workers.submit(time.sleep, 600)
+workers.submit(os.getpid).result()
+if not os.fork():  # As a DataLoader's does, this child outlives its parent.
+    time.sleep(30)
+    os._exit(0)
+print(group(), flush=True)
+time.sleep(600)
+"""
+    )
+    env = {k: v for k, v in (os.environ | BACKGROUND).items() if v} | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, script]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, process_group=0) as parent:
+        parent.stdout.readline()
+        group = int(parent.stdout.readline())
+
+        def alive():
+            stats = [
+                x.read_text().rpartition(")")[2].split()
+                for x in Path("/proc").glob("[0-9]*/stat")
+                if x.exists()
+            ]
+            return [x for x in stats if int(x[2]) == group and x[0] != "Z"]
+
+        assert len(alive()) >= 2
+        parent.kill()
+        deadline = time.monotonic() + 20
+        while alive() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        os.killpg(parent.pid, signal.SIGKILL)
+        assert not alive()
+
+
+def test_without_a_compiler_python_runs_and_says_why():
+    done = python("-m", "tritongemm", CXX="no-such-compiler", TRITON_INTERPRET=None)
+    assert "Runner: Python, because there is no C++ compiler named no-such" in done.stdout
+
+
+def test_stats(monkeypatch, cold):
+    monkeypatch.setattr(statistics, "_rows", {})
+    assert str(tritongemm.stats()) == "No product has run."
+    x = randn(8, 8, dtype=torch.float64)
+    with tritongemm.options(strict=False):
+        assert_right(tritongemm.mm(x, x), x, x)
+        tritongemm.mm(x.cfloat(), x.cfloat())
+        with tritongemm.options(tuning="background"):
+            assert torch.equal(tritongemm.mm(x, x), x @ x)
+    ours, refused, kept = tritongemm.stats()
+    assert (ours.problem, ours.ran_by) == ("8×8×8 NN float64", str(tritongemm.plan(x, x).config))
+    assert (refused.ran_by, refused.why) == ("torch", "no kernel for torch.complex64")
+    assert (kept.ran_by, kept.why) == ("torch", "cuBLAS is faster in float64")
+    assert "ran by" in str(tritongemm.stats()).splitlines()[0]

@@ -1,0 +1,21 @@
+"""A product that is over at once gains nothing from alignment, so all its sizes share a binary."""
+
+from dataclasses import replace
+
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+
+MAX_K = 4  # Outer products and the like, such as the angles of a rotary embedding.
+MAX_RESULT_BYTES = 1 << 20  # They are written in about the time that a launch takes.
+
+
+def if_trivial(problem: Problem) -> Problem:
+    if not (0 < problem.k <= MAX_K and problem.out.nbytes <= MAX_RESULT_BYTES):
+        return problem
+
+    def unaligned(x: Layout) -> Layout:
+        return replace(x, aligned=False)
+
+    a, b, *second_b = (x.at(unaligned(x.layout)) for x in problem.operands)
+    epilogue = problem.epilogue.map(unaligned)
+    return replace(problem, a=a, b=b, second_b=next(iter(second_b), None), epilogue=epilogue)

@@ -1,0 +1,71 @@
+"""`tuning="background"`: torch stands in while a worker chooses a config and compiles it."""
+
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tritongemm.compat import compiler
+from tritongemm.compat.compiler import Binary
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.runtime import binaries, choosing, loading, settings, workers
+from tritongemm.runtime.choosing import Choice
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import cost, store
+
+
+class Prepared(NamedTuple):
+    config: Config
+    binaries: dict[str, Binary]
+    seconds: float
+
+
+_jobs: dict[Path, Future[Prepared]] = {}  # The newest for each bucket.
+
+
+def why_torch_keeps(problem: Problem) -> str | None:
+    if problem.dtype == torch.float64 and problem.epilogue.formula.reads_product:
+        return "cuBLAS is faster in float64"
+    return None
+
+
+def can_stand_in(problem: Problem) -> bool:
+    """Whether torch has the product, and would compute it at least as accurately as was asked."""
+    is_wide = problem.dtype.itemsize != 2  # 8-bit operands are multiplied in float32 there.
+    too_rough = is_wide and problem.arithmetic != "tf32" and settings.allows_tf32()
+    return not too_rough and not (problem.dtype == torch.int8 and problem.out.dtype == torch.int32)
+
+
+def choose(problem: Problem) -> Choice | Future[Prepared]:
+    """What is ready to run, or else the job to ask again after. A failed job holds its error."""
+    bucket, seconds = store.name(problem), 0.0
+    job = _jobs.get(bucket)
+    if job and (not job.done() or job.exception()):
+        return job
+    if job:
+        config, compiled, seconds = _jobs.pop(bucket).result()
+        binaries.add(compiled)
+        choosing.first_choices.setdefault(bucket, config)
+    known = choosing.known(problem)
+    if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
+        return choosing.without_timing(problem)._replace(compile_seconds=seconds)
+    _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
+    return _jobs[bucket]
+
+
+def _prepare(problem: Problem, config: Config | None) -> Prepared:
+    """In a worker."""
+    start = time.perf_counter()
+    config = config or cost.ranked(problem)[0]
+    wanted = loading.specialisations(problem, config)
+    compiled = {name: binaries.find(name) or compiler.compile(x) for name, x in wanted.items()}
+    return Prepared(config, compiled, time.perf_counter() - start)
+
+
+def forget_failures() -> None:
+    for bucket, job in list(_jobs.items()):
+        if job.done() and job.exception():
+            del _jobs[bucket]

@@ -1,0 +1,61 @@
+"""`stats()`: who has run each kind of problem, and why."""
+
+from dataclasses import astuple, dataclass, replace
+
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import store
+
+MAX_ROWS = 4096  # Far more kinds than a program has. It only bounds the memory.
+TORCH = "torch"
+
+
+@dataclass
+class Row:
+    problem: str  # The first of its kind.
+    ran_by: str  # A config, or "torch".
+    why: str
+    compile_seconds: float = 0.0
+
+
+class Stats(list[Row]):
+    """A row for each kind of problem and each that has run it, oldest first."""
+
+    def __repr__(self) -> str:
+        import pandas
+
+        if not self:
+            return "No product has run."
+        columns = "problem", "ran by", "why", "compiling, s"
+        table = pandas.DataFrame(map(astuple, self), columns=columns)
+        total = f"Time spent compiling: {sum(row.compile_seconds for row in self):.2f} s"
+        return f"{table.to_string(index=False, float_format='%.2f')}\n{total}"
+
+
+_rows: dict[tuple[object, str], Row] = {}
+
+
+def record(problem: Problem, ran_by: str, why: str, compile_seconds: float = 0.0) -> None:
+    label = " ".join([str(problem), *problem.features])
+    _add(store.name(problem), Row(label, ran_by, why, compile_seconds))
+
+
+def record_refusal(message: str) -> None:
+    """For a call that no kernel takes. The message starts with the function's name."""
+    name, _, why = message.partition(": ")
+    _add(message, Row(name, TORCH, why))
+
+
+def _add(kind: object, row: Row) -> None:
+    if known := _rows.get((kind, row.ran_by)):
+        known.compile_seconds += row.compile_seconds
+    elif len(_rows) < MAX_ROWS:
+        _rows[kind, row.ran_by] = row
+
+
+def stats() -> Stats:
+    """Each kind of problem so far: who ran it, why, and the time spent compiling for it.
+
+    It prints as a table. It is a list of rows with the fields `problem`, `ran_by`, `why` and
+    `compile_seconds`.
+    """
+    return Stats(replace(row) for row in list(_rows.values()))
