@@ -55,13 +55,14 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def cold():
+def cold(monkeypatch):
     """As if nothing had been planned yet."""
     from tritongemm.runtime import cache, choosing
     from tritongemm.tuning import store
 
     cache.clear()
     choosing.first_choices.clear()
+    monkeypatch.setattr(choosing, "_compile_ahead", lambda _: None)
     store._tuned.clear()
 
 

@@ -32,6 +32,7 @@ print("main", flush=True)
 if not ON_GPU:
     stand_in.install(tempfile.mkdtemp(dir=os.path.dirname(__file__)), lambda *_: None)
     timing.measure = lambda problem, programs: dict.fromkeys(programs, 1e-5)
+compile_ahead, choosing._compile_ahead = choosing._compile_ahead, lambda _: None
 native._failure, launches = "it is not under test", record_launches()
 tg.tuning.cost.SHORT_LIST = 4
 a, b = randn(200, 1024, dtype=torch.bfloat16), randn(1024, 1024, dtype=torch.bfloat16)
@@ -88,6 +89,18 @@ assert is_ours(rows=5) and len(store.files()) == 2
 assert "from the tuning store" in repr(tg.plan(a[:130], b))
 assert "while our kernel" in str(tg.stats())
 """)
+
+
+def test_a_second_size_starts_compiling_for_the_others(program):
+    code = """
+from tritongemm.runtime import binaries
+choosing._compile_ahead = compile_ahead
+assert is_ours() and not binaries._jobs
+assert is_ours(rows=100)
+ahead = set(binaries._jobs) | set(binaries._binaries)
+assert is_ours(rows=3) and set(binaries._binaries) <= ahead
+"""
+    program(code, TRITONGEMM_TUNING="auto")
 
 
 def test_options_that_promise_our_bits_wait(program):

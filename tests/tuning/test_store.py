@@ -42,6 +42,9 @@ FORMAT_1 = [
 @pytest.fixture(autouse=True)
 def _nothing_tuned_yet():
     store._tuned.clear()
+    store.name.cache_clear()
+    yield
+    store.name.cache_clear()
 
 
 def test_a_store_of_format_1_opens_whole(monkeypatch):

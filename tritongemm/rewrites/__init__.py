@@ -6,6 +6,7 @@ K and swapping the operands, which apply in that order.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import peel, repack, split_k, swap
@@ -16,11 +17,16 @@ from tritongemm.spec.program import Program
 
 def inner_problem(problem: Problem, config: Config) -> Problem:
     """The problem that `config.kernel` itself is given, peeling aside."""
-    if config.repack:
+    return rewritten(problem, config.repack, config.splits, config.swap)
+
+
+@lru_cache(256)  # Many of a problem's configs share each.
+def rewritten(problem: Problem, repacked: bool, splits: int, swapped: bool) -> Problem:
+    if repacked:
         problem = repack.packed(problem)
-    if config.splits > 1:
-        problem = split_k.sliced(problem, config.splits)
-    return swap.transposed(problem) if config.swap else problem
+    if splits > 1:
+        problem = split_k.sliced(problem, splits)
+    return swap.transposed(problem) if swapped else problem
 
 
 def program(problem: Problem, config: Config, for_strip: Callable[[Problem], Config]) -> Program:

@@ -51,7 +51,7 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
         choosing.first_choices.setdefault(bucket, config)
     known = choosing.known(problem)
     if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
-        return choosing.without_timing(problem)._replace(compile_seconds=seconds)
+        return choosing.without_timing(problem, known)._replace(compile_seconds=seconds)
     _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
     return _jobs[bucket]
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _timing_lock = threading.RLock()  # Timings on two threads at once would measure
 
 # By bucket, for problems that are not timed: the cost model's choice for the first of them.
 first_choices: dict[Path, Config] = {}
+_tunings: Counter[Path] = Counter()  # By family.
 
 
 class Known(NamedTuple):
@@ -43,15 +45,19 @@ class Choice(NamedTuple):
 def choose(problem: Problem, tuning: bool) -> Choice:
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
-    if timing.is_possible() and _wants_timing(problem):
-        try:
-            with _timing_lock:
-                if _wants_timing(problem):  # Another thread may have tuned this bucket meanwhile.
-                    return tune(problem, cost.short_list(problem))
-        except torch.OutOfMemoryError:
-            log.info("%s: no memory to tune in", problem)
-            return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
-    return without_timing(problem)
+    found = known(problem) or _modelled(problem)
+    if found.is_timed or _is_too_short(problem, found.config) or not timing.is_possible():
+        return without_timing(problem, found)
+    try:
+        with _timing_lock:
+            found = known(problem) or found  # Another thread may have tuned this bucket meanwhile.
+            if found.is_timed:
+                return without_timing(problem, found)
+            _compile_ahead(problem)
+            return tune(problem, cost.short_list(problem))
+    except torch.OutOfMemoryError:
+        log.info("%s: no memory to tune in", problem)
+    return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
 
 
 def known(problem: Problem) -> Known | None:
@@ -67,18 +73,10 @@ def known(problem: Problem) -> Known | None:
     return None
 
 
-def _wants_timing(problem: Problem) -> bool:
-    stored = store.read(problem)
-    if stored and candidates.is_legal(problem, stored):
-        return False
-    return not _is_too_short(problem, _first_choice(problem))
-
-
-def _first_choice(problem: Problem) -> Config:
-    found = known(problem)
-    config = found.config if found else cost.ranked(problem)[0]
+def _modelled(problem: Problem) -> Known:
+    config = cost.ranked(problem)[0]
     first_choices.setdefault(store.name(problem), config)
-    return config
+    return Known(config, is_timed=False)
 
 
 def _is_too_short(problem: Problem, config: Config) -> bool:
@@ -86,16 +84,28 @@ def _is_too_short(problem: Problem, config: Config) -> bool:
     return not is_product or cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
 
 
-def without_timing(problem: Problem) -> Choice:
-    found = known(problem) or Known(_first_choice(problem), is_timed=False)
-    if found.is_timed:
+def _compile_ahead(problem: Problem) -> None:
+    """A second size with the same layouts and epilogue is seldom the last: a model has many.
+
+    Each would wait for a few binaries, with most cores idle. So those cores start on all of them.
+    """
+    family = store.name(problem).with_name(store.family(problem))
+    _tunings[family] += 1
+    if _tunings[family] == 2:
+        loading.start_compiling(problem, cost.short_list(problem))
+        loading.start_compiling(problem, candidates.with_other_sizes(problem))
+
+
+def without_timing(problem: Problem, found: Known | None = None) -> Choice:
+    config, is_timed = found or known(problem) or _modelled(problem)
+    if is_timed:
         reason, is_final = "from the tuning store", True
-    elif _is_too_short(problem, found.config):
+    elif _is_too_short(problem, config):
         reason, is_final = f"{MODELLED}: too short to be worth timing", True
     else:
         reason, is_final = f"{MODELLED}, not yet timed", not timing.is_meaningful()
-    for program in loading.load(problem, [found.config]).values():
-        return Choice(found.config, program, reason, is_final)
+    for program in loading.load(problem, [config]).values():
+        return Choice(config, program, reason, is_final)
     return first_that_fits(problem, cost.ranked(problem), MODELLED)
 
 

@@ -44,6 +44,11 @@ def is_compiled(problem: Problem, config: Config) -> bool:
     return INTERPRETING or all(map(binaries.find, specialisations(problem, config)))
 
 
+def start_compiling(problem: Problem, configs: list[Config]) -> None:
+    for config in [] if INTERPRETING else configs:
+        binaries.start_compiling(specialisations(problem, config))
+
+
 def seconds_compiling() -> float:
     """That this thread has waited for so far."""
     return getattr(_thread, "seconds", 0.0)

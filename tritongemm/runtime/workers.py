@@ -97,7 +97,7 @@ class _Pool:
 
     def _next(self, busy: int) -> tuple[Future[Any], Any] | None:
         with self.lock:
-            self.hurried &= self.queued.keys()
+            self.hurried = {x for x in self.hurried if not x.done()}
             futures = [x for x in self.queued if x in self.hurried] or list(self.queued)
             # Two even on one core, or the runner's build would hold up every kernel.
             limit = max(min(_cores(), MAX_JOBS if self.hurried else MAX_UNHURRIED), 2)
@@ -148,7 +148,7 @@ def submit(function: Callable[..., T], *args: Any) -> Future[T]:
 
 
 def hurry(futures: list[Future[Any]]) -> None:
-    """A caller is waiting for these, so they go first, and may have all the cores."""
+    """A caller is waiting for these, so they go first. Meanwhile jobs may have all the cores."""
     with _pool.lock:
         if futures:
             _pool.hurried.update(futures)

@@ -127,6 +127,14 @@ class Problem:
             return rows * columns + self.batch * (columns if self.grouped == "m" else rows)
         return self.batch * rows * columns
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.a, self.b, self.epilogue))
+
+    def __hash__(self) -> int:
+        """Worked out once: planning looks a problem up hundreds of times."""
+        return self._hash
+
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch != 1 else ""
         batch = f"{self.batch} groups in " if self.groups else batch

@@ -27,8 +27,19 @@ def candidates(problem: Problem) -> list[Config]:
 
 
 def is_legal(problem: Problem, config: Config) -> bool:
-    tiles = _tiles(problem, config.repack, config.swap)
-    return replace(config, splits=1, peel=False) in tiles and _meets_limits(problem, config)
+    tile = replace(config, splits=1, swap=False, repack=False, peel=False)
+    listed = _listed(problem, config.repack, config.swap, config.kernel)
+    return tile in listed and _meets_limits(problem, config)
+
+
+def with_other_sizes(problem: Problem) -> list[Config]:
+    """One config for each binary that a problem laid out like this one is likely to need."""
+    repacked = repack.is_needed(problem)
+    tiles = _tiles(problem, repacked, swapped=False) + _tiles(problem, repacked, swapped=True)
+    configs = [replace(config, splits=2) for config in tiles] + tiles
+    # The kernel that sums the slices has a binary for each power of two.
+    configs += [replace(config, splits=splits) for config in tiles[:1] for splits in (4, 8, 16)]
+    return [config for config in configs if _meets_limits(problem, config)]
 
 
 def needs_workspace(problem: Problem, config: Config) -> bool:
@@ -37,18 +48,22 @@ def needs_workspace(problem: Problem, config: Config) -> bool:
 
 
 def _tiles(problem: Problem, repacked: bool, swapped: bool) -> list[Config]:
-    if (repacked and not repack.is_needed(problem)) or swapped not in swap.choices(problem):
-        return []
-    given = repack.packed(problem) if repacked else problem
-    given = swap.transposed(given) if swapped else given
-    return [
-        replace(config, repack=repacked, swap=swapped)
-        for kernel in KERNELS.values()
-        if problem.device.arch >= kernel.min_arch
+    configs = [config for name in KERNELS for config in _listed(problem, repacked, swapped, name)]
+    return [replace(c, repack=repacked, swap=swapped) for c in configs]
+
+
+def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[Config]:
+    """One kernel's own configs, for the problem after these rewrites."""
+    kernel = KERNELS.get(name)
+    if not (
+        kernel
+        and problem.device.arch >= kernel.min_arch
         and kernel.multiplies == problem.epilogue.formula.reads_product
-        and (kernel.gains_from_repacking or not repacked)
-        for config in kernel.configs(given)
-    ]
+        and swapped in swap.choices(problem)
+        and (not repacked or (kernel.gains_from_repacking and repack.is_needed(problem)))
+    ):
+        return []
+    return kernel.configs(rewrites.rewritten(problem, repacked, 1, swapped))
 
 
 def _meets_limits(problem: Problem, config: Config) -> bool:

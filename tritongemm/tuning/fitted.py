@@ -33,9 +33,9 @@ def file(device: Device) -> Path:
     return Path("costs", f"{device.file_name}.json")
 
 
-def save(device: Device) -> None:
+def save(device: Device) -> bool:
     content = {"format": 1, "constants": constants(device)}
-    folder.write(file(device), json.dumps(content, indent=1).encode())
+    return folder.write(file(device), json.dumps(content, indent=1).encode())
 
 
 def loaded(device: Device) -> Device:

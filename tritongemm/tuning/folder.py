@@ -33,8 +33,8 @@ def read(name: Path) -> bytes:
         return b""
 
 
-def write(name: Path, content: bytes) -> None:
-    """In one step, so that processes need no lock. A failure costs one warning."""
+def write(name: Path, content: bytes) -> bool:
+    """In one step, so that processes need no lock. A failure costs one warning, and is False."""
     try:
         file = path() / name
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -44,6 +44,8 @@ def write(name: Path, content: bytes) -> None:
             draft.replace(file)
     except OSError as error:
         warn_not_saved(name, str(error))
+        return False
+    return True
 
 
 def read_intact(name: Path) -> bytes:

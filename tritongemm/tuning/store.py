@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,8 @@ def _layout(x: Layout) -> str:
     return order if x.regular else f"{order}.ragged"
 
 
-def name(problem: Problem) -> Path:
-    """Of its entry, which all the problems of a bucket share."""
+def family(problem: Problem) -> str:
+    """The part of its entry's name that is not sizes."""
     a, b, out = problem.a, problem.b, problem.out
     inputs = zip(problem.epilogue.formula.inputs, problem.epilogue.inputs, strict=True)
     full = [label for label, layout in inputs if layout.is_full]
@@ -47,11 +48,17 @@ def name(problem: Problem) -> Path:
         (b.format.name or a.format.name or problem.arithmetic) + ".invariant" * problem.invariant,
         *map(_layout, (a.layout, b.layout, out)),
         ".".join("full" * (word in full) + word for word in problem.features) or "plain",
-        f"{next_power_of_2(problem.batch)}in{len(out.shape) - 2}d",
-        "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k)),
     ]
+    return "_".join(fields)
+
+
+@lru_cache(64)
+def name(problem: Problem) -> Path:
+    """Of its entry, which all the problems of a bucket share."""
+    batch = f"{next_power_of_2(problem.batch)}in{len(problem.out.shape) - 2}d"
+    sizes = "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k))
     gpu, version = problem.device.file_name, f"triton-{triton.__version__}"
-    return Path("tuning", gpu, version, f"{'_'.join(fields)}.json")
+    return Path("tuning", gpu, version, f"{family(problem)}_{batch}_{sizes}.json")
 
 
 def read(problem: Problem) -> Config | None:

@@ -106,16 +106,10 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def release_if_short(prefetches: tl.tuple, PDL: tl.constexpr) -> None:
-    """`release`, in a launch with a head start. A branch would disturb a flattened loop."""
-    if PDL and prefetches is not None:
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; }",
-            "=r,r",
-            [tl.minimum(prefetches[0].runs, prefetches[0].length)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+    """`release`, in a launch with a head start."""
+    if PDL and prefetches is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
+        if tl.minimum(prefetches[0].runs, prefetches[0].length) > 0:
+            gdc_launch_dependents()
 
 
 @triton.jit
