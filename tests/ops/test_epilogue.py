@@ -194,7 +194,7 @@ def test_vmap():
 
 
 def test_the_product_is_saved_only_if_a_gradient_reads_it():
-    a, b, scale = randn(4, 8, grad=True), randn(8, 5), randn(5)
+    a, b, scale = randn(4, 8, grad=True), randn(8, 5) / 8, randn(5)
     for function, saved in (lambda p, s: p * s + 1, False), (lambda p, s: (p * s).exp(), True):
         shapes = []
         with torch.autograd.graph.saved_tensors_hooks(

@@ -44,9 +44,9 @@ def is_ours(rows=200, function=tg.mm):
         assert_right(result, a[:rows], b)
     return bool(launches)
 
-def until_ours():
+def until_ours(*args):
     deadline = time.monotonic() + 300
-    while not is_ours():
+    while not is_ours(*args):
         assert time.monotonic() < deadline
         time.sleep(0.1)
 
@@ -88,6 +88,24 @@ tg.wait()
 assert is_ours(rows=5) and len(store.files()) == 2
 assert "from the tuning store" in repr(tg.plan(a[:130], b))
 assert "while our kernel" in str(tg.stats())
+""")
+
+
+def test_under_an_override(program):
+    program("""
+tg.models.aten.BACKENDS = (DEVICE.upper(),)
+
+@tg.override()
+def overridden(a, b):
+    return torch.mm(a, b)
+
+for _ in range(3):
+    overridden(a[:1], b)
+assert not launches
+with tg.options(strict=True):
+    assert is_ours(1, overridden)
+assert not is_ours(function=overridden)
+until_ours(200, overridden)
 """)
 
 

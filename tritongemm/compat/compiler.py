@@ -5,6 +5,7 @@ than a whole `torch.mm`. Here the caller states it once.
 """
 
 import functools
+import importlib
 import os
 import subprocess
 import threading
@@ -17,7 +18,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import mangle_type
 
@@ -126,8 +127,12 @@ def toolchain() -> str:
 
 
 def warm_up() -> None:
-    """Triton hashes its own library before its first compilation, which takes half a second."""
+    """Do the half a second of hashing and importing that precedes a first compilation."""
     triton_key()
+    importlib.import_module("triton.compiler.code_generator")
+    backend = make_backend(GPUTarget("cuda", _KNOWN_TO_EVERY_TRITON[0], 32))
+    backend.parse_options({}).hash()
+    backend.get_module_map()
 
 
 @functools.cache

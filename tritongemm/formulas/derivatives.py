@@ -7,6 +7,8 @@ from tritongemm.formulas.expression import Expression, apply, expressions, formu
 from tritongemm.formulas.operators import OPERATORS
 from tritongemm.spec.formula import FLOAT, Formula
 
+CHANGE = "change_"
+
 
 class Derived(NamedTuple):
     formula: Formula
@@ -16,7 +18,7 @@ class Derived(NamedTuple):
 
 def change_name(of: str | int) -> str:
     """The input that holds the gradient of an output, or the tangent of an input."""
-    return f"change_{of}"
+    return f"{CHANGE}{of}"
 
 
 @lru_cache(1024)

@@ -19,8 +19,10 @@ from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.ops.dense import RANKS, Dense, scaled_call
 from tritongemm.ops.grouped import Grouped
 from tritongemm.runtime import cache, native, settings
-from tritongemm.runtime.call import Call, NoKernelError
+from tritongemm.runtime.background import passing_by
+from tritongemm.runtime.call import Call, NoKernelError, StandInError
 from tritongemm.spec.sizes import VECTOR_BYTES, contiguous_strides, round_up
+from tritongemm.tuning import timing
 
 BACKENDS = ("CUDA", "CPU") if INTERPRETING else ("CUDA",)
 
@@ -105,12 +107,26 @@ def _kernel(
     op: Any, ours: Callable[..., Tensor], keys: Any, /, *args: Any, **kwargs: Any
 ) -> Tensor:
     below, backend = dispatcher.below_backend_select(keys)
-    if _is_on and backend in BACKENDS:
+    if _is_on and backend in BACKENDS and not (passing_by and _is_still_torchs(ours, args)):
         try:
             return ours(*args, **kwargs)
+        except StandInError as error:
+            if error.until and len(passing_by) < cache.MAX_CACHED:
+                passing_by[_likeness(ours, args)] = error.until
         except NoKernelError as error:
             error.raise_if_strict()
     return op.redispatch(below, *args, **kwargs)
+
+
+def _likeness(ours: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    tensors = [(x.shape, x.stride(), x.dtype) for x in args if isinstance(x, Tensor)]
+    return ours, settings.current, dispatcher.is_deterministic(), *tensors
+
+
+def _is_still_torchs(ours: Any, args: tuple[Any, ...]) -> bool:
+    """While the first kernels compile, looking each call up would take longer than torch does."""
+    job = passing_by.get(_likeness(ours, args))
+    return job is not None and not job.done() and timing.is_possible()
 
 
 def _overloads() -> list[tuple[str, str]]:

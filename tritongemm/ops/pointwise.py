@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.formulas import derivatives
-from tritongemm.formulas.derivatives import Derived, change_name
+from tritongemm.formulas.derivatives import CHANGE, Derived, change_name
 from tritongemm.formulas.evaluation import evaluate
 from tritongemm.ops import routing
 from tritongemm.runtime.call import Call, Result
@@ -24,7 +24,7 @@ from tritongemm.spec.problem import Epilogue, Problem
 
 
 class Pointwise(NamedTuple):
-    """A formula of tensors alone, in the order of its inputs. They broadcast to its results."""
+    """A derivative, of its formula's inputs in order. Its results are shaped as the changes are."""
 
     name: str
     formula: Formula
@@ -32,7 +32,8 @@ class Pointwise(NamedTuple):
     precision: None = None
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        shape = tuple(torch.broadcast_tensors(*tensors)[0].shape)
+        full = tensors[[name.startswith(CHANGE) for name in self.formula.inputs].index(True)]
+        shape = tuple(full.shape)
         return [Result(shape, dtype) for dtype in self.dtypes]
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:

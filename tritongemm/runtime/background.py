@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,8 @@ class Prepared(NamedTuple):
 
 
 _jobs: dict[Path, Future[Prepared]] = {}  # The newest for each bucket.
+# For `override()`: calls, by a key that is quick to make, and the job that they wait for.
+passing_by: dict[Any, Future[Any]] = {}
 
 
 def why_torch_keeps(problem: Problem) -> str | None:
@@ -46,14 +48,16 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
     if job and (not job.done() or job.exception()):
         return job
     if job:
-        config, compiled, seconds = _jobs.pop(bucket).result()
+        _jobs.pop(bucket, None)
+        passing_by.clear()
+        config, compiled, seconds = job.result()
         binaries.add(compiled)
         choosing.first_choices.setdefault(bucket, config)
     known = choosing.known(problem)
     if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
         return choosing.without_timing(problem, known)._replace(compile_seconds=seconds)
-    _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
-    return _jobs[bucket]
+    job = _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
+    return job
 
 
 def _prepare(problem: Problem, config: Config | None) -> Prepared:
@@ -65,7 +69,7 @@ def _prepare(problem: Problem, config: Config | None) -> Prepared:
     return Prepared(config, compiled, time.perf_counter() - start)
 
 
-def forget_failures() -> None:
-    for bucket, job in list(_jobs.items()):
-        if job.done() and job.exception():
-            del _jobs[bucket]
+def forget() -> None:
+    """After `wait()`: a job that failed may be tried again, and no call need pass ours by."""
+    _jobs.clear()
+    passing_by.clear()

@@ -1,10 +1,11 @@
 """The binary that a launch needs: compiled once, kept in the cache folder, and loaded once."""
 
+import concurrent.futures
 import hashlib
 import json
 import pathlib
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tritongemm.compat import compiler
@@ -15,7 +16,7 @@ from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number
 from tritongemm.spec.sizes import VECTOR_BYTES
 from tritongemm.tuning import folder
 
-MAX_COMPILED_HERE = 3  # Those of one program. They take less time than workers take to start.
+MAX_COMPILED_HERE = 3  # Those of one program. For so few, no worker is started.
 
 _binaries: dict[str, Binary] = {}
 _jobs: dict[str, Future[Binary]] = {}
@@ -76,8 +77,9 @@ def add(compiled: dict[str, Binary]) -> None:
 def find(name: str) -> Binary | None:
     """If it needs no compiling."""
     job = _jobs.get(name)
-    if job and job.done() and not job.exception():
+    if job and job.done() and not (job.cancelled() or job.exception()):
         add({name: job.result()})
+        _jobs.pop(name, None)
     if name not in _binaries and (content := folder.read_intact(_file(name))):
         fields, _, cubin = content.partition(b"\n")
         binary = Binary(*json.loads(fields))
@@ -89,17 +91,33 @@ def find(name: str) -> Binary | None:
 
 
 def compile_all(wanted: dict[str, Specialisation]) -> None:
-    """By key. Several go to the workers, and whatever those fail at is compiled here."""
+    """By key. Threads compile what the workers are not ready for, or fail at."""
     missing = {name: x for name, x in wanted.items() if not find(name)}
-    if len(missing) > MAX_COMPILED_HERE:
+    if not missing:
+        return
+    if len(missing) > MAX_COMPILED_HERE and workers.start():
         start_compiling(missing)
-    workers.hurry([_jobs[name] for name in missing if name in _jobs])
-    for name, x in missing.items():
-        if (job := _jobs.get(name)) and (error := job.exception()):
-            workers.warn_once(f"compiling in another process failed ({error})")
-        if not find(name):
-            add({name: compiler.compile(x)})
-        _jobs.pop(name, None)
+    else:
+        with _lock:
+            for name in missing.keys() & _jobs.keys():
+                if workers.withdraw(_jobs[name]):
+                    del _jobs[name]
+    jobs = {name: job for name in missing if (job := _jobs.get(name))}
+    workers.hurry(list(jobs.values()))
+    _compile_here({name: x for name, x in missing.items() if name not in jobs})
+    concurrent.futures.wait(jobs.values())
+    for job in jobs.values():
+        if not job.cancelled() and job.exception():
+            workers.warn_once(f"compiling in another process failed ({job.exception()})")
+    _compile_here({name: x for name, x in missing.items() if not find(name)})
+
+
+def _compile_here(wanted: dict[str, Specialisation]) -> None:
+    # A pool takes no work once the main thread has ended.
+    in_parallel = len(wanted) > 1 and threading.main_thread().is_alive()
+    with ThreadPoolExecutor(workers.MAX_JOBS) as pool:
+        compiled = (pool.map if in_parallel else map)(compiler.compile, wanted.values())
+        add(dict(zip(wanted, compiled, strict=True)))
 
 
 def start_compiling(wanted: dict[str, Specialisation]) -> None:

@@ -1,6 +1,7 @@
 """The one form that every public function's arguments take."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -25,6 +26,9 @@ class NoKernelError(RuntimeError):
 
 class StandInError(NoKernelError):
     """Under `tuning="background"`, this call is torch's."""
+
+    def __init__(self, until: Future[Any] | None = None) -> None:
+        self.until = until  # The job that our kernel is waiting for.
 
     def raise_if_strict(self) -> None:
         """It was planned without `strict`."""

@@ -82,7 +82,7 @@ class Executable:
             statistics.record(self.problem, statistics.TORCH, "while our kernel was being compiled")
         elif self._job.done():
             workers.warn_once(f"torch goes on standing in until wait(): {self._job.exception()}")
-        raise StandInError
+        raise StandInError(until=self._job)
 
     def finish(self) -> None:
         """For `wait()`. Its GPU is current."""

@@ -35,7 +35,7 @@ _failure: str | None = "kernels run in Triton's interpreter" if INTERPRETING els
 _calls = itertools.count()
 
 
-def number(value: Hashable) -> int:
+def number(value: Any) -> int:
     with settings.lock:
         return _numbers.setdefault(value, len(_numbers))
 

@@ -32,6 +32,6 @@ def wait() -> None:
             concurrent.futures.wait([build])
             native.start(build=False)
             progress.update()
-    background.forget_failures()
+    background.forget()
     if pending:
         native.clear()

@@ -1,7 +1,7 @@
 """`python -m tritongemm.runtime.worker SOCKET`: the process that workers are forked from.
 
-It imports torch and Triton once. Each job then gets a process of its own, so an idle program has
-no workers, and a compiler that crashes loses one job.
+It imports torch and Triton once. It forks a worker only for a job that finds none free, so there
+are never more workers than there have been jobs at once.
 """
 
 import multiprocessing
@@ -10,7 +10,6 @@ import pickle
 import signal
 import sys
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from tritongemm.compat import compiler
@@ -18,37 +17,49 @@ from tritongemm.compat import compiler
 NICENESS = 10  # The user's own threads come first.
 
 
-def _work(job: bytes, answers: Connection, parent: Connection) -> None:
+def _work(jobs: Connection, parent: Connection) -> None:
     parent.close()
     os.nice(NICENESS)
-    try:
-        function, args = pickle.loads(job)
-        answers.send((function(*args), None))
-    except Exception as error:
-        answers.send((None, f"{type(error).__name__}: {error}"))
+    while True:
+        job = jobs.recv_bytes()
+        try:
+            function, args = pickle.loads(job)
+            jobs.send((function(*args), None))
+        except Exception as error:
+            jobs.send((None, f"{type(error).__name__}: {error}"))
+
+
+def _fork(parent: Connection) -> Connection:
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    with theirs:
+        context.Process(target=_work, args=(theirs, parent)).start()
+    return ours
 
 
 def serve(parent: Connection) -> None:
-    """Takes (number, pickled job), and answers (number, result, what went wrong)."""
-    context = multiprocessing.get_context("fork")
-    running: dict[Any, tuple[int, BaseProcess]] = {}
+    """Says that it is ready. Then takes (number, job), and answers (number, result, any fault)."""
+    free: list[Any] = []
+    busy: dict[Any, int] = {}  # The number of each one's job.
+    parent.send(None)
     while True:
-        for ready in wait([parent, *running]):
+        readable: list[Any] = wait([*free, *busy, parent])
+        for ready in readable:
             if ready is parent:
                 number, job = parent.recv()
-                answer, answers = context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(job, answers, parent))
-                process.start()
-                answers.close()
-                running[answer] = number, process
-                continue
-            number, worker = running.pop(ready)
-            try:
-                outcome = ready.recv()  # type: ignore[union-attr]
-            except (EOFError, OSError):
-                outcome = None, "a worker process was killed"
-            parent.send((number, *outcome))
-            worker.join()
+                worker = free.pop() if free else _fork(parent)
+                worker.send_bytes(job)
+                busy[worker] = number
+            elif ready in free:  # Only its end makes a free one readable.
+                free.remove(ready)
+            else:
+                worker, number = ready, busy.pop(ready)
+                try:
+                    outcome = worker.recv()
+                    free.append(worker)
+                except (EOFError, OSError):
+                    outcome = None, "a worker process was killed"
+                parent.send((number, *outcome))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ log = logging.getLogger("tritongemm")
 
 T = TypeVar("T")
 
-IDLE_SECONDS = 60  # Then the process that they are forked from ends, and frees its memory.
+IDLE_SECONDS = 60  # Then they all end, and free their memory.
 MAX_UNHURRIED = 3  # Jobs at once that no caller is waiting for: the runner's build, and two more.
 MAX_JOBS = 16  # More than one tuning has binaries.
 
@@ -42,7 +42,7 @@ class _Pool:
         self.lock = threading.Lock()
         self.queued: dict[Future[Any], tuple[Any, ...]] = {}
         self.hurried: set[Future[Any]] = set()
-        self.is_serving = False
+        self.is_serving = self.is_ready = False
         self.bell, self.bell_pull = Pipe(duplex=False)
         self.connection: Connection | None = None
 
@@ -60,10 +60,13 @@ class _Pool:
         self.connection, process = ours, None
         try:
             process = _start(theirs)
+            ours.recv()
+            self.is_ready = True
             self._exchange(ours, running)
         except Exception as error:
             with self.lock:
-                lost, self.queued, self.is_serving = [*running.values(), *self.queued], {}, False
+                lost, self.queued = [*running.values(), *self.queued], {}
+                self.is_serving = self.is_ready = False
             for future in lost:
                 future.set_exception(WorkerError(f"the worker processes stopped ({error!r})"))
         finally:
@@ -92,7 +95,7 @@ class _Pool:
                     future.set_result(result)
             with self.lock:
                 if not (ready or running or self.queued):
-                    self.is_serving = False
+                    self.is_serving = self.is_ready = False
                     return
 
     def _next(self, busy: int) -> tuple[Future[Any], Any] | None:
@@ -145,6 +148,23 @@ def submit(function: Callable[..., T], *args: Any) -> Future[T]:
         _pool.queued[future] = function, args
         _pool.wake()
     return future
+
+
+def start() -> bool:
+    """Whether they are ready. They take a few seconds to import torch."""
+    with _pool.lock:
+        _pool.wake()
+        return _pool.is_ready
+
+
+def withdraw(future: Future[Any]) -> bool:
+    """False if its job has been started."""
+    with _pool.lock:
+        if _pool.queued.pop(future, None) is None:
+            return False
+    future.cancel()
+    future.set_running_or_notify_cancel()  # Or another thread would wait for it for ever.
+    return True
 
 
 def hurry(futures: list[Future[Any]]) -> None:
