@@ -112,3 +112,10 @@ def test_an_argument_cannot_be_written_to():
 def test_text_from_a_file_never_becomes_source(step):
     with pytest.raises(ValueError, match="cannot read the formula"):
         parse(json.dumps({"format": 1, "steps": [step], "outputs": [0]}))
+
+
+def test_tanh_keeps_its_digits_at_every_size():
+    x = torch.logspace(-30, 3, 1000, device=DEVICE)
+    x = torch.cat([x, -x, torch.linspace(-1, 1, 1000, device=DEVICE)])[:, None]
+    result = epilogue(torch.tanh)(x, torch.ones(1, 1, device=DEVICE))
+    assert_close(result.double(), x.double().tanh(), rtol=2**-18, atol=0)

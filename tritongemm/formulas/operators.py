@@ -110,7 +110,7 @@ OPERATORS = {
     "atan": _smooth("atan", lambda x, y: 1 / (1 + x * x)),
     "sinh": _smooth("sinh", lambda x, y: apply("cosh", x)),
     "cosh": _smooth("cosh", lambda x, y: apply("sinh", x)),
-    "tanh": _smooth("tanh", lambda x, y: 1 - y * y),
+    "tanh": Operator("tanh({0})", torch.tanh, lambda d, y, x: [d * (1 - y * y)]),
     "asinh": _smooth("asinh", lambda x, y: _rsqrt(x * x + 1)),
     "acosh": _smooth("acosh", lambda x, y: _rsqrt(x * x - 1)),
     "atanh": _smooth("atanh", lambda x, y: 1 / (1 - x * x)),

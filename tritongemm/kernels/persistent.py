@@ -48,6 +48,7 @@ TILES = {
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
 MIN_STORE_WIDTH = 64  # One cache line of 16-bit values.
+MAX_PREFETCHING_TILE = 128 * 128  # A larger one is never short, and has no registers to spare.
 BARRIER_BYTES = 256  # More than a pipeline's barriers take.
 BLOCK_OVERHEAD_BYTES = 1024  # The shared memory that each resident block costs its SM besides.
 
@@ -200,6 +201,7 @@ class Persistent(Kernel):
         blocks = min(count, device.sms * resident)
         # With so few rows or columns of tiles, DRAM sets the pace.
         head_start = blocks == count and (overlap.is_short(problem) or min(grid) <= 2)
+        is_large = config.block_m * config.block_n > MAX_PREFETCHING_TILE
 
         def loads(layout: Layout, rows: int, columns: int) -> tma.Tiles:
             grouped, tf32 = problem.grouped == "k", problem.arithmetic == "tf32"
@@ -217,7 +219,7 @@ class Persistent(Kernel):
             **formats.arguments(problem, config),
             "ending": epilogue.argument(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
-            "prefetches": overlap.prefetches(problem, head_start),
+            "prefetches": None if is_large else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": widths.main,
             "EXTRA_N": widths.extra,

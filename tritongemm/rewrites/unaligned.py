@@ -9,8 +9,12 @@ MAX_K = 4  # Outer products and the like, such as the angles of a rotary embeddi
 MAX_RESULT_BYTES = 1 << 20  # They are written in about the time that a launch takes.
 
 
+def is_trivial(problem: Problem) -> bool:
+    return 0 < problem.k <= MAX_K and problem.out.nbytes <= MAX_RESULT_BYTES
+
+
 def if_trivial(problem: Problem) -> Problem:
-    if not (0 < problem.k <= MAX_K and problem.out.nbytes <= MAX_RESULT_BYTES):
+    if not is_trivial(problem):
         return problem
 
     def unaligned(x: Layout) -> Layout:

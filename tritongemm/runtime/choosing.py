@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.runtime import loading
+from tritongemm.rewrites import unaligned
+from tritongemm.runtime import loading, workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import candidates, cost, sample, store, timing
@@ -46,6 +47,8 @@ def choose(problem: Problem, tuning: bool) -> Choice:
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
     found = known(problem) or _modelled(problem)
+    if not (found.is_timed or loading.is_compiled(problem, found.config)):
+        workers.start()  # The cache is cold, so they will be wanted soon.
     if found.is_timed or _is_too_short(problem, found.config) or not timing.is_possible():
         return without_timing(problem, found)
     try:
@@ -80,8 +83,9 @@ def _modelled(problem: Problem) -> Known:
 
 
 def _is_too_short(problem: Problem, config: Config) -> bool:
-    is_product = problem.epilogue.formula.reads_product
-    return not is_product or cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
+    if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
+        return True
+    return cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
 
 
 def _compile_ahead(problem: Problem) -> None:

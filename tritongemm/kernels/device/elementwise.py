@@ -85,12 +85,37 @@ def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Within 2⁻¹⁸ of its value. libdevice's has a branch, which stalls the few warps of a block."""
+    if x.dtype == tl.float64:
+        y = libdevice.tanh(x)
+    else:
+        far = tl.fma(_reciprocal(1 + tl.exp2(x * 2.8853900817779268)), -2.0, 1.0)  # 2 / ln 2.
+        square = x * x  # Near 0 that cancels, but three terms of the series are enough.
+        near = tl.fma(tl.fma(square, 2 / 15, -1 / 3) * square, x, x)
+        y = tl.where(square < 1 / 64, near, far)
+    return y
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of a float32 that is at least 1. A division would also guard against tiny ones."""
+    if INTERPRETING:
+        y = 1 / x
+    else:
+        y = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    return y
+
+
+@triton.jit
 def sigmoid(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
     if ROUGH and not INTERPRETING:  # One special-function instruction in place of two.
-        tanh = tl.inline_asm_elementwise(
+        rough_tanh = tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, is_pure=True, pack=1
         )
-        y = tl.fma(tanh, 0.5, 0.5)
+        y = tl.fma(rough_tanh, 0.5, 0.5)
     else:
         y = 1 / (1 + tl.exp(-x))
     return y
