@@ -97,6 +97,8 @@ def main(arch):
             assert used <= case.device.shared_bytes, f"{case}: [{config}] needs {used} bytes"
             if case.dtype.itemsize <= 2 and case.k and binary.name.endswith(config.kernel):
                 assert "mma" in binary.asm["ptx"], f"[{config}] has no tensor-core instruction"
+            if {"gelu", "silu"} & set(case.features) and binary.name.endswith(config.kernel):
+                assert "tanh.approx" in binary.asm["ptx"], f"[{config}] has lost its activation"
             print(binary.name)
 
 

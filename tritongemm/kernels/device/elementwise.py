@@ -1,7 +1,7 @@
 """A formula as a Triton function, and the functions that its source can name."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,29 +11,44 @@ from tritongemm.compat import sources
 from tritongemm.compat.interpreter import libdevice
 from tritongemm.formulas.expression import constant_value
 from tritongemm.formulas.operators import OPERATORS
+from tritongemm.formulas.splitting import split
 from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen  # noqa: F401
 from tritongemm.spec.formula import BOOL, FLOAT, INT, Formula, Step
 
 _TYPES = {BOOL: "tl.int1", INT: "tl.int64", FLOAT: "FLOAT"}
 
 
-@lru_cache(1024)
-def function(formula: Formula, accumulator: torch.dtype, rough: bool) -> Any:
-    """From tuples of products, inputs and numbers to a tuple of outputs, not yet rounded.
+class Functions(NamedTuple):
+    """Of `splitting.Halves`. Each takes tuples of products, inputs and numbers, and gives one."""
 
-    `rough` lets activations be approximate.
-    """
+    early: Any
+    late: Any
+
+
+@lru_cache(1024)
+def functions(
+    formula: Formula, products: int, vectors: tuple[str, ...], accumulator: torch.dtype, rough: bool
+) -> Functions:
+    """`rough` lets activations be approximate."""
+    halves = split(formula, products, vectors)
+    return Functions._make(_function(half, formula.inputs, accumulator, rough) for half in halves)
+
+
+def _function(
+    formula: Formula, inputs: tuple[str, ...], accumulator: torch.dtype, rough: bool
+) -> Any:
     lines = [
-        "def formula(products, inputs, numbers):",
+        # Triton tells functions apart by their names.
+        f"def formula_{formula.digest}(products, inputs, numbers):",
         f"FLOAT: tl.constexpr = {'tl.float64' if accumulator == torch.float64 else 'tl.float32'}",
         f"ROUGH: tl.constexpr = {rough}",
-        *(f"x{i} = {_source(formula, step)}" for i, step in enumerate(formula.steps)),
+        *(f"x{i} = {_source(step, inputs)}" for i, step in enumerate(formula.steps)),
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
     ]
     return sources.from_text("\n    ".join(lines) + "\n", __name__)
 
 
-def _source(formula: Formula, step: Step) -> str:
+def _source(step: Step, inputs: tuple[str, ...]) -> str:
     """No label is copied into it: each becomes a number first.
 
     Numbers are 1×1 tiles, because the interpreter cannot broadcast a comparison of scalars.
@@ -42,7 +57,7 @@ def _source(formula: Formula, step: Step) -> str:
     if step.operator == "product":
         return f"products[{int(step.label)}].to({kind})"
     if step.operator == "input":
-        loaded = f"inputs[{formula.inputs.index(step.label)}]"
+        loaded = f"inputs[{inputs.index(step.label)}]"
         return f"{loaded} != 0" if step.kind == BOOL else f"widen({loaded}, {kind})"
     if step.operator == "number":
         return f"tl.full((1, 1), numbers[{int(step.label)}], tl.float64).to({kind})"

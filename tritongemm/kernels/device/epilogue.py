@@ -1,6 +1,6 @@
 """The one epilogue: from the accumulators to the stored outputs, each rounded once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,7 +16,7 @@ from tritongemm.spec.program import Number
 
 
 class Epilogue(NamedTuple):
-    formula: Any  # A Triton function.
+    formula: elementwise.Functions
     inputs: tuple[pointers.Broadcast, ...]
     numbers: tuple[Number, ...]
     outputs: tuple[View | tma.Tiles, ...]
@@ -32,12 +32,16 @@ def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
         # TMA cannot end a group along a row in memory.
         if tma_block and x.regular and not (clipped and x.column_major):
             return tma.tiles(x, *tma_block, grouped=clipped)
-        return pointers.view(x)
+        return pointers.view(x, is_output=True)
 
     # bf16's rounding is 8 times coarser than the rough activations.
     rough = all(x.dtype == torch.bfloat16 for x in outputs) and problem.dtype != torch.float64
+    named = zip(formula.inputs, problem.epilogue.inputs, strict=True)
+    vectors = tuple(name for name, layout in named if not layout.is_full)
     return Epilogue(
-        formula=elementwise.function(formula, problem.accumulator, rough),
+        formula=elementwise.functions(
+            formula, problem.products, vectors, problem.accumulator, rough
+        ),
         inputs=tuple(map(pointers.broadcast, problem.epilogue.inputs)),
         numbers=tuple(map(Number, range(formula.numbers))),
         outputs=tuple(map(target, outputs)),
@@ -55,15 +59,16 @@ def finish(
     PIECES: tl.constexpr = COLUMNS // WIDTH
     # Vectors are loaded whole, so that the block waits for memory once. A full tile would not fit
     # in the registers, so it is loaded a piece at a time.
-    vectors = ()  # type: tuple[Any, ...]
+    vectors = ()  # type: tuple
     for index in tl.static_range(len(epilogue.inputs)):
         if epilogue.inputs[index].by_row and epilogue.inputs[index].by_column:
             vectors += (column,)  # It only holds the place.
         else:
             vectors += (_load(epilogue.inputs[index], tile, column, ROWS, COLUMNS),)
+    products = epilogue.formula.early(products, vectors, epilogue.numbers)
     for piece in tl.static_range(PIECES):
         start = column + piece * WIDTH
-        parts, inputs = (), ()  # type: tuple[Any, ...], tuple[Any, ...]
+        parts, inputs = (), ()  # type: tuple, tuple
         for index in tl.static_range(len(products)):
             parts += (_piece(products[index], piece, PIECES),)
         for index in tl.static_range(len(epilogue.inputs)):
@@ -71,7 +76,7 @@ def finish(
                 inputs += (_load(epilogue.inputs[index], tile, start, ROWS, WIDTH),)
             else:
                 inputs += (_piece(vectors[index], piece, PIECES),)
-        outputs = epilogue.formula(parts, inputs, epilogue.numbers)
+        outputs = epilogue.formula.late(parts, inputs, epilogue.numbers)
         for index in tl.static_range(len(outputs)):
             values = tl.broadcast_to(outputs[index], (ROWS, WIDTH))
             _store(epilogue.outputs[index], epilogue.clipped, tile, start, values)

@@ -29,7 +29,7 @@ def pointer(layout: Layout) -> Pointer:
     return Pointer(layout.address, layout.dtype, layout.aligned)
 
 
-def view(layout: Layout) -> View:
+def view(layout: Layout, *, is_output: bool = False) -> View:
     """The compiler is told only what wide loads need, so that other sizes share its binary."""
     vector = VECTOR_BYTES // layout.dtype.itemsize
 
@@ -41,7 +41,9 @@ def view(layout: Layout) -> View:
     sizes, strides = [], []
     for dim in -2, -1:
         is_contiguous = layout.strides[dim] == 1
-        sizes.append(in_vectors(layout.shape[dim]) if is_contiguous else Integer(layout.shape[dim]))
+        # An irregular output has a mask for each element, unless rows are known to share theirs.
+        is_told = is_contiguous or (is_output and not layout.regular)
+        sizes.append(in_vectors(layout.shape[dim]) if is_told else Integer(layout.shape[dim]))
         strides.append(1 if is_contiguous else in_vectors(layout.strides[dim]))
     return View(pointer(layout), (*batch, *sizes), (*batch_strides, *strides))
 

@@ -1,0 +1,53 @@
+"""Cuts a formula in two, so that a kernel can be done with its vectors before it starts storing.
+
+A bias that is added to the whole tile at once frees its registers for what follows.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tritongemm.formulas.expression import Expression, formula, product, values
+from tritongemm.spec.formula import FLOAT, Formula, Step
+
+
+class Halves(NamedTuple):
+    early: Formula  # From the products and the vectors to as many new products.
+    late: Formula  # From those to the outputs.
+
+
+def split(whole: Formula, products: int, vectors: Collection[str]) -> Halves:
+    """`vectors` names the inputs that are not full tiles."""
+    cuts = {_cut(whole, position, vectors): position for position in range(products)}
+    early = [product(position) for position in range(products)]
+    steps = iter(range(len(whole.steps)))
+
+    def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
+        value = Expression(step.operator, step.kind, tuple(arguments), step.label)
+        if (position := cuts.get(next(steps))) is None:
+            return value
+        early[position] = value
+        return product(position)
+
+    late = values(whole, rebuilt)
+    return Halves(formula(*early), formula(*(late[position] for position in whole.outputs)))
+
+
+def _cut(whole: Formula, position: int, vectors: Collection[str]) -> int | None:
+    """The last step that reads a vector, of those that only turn one product into its successor."""
+
+    def leaves(step: Step, arguments: list[set[str]]) -> set[str]:
+        own = {"input": {step.label}, "product": {"product"}}.get(step.operator, set())
+        return own.union(*arguments)
+
+    reads, start = values(whole, leaves), Step("product", FLOAT, label=str(position))
+    if start not in whole.steps:
+        return None
+    at, cut = whole.steps.index(start), None
+    while at not in whole.outputs:
+        (successor, *rivals) = [i for i, step in enumerate(whole.steps) if at in step.arguments]
+        step = whole.steps[successor]
+        others = set[str]().union(*(reads[i] for i in step.arguments if i != at))
+        if rivals or step.kind != FLOAT or not others <= set(vectors):
+            break
+        at, cut = successor, successor if others else cut
+    return cut
