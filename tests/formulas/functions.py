@@ -33,6 +33,9 @@ OPERATIONS = {
     "casts": lambda p, v, i, s: (p * 4).int() * p + i.to(p.dtype) + p.bool().type_as(p),
     "constants": lambda p, v, i, s: p * torch.tensor(3) + torch.full_like(p, 2) + p.new_ones(()),
     "in place": lambda p, v, i, s: F.relu(p.mul_(s).add_(v).clamp_(max=4), inplace=True),
+    "losses": lambda p, v, i, s: (
+        F.huber_loss(p, p.sin(), reduction="none") + p.hypot(v) + i**7 % 10
+    ),
     "detach": lambda p, v, i, s: p + (p.round() - p).detach(),
     "options": lambda p, v, i, s: F.leaky_relu(p, s) + F.softplus(p, beta=s) + F.threshold(p, s, 1),
 }

@@ -175,3 +175,14 @@ def test_decorated_generator_is_on_only_while_it_runs(is_ours):
     assert steps.send(7) == (7, True)
     steps.close()
     assert not is_ours()
+
+
+def test_one_override_can_be_entered_again(is_ours):
+    override = tritongemm.override()
+    for _ in range(2):
+        with override:
+            assert is_ours()
+        assert not is_ours()
+    with pytest.raises(TypeError, match="cannot decorate"):
+        tritongemm.override()(dict)
+    assert not is_ours()

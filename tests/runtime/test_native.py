@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tritongemm as tg
@@ -130,6 +131,18 @@ def test_gradients_of_every_order_are_torchs(name):
     assert torch.autograd.gradcheck(
         ours, args, fast_mode=True, check_forward_ad=True, check_batched_grad=True
     )
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_checkpoint_may_change_runner_before_its_backward(name, warm):
+    args, (ours, theirs) = [x.requires_grad_() for x in operands(torch.float64)], PRODUCTS[name]
+    if warm:
+        ours(*args)
+    results = checkpoint(ours, *args, use_reentrant=False), theirs(*args)
+    if warm:
+        cache.clear()
+    assert_close(*(torch.autograd.grad(y.sin().sum(), args, allow_unused=True) for y in results))
 
 
 def test_compiled_autograd():

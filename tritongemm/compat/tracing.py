@@ -6,7 +6,14 @@ import torch
 from torch._decomp import decomposition_table as DECOMPOSITIONS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["DECOMPOSITIONS", "TorchDispatchMode", "is_composite"]
+__all__ = ["DECOMPOSITIONS", "TorchDispatchMode"]
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+def is_in_autograd_function() -> bool:
+    """Only `Function.apply` turns both modes off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def is_composite(op: Any) -> bool:

@@ -91,7 +91,7 @@ def number(position: int, kind: str = FLOAT) -> Expression:
 def expression(x: Value) -> Expression:
     if isinstance(x, Expression):
         return x
-    kind = BOOL if isinstance(x, bool) else INT if isinstance(x, int) else FLOAT
+    kind = BOOL if isinstance(x, bool) else INT if isinstance(x, int) and abs(x) < 2**63 else FLOAT
     return Expression("constant", kind, label=repr(float(x) if kind == FLOAT else int(x)))
 
 

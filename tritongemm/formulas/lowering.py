@@ -12,11 +12,13 @@ from tritongemm.formulas.operators import OPERATORS, sign
 from tritongemm.spec.formula import BOOL, FLOAT
 
 MAX_MULTIPLIED_POWER = 4  # Beyond it, the rounding of repeated products passes that of `pow`.
+INTEGER_BITS = 64
 
 # Elementwise, though torch does not tag them so.
 UNTAGGED = (
     *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "heaviside", "leaky_relu"),
     *("log_sigmoid_forward", "logaddexp", "mish", "softplus", "softshrink", "threshold"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
 )
 
 
@@ -38,12 +40,13 @@ def _divide(x: Value, y: Value, rounding_mode: str | None = None) -> Expression:
     if rounding_mode is None:
         return apply("div", x, y)
     rest = _remainder(x, y) if rounding_mode == "floor" else apply("fmod", x, y)
-    if rest.kind != FLOAT:
-        return apply("quotient", x - rest, y)
-    return (
-        apply("round", (x - rest) / y)
-        if rounding_mode == "floor"
-        else apply("trunc", _divide(x, y))
+    return apply("round", (x - rest) / y) if rest.kind == FLOAT else apply("quotient", x - rest, y)
+
+
+def is_option(name: str, value: Any) -> bool:
+    """Whether a number decides which steps an operator becomes, and so must stay a constant."""
+    return name in ("pow", "round") and (
+        type(value) is int or (type(value) is float and value in (-0.5, 0.5, 2))
     )
 
 
@@ -52,7 +55,8 @@ def _power(x: Value, power: Value) -> Expression:
         return apply("pow", x, power)
     if abs(power) == 0.5:
         return apply("sqrt" if power > 0 else "rsqrt", x)
-    if 0 < abs(power) <= MAX_MULTIPLIED_POWER and power == int(power):
+    is_exact = expression(x).kind != FLOAT and power < INTEGER_BITS
+    if power and (abs(power) <= MAX_MULTIPLIED_POWER or is_exact) and power == int(power):
         repeated = reduce(mul, [expression(x)] * int(abs(power)))
         return repeated if power > 0 else 1 / repeated
     return apply("pow", x, power)
@@ -104,6 +108,7 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "div": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
     "remainder": _remainder,
+    "hypot": lambda x, y: apply("sqrt", x * x + y * y),
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
     "round": _round,

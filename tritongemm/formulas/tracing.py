@@ -11,15 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from tritongemm.compat.tracing import DECOMPOSITIONS, TorchDispatchMode, is_composite
+from tritongemm.compat.tracing import (
+    DECOMPOSITIONS,
+    NO_TORCH_FUNCTION,
+    TorchDispatchMode,
+    is_composite,
+    is_in_autograd_function,
+)
 from tritongemm.formulas import expression as symbols
 from tritongemm.formulas.expression import Expression, cast, kind_of
-from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED
+from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED, is_option
 from tritongemm.formulas.operators import NARROW_DTYPES
-from tritongemm.spec.formula import INT, Formula
+from tritongemm.spec.formula import FLOAT, INT, Formula
 
 PRODUCT = "product"  # The input that the function's first argument is.
+MAX_EXACT_INTEGER = 2**53  # Numbers reach a kernel as float64.
 _SIZE_QUERIES = ("shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "stride")
 _DATA_QUERIES = ("tolist", "numpy", "__array__")
 
@@ -60,7 +68,7 @@ def trace(
 ) -> Traced:
     """The last arguments are passed by `keywords`. Any but the two kinds above pass as they are.
 
-    With `lift_constants`, the floats that reach an operator become the formula's numbers.
+    With `lift_constants`, the numbers that reach an operator become the formula's numbers.
     """
     # A new thread is free of the caller's autocast, modes, transforms and tracing.
     outcome: Future[Traced] = Future()
@@ -70,11 +78,18 @@ def trace(
             outcome.set_result(
                 _Tracer(lift_constants).trace(function, product, arguments, keywords)
             )
-        except Exception as error:
+        except BaseException as error:
             outcome.set_exception(error)
 
     Thread(target=run).start()
     return outcome.result()
+
+
+class _Number(Tensor):
+    """The stand-in for a NumberArgument. As a key it would quietly match nothing."""
+
+    __torch_function__: Any = NO_TORCH_FUNCTION
+    __hash__: Any = None
 
 
 class _NoQueries(TorchFunctionMode):
@@ -93,8 +108,8 @@ class _Tracer(TorchDispatchMode):
     def __init__(self, lift_constants: bool) -> None:
         super().__init__()
         self._lift_constants, self._numbers = lift_constants, list[float]()
-        self._values: dict[Tensor, Expression] = {}
-        self._shared: set[Tensor] = set()  # A write to one of these would show somewhere else.
+        self._values = WeakTensorKeyDictionary()  # The expression of each tensor.
+        self._shared: list[Tensor] = []  # A write to one of these would show somewhere else.
         self._is_decomposing = False
 
     def trace(
@@ -110,12 +125,12 @@ class _Tracer(TorchDispatchMode):
             if isinstance(x, TensorArgument):
                 x = self._stand_in(x, symbols.tensor(input_name(tensors), kind_of(x.dtype)))
                 tensors += 1
-                self._shared.add(x)
+                self._shared.append(x)
             elif isinstance(x, NumberArgument):
                 dtype = torch.int64 if x.is_integer else torch.float32
-                x = self._stand_in(
-                    TensorArgument(dtype, True), symbols.number(numbers, kind_of(dtype))
-                )
+                x = torch.ones((), dtype=dtype, device="cpu").as_subclass(_Number)
+                self._values[x] = symbols.number(numbers, kind_of(dtype))
+                self._shared.append(x)
                 numbers += 1
             values.append(x)
         count = len(values) - len(keywords)
@@ -147,9 +162,10 @@ class _Tracer(TorchDispatchMode):
             return self._values[x]
         if isinstance(x, complex):
             raise CannotFuseError("a complex number")
-        if isinstance(x, float) and self._lift_constants:
+        is_number = isinstance(x, float) or (type(x) is int and abs(x) <= MAX_EXACT_INTEGER)
+        if is_number and self._lift_constants:
             self._numbers.append(x)
-            return symbols.number(len(self._numbers) - 1)
+            return symbols.number(len(self._numbers) - 1, symbols.expression(x).kind)
         return x
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -158,6 +174,8 @@ class _Tracer(TorchDispatchMode):
             raise CannotFuseError(
                 "a branch on data, or any other use of a tensor as a Python value"
             )
+        if is_in_autograd_function():
+            raise CannotFuseError("an autograd.Function (use detach() to shape a gradient)")
         if name == "lift_fresh" and args[0].numel() == 1:  # torch.tensor(2.0)
             self._values[args[0]] = symbols.expression(self._value(args[0].item()))
             return args[0]
@@ -183,16 +201,17 @@ class _Tracer(TorchDispatchMode):
 
     def _in_place(self, name: str, args: Any, kwargs: Any) -> Tensor:
         target, pure = args[0], getattr(torch.ops.aten, name.removesuffix("_"), None)
-        if pure is None or target in self._shared:
+        if pure is None or any(target is x for x in self._shared):
             raise CannotFuseError(f"{name} on an argument, or on a tensor that has a view")
         with self:
             self._values[target] = cast(self._value(pure(*args, **kwargs)), kind_of(target.dtype))
         return target
 
     def _lowered(self, op: Any, name: str, args: Any, kwargs: Any) -> Tensor:
-        values = [self._value(x) for x in args]
+        values = [x if is_option(name, x) else self._value(x) for x in args]
+        options = {key: x if is_option(name, x) else self._value(x) for key, x in kwargs.items()}
         try:
-            value = LOWERINGS[name](*values, **{key: self._value(x) for key, x in kwargs.items()})
+            value = LOWERINGS[name](*values, **options)
         except NotImplementedError:
             raise CannotFuseError(f"{name} on integers") from None
         # New ones, so that no later integer division meets a zero.
@@ -200,11 +219,13 @@ class _Tracer(TorchDispatchMode):
         if result.numel() != 1 or result.is_complex():
             raise CannotFuseError(f"{name} to {result.dtype} of shape {tuple(result.shape)}")
         if op.is_view:
-            self._shared |= {args[0], result}
+            self._shared += [args[0], result]
         value = cast(value, kind_of(result.dtype))
         # Integers wrap as torch's do. Floats are rounded only where the user's own code casts.
         is_users_cast = name == "_to_copy" and not self._is_decomposing
         if result.dtype in NARROW_DTYPES and (value.kind == INT or is_users_cast):
             value = Expression(f"through_{NARROW_DTYPES[result.dtype]}", value.kind, (value,))
+        if value.kind == FLOAT and not torch.is_grad_enabled():
+            value = symbols.apply("detach", value)
         self._values[result] = value
         return result

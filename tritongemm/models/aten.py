@@ -6,6 +6,7 @@ another library registers for CUDA is not in their way, and gets what they pass 
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -161,9 +162,11 @@ def _linear(
         and settings.current.batch_invariant
         and is_batch
         and bias is not None
-        and bias.dim() < 2
+        and math.prod(bias.shape[:-1]) == 1
     ):
-        return original(keys, x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+        return original(keys, x.flatten(0, -2), weight, bias.reshape(bias.shape[-1:])).unflatten(
+            0, x.shape[:-1]
+        )
     return original(keys, x, weight, bias)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, Self, TypeVar, cast
 
@@ -12,7 +11,6 @@ from tritongemm.runtime import settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_lock = threading.Lock()
 _active: set["Override"] = set()
 
 
@@ -21,19 +19,21 @@ class Override:
 
     def __init__(self, **options: Any) -> None:
         self._options, self._held = options, contextlib.ExitStack()
-        with _lock:
-            self._held.enter_context(settings.options(**options))
-            aten.switch(on=True)
-            _active.add(self)
+        self.__enter__()
 
     def undo(self) -> None:
         """torch's kernels return once every override has been undone, in any order."""
-        with _lock:
+        with settings.lock:
             _active.discard(self)
             aten.switch(on=bool(_active))
             self._held.close()
 
     def __enter__(self) -> Self:
+        with settings.lock:
+            if self not in _active:
+                self._held.enter_context(settings.options(**self._options))
+                _active.add(self)
+                aten.switch(on=True)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -42,8 +42,12 @@ class Override:
     def __call__(self, function: F) -> F:
         """As a decorator, it is active while the function runs, and only then."""
         self.undo()
-        if not callable(function):
-            raise TypeError(f"override: expected a function, not {type(function).__name__}")
+        if (
+            not callable(function)
+            or inspect.isclass(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise TypeError(f"override: cannot decorate {function!r}; use a with block inside it")
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             with Override(**self._options):

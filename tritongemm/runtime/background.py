@@ -52,7 +52,7 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
         passing_by.clear()
         config, compiled, seconds = job.result()
         binaries.add(compiled)
-        choosing.first_choices.setdefault(bucket, config)
+        choosing.first_choices[bucket] = config
     known = choosing.known(problem)
     if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
         return choosing.without_timing(problem, known)._replace(compile_seconds=seconds)

@@ -47,7 +47,9 @@ lock = threading.RLock()  # Also for whatever the listeners change.
 def announce() -> None:
     global current
     with lock:
-        merged = {name: value for changes in _changes.values() for name, value in changes.items()}
+        merged = {
+            name: value for changes in [*_changes.values()] for name, value in changes.items()
+        }
         current = _defaults._replace(**merged)
         for listener in listeners:
             listener()

@@ -79,7 +79,8 @@ class _Pool:
     def _exchange(self, connection: Connection, running: dict[int, Future[Any]]) -> None:
         numbers = itertools.count()
         while True:
-            while taken := self._next(len(running)):
+            # Answers come first, or each side could wait for the other to read.
+            while not connection.poll() and (taken := self._next(len(running))):
                 number = next(numbers)
                 running[number], job = taken
                 connection.send((number, sources.pickled(job)))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.spec.formula import BOOL
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import sample
@@ -24,10 +25,14 @@ class Scratch:
         self.device = torch.device("cpu" if INTERPRETING else problem.device.index)
         self._generator = torch.Generator(self.device).manual_seed(0)
         self._layouts = sample.layouts(problem)[: -len(problem.epilogue.outputs)]
+        kinds = [x.kind for x in problem.epilogue.formula.steps if x.operator == "input"]
+        self._masks = [
+            x for x, kind in zip(problem.epilogue.inputs, kinds, strict=True) if kind == BOOL
+        ]
         self.outputs = [self._empty(x) for x in problem.epilogue.outputs]
         self.sets = [[*map(self._empty, self._layouts), *self.outputs] for _ in range(sets)]
-        # None is 1, and no two are alike.
-        self.numbers = [0.75 + position / 2 for position in range(problem.epilogue.formula.numbers)]
+        # None is 1, no two are alike, and as integers none is 0.
+        self.numbers = [1.25 + position for position in range(problem.epilogue.formula.numbers)]
 
     def __getitem__(self, layout: Layout) -> Tensor:
         """The first set's tensor."""
@@ -53,11 +58,16 @@ class Scratch:
                 if self.problem.groups and layout == self.problem.groups.ends:
                     ends = _group_ends(self.problem)
                     values[:: layout.strides[0] or 1] = ends if layout.strides[0] else ends[-1]
-                elif layout not in operands and x.dtype.itemsize > 1:  # Scales, biases and such.
+                elif layout in self._masks:
+                    values.random_(0, 2, generator=self._generator)
+                elif layout not in operands and not (
+                    x.is_floating_point() and x.itemsize == 1
+                ):  # Scales, biases and such.
                     values.random_(1, 6, generator=self._generator)
                     values.mul_(0.375 if x.is_floating_point() else 1)  # No scale is then 1.
                 elif x.dtype.itemsize == 1:
-                    self._fill_bytes(values)
+                    # torch has no random fp8.
+                    values.copy_(self._integers(torch.empty_like(values, dtype=torch.int8)))
                 elif exactly_summable or not x.is_floating_point():
                     self._integers(values).mul_(unit if x.is_floating_point() else 1)
                 else:
@@ -65,12 +75,6 @@ class Scratch:
 
     def _integers(self, x: Tensor) -> Tensor:
         return x.random_(-LARGEST_INTEGER, LARGEST_INTEGER + 1, generator=self._generator)
-
-    def _fill_bytes(self, x: Tensor) -> None:
-        if x.dtype in (torch.bool, torch.uint8):
-            x.random_(0, 2, generator=self._generator)
-        else:  # torch has no random fp8.
-            x.copy_(self._integers(torch.empty_like(x, dtype=torch.int8)))
 
 
 def memory(x: Tensor) -> Tensor:

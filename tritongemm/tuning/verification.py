@@ -76,13 +76,13 @@ class Check:
         )
 
     def _is_written(self, layout: Layout) -> bool:
-        """Whether every element is. One byte of poison could be a result, so there it may be."""
+        """Whether every element is. A narrow integer or an fp8 could be poison by rights."""
         size, distinct = layout.dtype.itemsize, layout.distinct()
         bits = (
             self._scratch[layout].as_strided(distinct.shape, distinct.strides).view(_INTEGERS[size])
         )
         poison = int.from_bytes([POISON] * size, signed=True)
-        return size == 1 or not (bits == poison).any().item()
+        return size == 1 or layout.dtype == torch.int16 or not (bits == poison).any().item()
 
 
 def _is_among(result: Tensor, expected: list[Tensor]) -> bool:

@@ -29,8 +29,8 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    elif INTERPRETING and DTYPE.is_fp8():
-        x = interpreter.cast_to_fp8(x, DTYPE)
+    elif DTYPE.is_fp8():  # The GPU makes it only from float32 or narrower.
+        x = interpreter.cast_to_fp8(x, DTYPE) if INTERPRETING else x.to(tl.float32)
     return x.to(DTYPE)
 
 

@@ -1,5 +1,6 @@
 """A formula as a Triton function, and the functions that its source can name."""
 
+import hashlib
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -38,14 +39,14 @@ def _function(
     formula: Formula, inputs: tuple[str, ...], accumulator: torch.dtype, rough: bool
 ) -> Any:
     lines = [
-        # Triton tells functions apart by their names.
-        f"def formula_{formula.digest}(products, inputs, numbers):",
         f"FLOAT: tl.constexpr = {'tl.float64' if accumulator == torch.float64 else 'tl.float32'}",
         f"ROUGH: tl.constexpr = {rough}",
         *(f"x{i} = {_source(step, inputs)}" for i, step in enumerate(formula.steps)),
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
     ]
-    return sources.from_text("\n    ".join(lines) + "\n", __name__)
+    body = "".join(f"    {line}\n" for line in lines)
+    name = f"formula_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton knows it by this.
+    return sources.from_text(f"def {name}(products, inputs, numbers):\n{body}", __name__)
 
 
 def _source(step: Step, inputs: tuple[str, ...]) -> str:

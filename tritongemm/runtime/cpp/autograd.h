@@ -67,11 +67,12 @@ struct Gemm : torch::autograd::Function<Gemm> {
 
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
+  // It saves just what ops/gemm.py does: a checkpoint may run one of them, and later the other.
   // The result is there already. It comes by pointer, or autograd would take it for an input.
   static at::Tensor forward(Context* context, const at::Tensor& a, const at::Tensor& b,
-                            const std::optional<at::Tensor>& bias, bool b_is_weight, Results* results) {
+                            const std::optional<at::Tensor>& bias, Results* results) {
     context->save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
-    context->saved_data["layouts"] = std::vector<bool>{is_column_major(a), is_column_major(b), b_is_weight, b.dim() == 2};
+    context->saved_data["layouts"] = std::vector<bool>{is_column_major(a), is_column_major(b), b.dim() == 2};
     if (bias) context->saved_data["bias_shape"] = bias->sizes();
     return std::move(results->front());
   }
@@ -81,10 +82,10 @@ struct Gemm : torch::autograd::Function<Gemm> {
     const at::Tensor &a = saved[0], &b = saved[1], &grad = grads[0];
     const auto layouts = context->saved_data["layouts"].toBoolList();
     const bool a_by_columns = layouts[0], b_by_columns = layouts[1];
-    const bool b_is_weight = layouts[2], b_is_matrix = layouts[3];
+    const bool b_is_matrix = layouts[2];
 
-    Tensors results(5);
-    if (context->needs_input_grad(0)) results[0] = gradient(grad, b_is_weight ? b : b.mT(), a_by_columns);
+    Tensors results(4);
+    if (context->needs_input_grad(0)) results[0] = gradient(grad, b.mT(), a_by_columns);
     if (context->needs_input_grad(1)) {
       // The sum over the batch joins the sum over K.
       const auto rows = [&](const at::Tensor& x) { 
@@ -93,8 +94,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
         for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) count *= x.sym_size(dim);
         return x.reshape_symint({count, x.sym_size(-1)});  // Batched gradients have no `flatten`.
       };
-      results[1] = b_is_weight ? gradient(rows(grad).mT(), rows(a), b_by_columns)
-                               : gradient(rows(a).mT(), rows(grad), b_by_columns);
+      results[1] = gradient(rows(a).mT(), rows(grad), b_by_columns);
     }
     const auto bias = context->saved_data.find("bias_shape");
     if (bias != context->saved_data.end() && context->needs_input_grad(2)) {
@@ -127,16 +127,12 @@ inline Results run_tracked(const Call& call, Signature signature) {
     if (!is_autocasting()) return x;
     return at::autocast::cached_cast(at::autocast::get_autocast_dtype(backend), x, backend);
   };
-  const at::Tensor a = cast(*call.tensors[0]), b = cast(*call.tensors[1]);
+  const at::Tensor a = cast(*call.tensors[0]), given_b = cast(*call.tensors[1]);
+  const at::Tensor b = signature.b_is_weight ? given_b.t() : given_b;
   const auto bias = call.tensors[2] ? std::optional(cast(*call.tensors[2])) : std::nullopt;
-  Results results;
-  {
-    const at::AutoDispatchBelowADInplaceOrView no_history;
-    const at::Tensor upright = signature.b_is_weight ? b.t() : b;
-    results = cache.run({gemm_operation, {&a, &upright, bias ? &*bias : nullptr}});
-  }
+  Results results = cache.run({gemm_operation, {&a, &b, bias ? &*bias : nullptr}});
   if (results.empty() || !any(call, needs_gradient)) return results;
-  return {Gemm::apply(a, b, bias, signature.b_is_weight, &results)};
+  return {Gemm::apply(a, b, bias, &results)};
 }
 
 }  // namespace tritongemm
