@@ -60,8 +60,11 @@ def depth(problem: Problem) -> int:
 
 
 def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | None:
-    """Without a head start they are empty, so that the launch still shares its binary."""
-    if not _is_possible(problem):
+    """Without a head start they are empty, so that a model's sizes share their binaries.
+
+    But the mere code slows the loops that have no registers to spare, which all but the 16-bit are.
+    """
+    if not (_is_possible(problem) and (head_start or problem.dtype.itemsize == 2)):
         return None
     steps = Integer(depth(problem) if head_start else 0)
 
