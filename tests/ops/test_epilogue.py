@@ -14,8 +14,10 @@ from tests.forcing import forced, operands
 from tests.formulas import functions
 from tests.kernels.compile_for import specialisations, written
 from tests.kernels.test_configs import a_wave_and_a_bit, peeled
-from tests.reference import DEVICE, DTYPES, Guarded, assert_within, randn
+from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, assert_within, randn
 from tritongemm import epilogue
+from tritongemm.runtime import choosing
+from tritongemm.spec.config import Config
 from tritongemm.tuning import cost
 
 BF16 = torch.bfloat16
@@ -86,8 +88,12 @@ def test_on_split_float32_and_on_repacked_operands():
 @pytest.mark.parametrize("tall", [False, True])
 def test_peeled(tall, launches):
     m, n = a_wave_and_a_bit(tall)
-    args = *operands(m, n, 16), randn(m, 1).abs(), randn(n).abs(), 0.01
-    assert_rounded_once(calls.run(peeled(written(functions.rbf, *args))), functions.rbf, *args)
+    args = *operands(m, n, 16), randn(m, 1), randn(n), 0.5
+
+    def function(product, row, column, number):
+        return (product * row + column).sin() * number
+
+    assert_rounded_once(calls.run(peeled(written(function, *args))), function, *args)
     assert len(launches) >= 2
 
 
@@ -284,6 +290,17 @@ def test_tuned(timings, caplog):
     epilogue(lambda p: (p * 1e4).sin().log().floor())(*args[:2])  # Chaotic, stepped and often NaN.
     assert len(timings) == 2
     assert "wrong" not in caplog.text
+
+
+def test_a_config_that_outgrows_its_estimate_gives_way():
+    """A sum of a row and a column can take a whole tile of shared memory."""
+    size = 2048 if ON_GPU else 32
+    args = *operands(size, size, 16), randn(size, 1).abs(), randn(size).abs(), 0.01
+    problem = calls.problem_of(written(functions.rbf, *args))
+    configs = [Config("persistent", 128, 128, 64, 5, 4), *cost.ranked(problem)]
+    config = choosing.first_that_fits(problem, configs, "").config
+    result = calls.run(written(functions.rbf, *args), config=config)
+    assert_rounded_once(result, functions.rbf, *args)
 
 
 @pytest.mark.gpu
