@@ -140,7 +140,7 @@ class _Probe(Tensor):
 
 def cached_cast(weight: Tensor) -> Tensor:
     """Autocast's own copy, which it makes once in a block. Only its operators can reach that."""
-    if not _C._autograd._saved_tensors_hooks_is_enabled():
+    if not _C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return weight.to(torch.get_autocast_dtype(weight.device.type))
     probe = Tensor._make_wrapper_subclass(_Probe, (0, 0), dtype=torch.int8)
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: probe):

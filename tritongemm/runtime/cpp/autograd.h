@@ -1,5 +1,5 @@
-// a @ b + bias under autograd and autocast, as ops/gemm.py has it for every case. Here b is a matrix,
-// or has a's batch.
+// a @ b + bias under autograd and autocast, as ops/gemm.py has it for every case. Here b is a
+// matrix, or has a's batch.
 #pragma once
 
 #include <ATen/ExpandUtils.h>
@@ -28,7 +28,8 @@ inline bool is_eager() {
 
 inline bool is_autocasting() {
   using Key = c10::DispatchKey;
-  return !c10::impl::tls_is_dispatch_key_excluded(backend == c10::kCUDA ? Key::AutocastCUDA : Key::AutocastCPU);
+  return !c10::impl::tls_is_dispatch_key_excluded(backend == c10::kCUDA ? Key::AutocastCUDA
+                                                                        : Key::AutocastCPU);
 }
 
 inline bool needs_gradient(const at::Tensor* x) {
@@ -71,8 +72,10 @@ struct Gemm : torch::autograd::Function<Gemm> {
   // The result is there already. It comes by pointer, or autograd would take it for an input.
   static at::Tensor forward(Context* context, const at::Tensor& a, const at::Tensor& b,
                             const std::optional<at::Tensor>& bias, Results* results) {
-    context->save_for_backward({b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
-    context->saved_data["layouts"] = std::vector<bool>{is_column_major(a), is_column_major(b), b.dim() == 2};
+    context->save_for_backward(
+        {b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
+    context->saved_data["layouts"] =
+        std::vector<bool>{is_column_major(a), is_column_major(b), b.dim() == 2};
     if (bias) context->saved_data["bias_shape"] = bias->sizes();
     return std::move(results->front());
   }
@@ -88,7 +91,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
     if (context->needs_input_grad(0)) results[0] = gradient(grad, b.mT(), a_by_columns);
     if (context->needs_input_grad(1)) {
       // The sum over the batch joins the sum over K.
-      const auto rows = [&](const at::Tensor& x) { 
+      const auto rows = [&](const at::Tensor& x) {
         if (!b_is_matrix || x.dim() == 2) return x;
         c10::SymInt count = 1;
         for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) count *= x.sym_size(dim);
@@ -120,8 +123,11 @@ inline Results run_tracked(const Call& call, Signature signature) {
   }
   const at::IntArrayRef left = call.tensors[0]->sizes(), right = call.tensors[1]->sizes();
   const int64_t rank = left.size(), b_rank = right.size();
-  if (rank < 2 || b_rank < 2 || (signature.rank && (rank != signature.rank || b_rank != rank))) return {};
-  if (b_rank > 2 && (signature.b_is_weight || left.slice(0, rank - 2) != right.slice(0, b_rank - 2))) return {};
+  if (rank < 2 || b_rank < 2 || (signature.rank && (rank != signature.rank || b_rank != rank)))
+    return {};
+  if (b_rank > 2 &&
+      (signature.b_is_weight || left.slice(0, rank - 2) != right.slice(0, b_rank - 2)))
+    return {};
 
   const auto cast = [](const at::Tensor& x) {
     if (!is_autocasting()) return x;

@@ -22,7 +22,7 @@ namespace tritongemm {
 using Results = c10::SmallVector<at::Tensor, 2>;
 
 struct Call {
-  int64_t operation;  // The number that native.py gave it.
+  int64_t operation;                               // The number that native.py gave it.
   c10::SmallVector<const at::Tensor*, 6> tensors;  // Null for one that was left out.
   c10::SmallVector<double, 2> numbers = {};
   const at::Tensor* out = nullptr;
@@ -80,7 +80,8 @@ inline std::optional<Key> key_of(const Call& call, const Mode& mode) {
     return true;
   };
   if (call.tensors.empty() || !call.tensors[0]) return std::nullopt;
-  if (!std::all_of(call.tensors.begin(), call.tensors.end(), add) || !add(call.out)) return std::nullopt;
+  if (!std::all_of(call.tensors.begin(), call.tensors.end(), add) || !add(call.out))
+    return std::nullopt;
   key.push_back(mode.allows_tf32 && call.tensors[0]->scalar_type() == at::kFloat);
   return key;
 }
@@ -104,8 +105,9 @@ struct Entry {
     void* context = nullptr;
     if (driver.current_context(&context) != 0 || !context) return {};  // A thread's first call.
 
-    c10::Allocator* allocator = device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
-                                                 : c10::GetCPUAllocator();
+    c10::Allocator* allocator = device.is_cuda()
+                                    ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                                    : c10::GetCPUAllocator();
     Results outputs;
     Addresses addresses;
     for (const at::Tensor* x : call.tensors) addresses.push_back(x ? address_of(*x) : 0);
@@ -123,14 +125,17 @@ struct Entry {
     if (!program->reaches(addresses)) return {};
 
     void* stream = nullptr;
-    if (device.is_cuda()) stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
-    for (const Launch& launch : program->launches) launch.start(addresses, call.numbers.data(), stream);
+    if (device.is_cuda())
+      stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
+    for (const Launch& launch : program->launches)
+      launch.start(addresses, call.numbers.data(), stream);
     return outputs;
   }
 
  private:
   static at::Tensor allocate(const Result& result, c10::Allocator* allocator, c10::Device device) {
-    const c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+    const c10::DispatchKeySet keys(device.is_cuda() ? c10::DispatchKey::CUDA
+                                                    : c10::DispatchKey::CPU);
     return at::detail::empty_generic(result.shape, allocator, keys, result.dtype, std::nullopt);
   }
 

@@ -48,7 +48,8 @@ Results run_public(const Call& call) {
     return signature == signatures.end() ? Results{} : run_tracked(call, signature->second);
   }
   Results results = cache.run(call);
-  if (call.out && !results.empty() && !call.out->is_inference()) call.out->unsafeGetTensorImpl()->bump_version();
+  if (call.out && !results.empty() && !call.out->is_inference())
+    call.out->unsafeGetTensorImpl()->bump_version();
   return results;
 }
 
@@ -65,7 +66,8 @@ PyObject* from_python(PyObject*, PyObject* python_call) {
   }
   if (results.empty()) Py_RETURN_NONE;
   py::list list(results.size());
-  for (size_t i = 0; i < results.size(); ++i) PyList_SET_ITEM(list.ptr(), i, THPVariable_Wrap(results[i]));
+  for (size_t i = 0; i < results.size(); ++i)
+    PyList_SET_ITEM(list.ptr(), i, THPVariable_Wrap(results[i]));
   return list.release().ptr();
   END_HANDLE_TH_ERRORS
 }
@@ -85,22 +87,26 @@ Launch launch(py::handle x) {
                  .attributes = &kDependentLaunch,
                  .attribute_count = get<bool>(x, "is_dependent")},
                 get<std::vector<uint64_t>>(x, "slots")};
-  for (py::handle y : x.attr("pointers")) result.pointers.push_back({get<int>(y, "slot"), place(y.attr("place"))});
-  for (py::handle y : x.attr("numbers")) result.numbers.push_back({get<int>(y, "slot"), get<int>(y, "position")});
+  for (py::handle y : x.attr("pointers"))
+    result.pointers.push_back({get<int>(y, "slot"), place(y.attr("place"))});
+  for (py::handle y : x.attr("numbers"))
+    result.numbers.push_back({get<int>(y, "slot"), get<int>(y, "position")});
   for (py::handle y : x.attr("comparisons")) {
-    result.comparisons.push_back({get<int>(y, "slot"), place(y.attr("place")), place(y.attr("other"))});
+    result.comparisons.push_back(
+        {get<int>(y, "slot"), place(y.attr("place")), place(y.attr("other"))});
   }
   for (py::handle y : x.attr("descriptors")) {
     const py::object map = y.attr("tensor_map"), second = y.attr("second_place");
-    result.descriptors.push_back({.slot = get<int>(y, "slot"),
-                                  .place = place(y.attr("place")),
-                                  .second_place = second.is_none() ? std::nullopt : std::optional(place(second)),
-                                  .data_type = get<int>(map, "data_type"),
-                                  .swizzle = get<int>(map, "swizzle"),
-                                  .sizes = get<std::vector<uint64_t>>(map, "sizes"),
-                                  .stride_bytes = get<std::vector<uint64_t>>(map, "stride_bytes"),
-                                  .box = get<std::vector<uint32_t>>(map, "box"),
-                                  .clears_bit_85 = get<bool>(map, "clears_bit_85")});
+    result.descriptors.push_back(
+        {.slot = get<int>(y, "slot"),
+         .place = place(y.attr("place")),
+         .second_place = second.is_none() ? std::nullopt : std::optional(place(second)),
+         .data_type = get<int>(map, "data_type"),
+         .swizzle = get<int>(map, "swizzle"),
+         .sizes = get<std::vector<uint64_t>>(map, "sizes"),
+         .stride_bytes = get<std::vector<uint64_t>>(map, "stride_bytes"),
+         .box = get<std::vector<uint32_t>>(map, "box"),
+         .clears_bit_85 = get<bool>(map, "clears_bit_85")});
   }
   TORCH_CHECK(result.descriptors.size() <= Launch::kMaxDescriptors);
   return result;

@@ -21,8 +21,10 @@ class AtenKernel : public c10::OperatorKernel {
         count_(op.schema().arguments().size()),
         has_out_(op.schema().arguments().back().is_out()) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
+                                                  c10::DispatchKey::BackendSelect);
     const auto ours = backend == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
     if (!is_overriding || below.highestPriorityTypeId() != ours) {
       return op.redispatchBoxed(below, stack);
@@ -57,15 +59,19 @@ class AtenKernel : public c10::OperatorKernel {
 };
 
 // For good: another thread may be inside a kernel at any time.
-inline void register_aten(const std::string& name, const std::string& overload, int64_t operation, bool adds) {
+inline void register_aten(const std::string& name, const std::string& overload, int64_t operation,
+                          bool adds) {
   struct Silence : c10::WarningHandler {
     void process(const c10::Warning&) override {}  // That it replaces our own Python kernel.
   } silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload.c_str());
-  library.impl((overload.empty() ? name : name + "." + overload).c_str(),
-               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AtenKernel>(op, operation, adds)));
+  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
+                                             c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload.c_str());
+  library.impl(
+      (overload.empty() ? name : name + "." + overload).c_str(),
+      torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AtenKernel>(op, operation, adds)));
 }
 
 }  // namespace tritongemm

@@ -123,7 +123,8 @@ struct Launch {
     for (uint64_t& value : values) parameters.push_back(&value);
     for (const auto& x : pointers) values[x.slot] = x.place.in(addresses);
     for (const auto& x : numbers) std::memcpy(&values[x.slot], call_numbers + x.position, 8);
-    for (const auto& x : comparisons) values[x.slot] = x.place.in(addresses) < x.other.in(addresses);
+    for (const auto& x : comparisons)
+      values[x.slot] = x.place.in(addresses) < x.other.in(addresses);
     EncodedMap maps[kMaxDescriptors];
     for (size_t i = 0; i < descriptors.size(); ++i) {
       descriptors[i].encode(maps[i], addresses);
