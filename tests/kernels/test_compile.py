@@ -43,7 +43,9 @@ from tests.kernels.compile_for import *
 gc.callbacks.append(lambda *_: time.sleep(1e-5))
 gc.set_threshold(50)
 case = plain(90, 64, 64, 256, torch.float64)
-binaries.compile_all([x for c in candidates(case) for x in specialisations(case, c)][:6])
+wanted = [x for c in candidates(case) for x in specialisations(case, c)]
+binaries.workers.start = lambda: False
+binaries.compile_all(dict(list({binaries.key(x): x for x in wanted}.items())[:6]))
 """
     python("-c", code, TRITON_INTERPRET=None, TRITON_ALWAYS_COMPILE="1")
 
