@@ -32,7 +32,8 @@ def test_small_and_alike(call):
     timed = sample.of(problem)
     assert sample.input_bytes(timed) <= sample.MAX_INPUT_BYTES
     assert timed.k <= sample.MAX_K
-    for x, y in zip(sample.layouts(problem), sample.layouts(timed), strict=True):
+    layouts = ([*sample.inputs(x), *x.epilogue.outputs] for x in (problem, timed))
+    for x, y in zip(*layouts, strict=True):
         assert y.nbytes <= x.nbytes
         if len(x.shape) > 2:
             assert (x.regular, x.column_major, x.is_full) == (y.regular, y.column_major, y.is_full)

@@ -24,6 +24,10 @@ class Expression:
     arguments: tuple["Expression", ...] = ()
     label: str = ""
 
+    @classmethod
+    def of(cls, step: Step, arguments: Sequence["Expression"]) -> "Expression":
+        return cls(step.operator, step.kind, tuple(arguments), step.label)
+
     def __add__(self, other: "Value") -> "Expression":
         return apply("add", self, other)
 
@@ -160,7 +164,7 @@ def expressions(formula: Formula, inputs: dict[str, Expression] | None = None) -
     def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
         if step.operator == "input" and inputs and step.label in inputs:
             return inputs[step.label]
-        return Expression(step.operator, step.kind, tuple(arguments), step.label)
+        return Expression.of(step, arguments)
 
     return values(formula, rebuilt)
 

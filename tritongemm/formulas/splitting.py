@@ -22,7 +22,7 @@ def split(whole: Formula, products: int, vectors: Collection[str]) -> Halves:
     steps = iter(range(len(whole.steps)))
 
     def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
-        value = Expression(step.operator, step.kind, tuple(arguments), step.label)
+        value = Expression.of(step, arguments)
         if (position := cuts.get(next(steps))) is None:
             return value
         early[position] = value

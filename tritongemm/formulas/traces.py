@@ -58,7 +58,7 @@ def _with_constants(original: Formula, numbers: list[float]) -> Formula:
     def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
         if step.operator == "number":
             return cast(expression(numbers[int(step.label)]), step.kind)
-        return Expression(step.operator, step.kind, tuple(arguments), step.label)
+        return Expression.of(step, arguments)
 
     steps = values(original, rebuilt)
     return formula(*(steps[position] for position in original.outputs))

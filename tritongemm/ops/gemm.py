@@ -101,10 +101,8 @@ class Gemm(dispatcher.OperatorFunction):
             for left, right in (tangent_a, b), (a, tangent_b):
                 if left is not None and right is not None:
                     scales = {"alpha": ctx.alpha, "beta": beta}
-                    total, beta = (
-                        multiply(left, right, total, offsets=offsets, **scales, **rest),
-                        1.0,
-                    )
+                    total = multiply(left, right, total, offsets=offsets, **scales, **rest)
+                    beta = 1.0
         return total
 
 
@@ -133,10 +131,8 @@ def _with_broadcast_in_k(
     if not summed:
         return left, right
     kept = [dim for dim in range(rank - 2) if dim not in summed]
-    sizes, k = (
-        [left.shape[dim] for dim in kept],
-        math.prod([left.shape[dim] for dim in (*summed, -1)]),
-    )
+    sizes = [left.shape[dim] for dim in kept]
+    k = math.prod([left.shape[dim] for dim in (*summed, -1)])
     rows, columns = rank - 2, rank - 1
     left = left.permute(*kept, rows, *summed, columns).reshape(*sizes, left.shape[rows], k)
     right = right.permute(*kept, *summed, rows, columns)

@@ -26,19 +26,15 @@ class Executable:
     """It holds no tensor."""
 
     def __init__(self, call: Call, mode: Mode, results: list[Result], problem: Problem) -> None:
-        self.name, self.mode, self.results, self.problem = (
-            call.operation.name,
-            mode,
-            results,
-            problem,
-        )
+        self.name, self.mode = call.operation.name, mode
+        self.results, self.problem = results, problem
         self.device, self.forced = call.tensors[0].device, call.config
         self.is_empty = 0 in problem.out.shape
         self.choice: Choice | None = None
         self.is_pending = False  # There is compiling or timing that `wait()` would finish.
         self._job: Future[Any] | None = None
         self._allocators = [cuda.allocator(*result, self.device) for result in results]
-        self._reads = sample.layouts(problem)[: -len(problem.epilogue.outputs)]
+        self._reads = sample.inputs(problem)
 
         self._waits = mode.waits or bool(self.forced) or self.is_empty
         why_torchs = None if self._waits else background.why_torch_keeps(problem)

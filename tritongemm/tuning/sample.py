@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 
 def of(problem: Problem) -> Problem:
-    """Each of its layouts is a tensor of its own, numbered in the order of `layouts`."""
+    """Each of its layouts is a tensor of its own, numbered as `inputs` and then outputs."""
     sizes = Sizes(problem.out.shape[:-2], problem.m, problem.n, problem.k)
     while True:
         sample = _resized(problem, sizes)
@@ -36,16 +36,15 @@ def of(problem: Problem) -> Problem:
         sizes = smaller
 
 
-def layouts(problem: Problem) -> list[Layout]:
-    """Those that are read, and then the outputs."""
+def inputs(problem: Problem) -> list[Layout]:
+    """All that it reads."""
     matrices = [y for x in problem.operands for y in (x.layout, x.scales) if y]
     ends = [problem.groups.ends] if problem.groups else []
-    return [*matrices, *ends, *problem.epilogue.inputs, *problem.epilogue.outputs]
+    return [*matrices, *ends, *problem.epilogue.inputs]
 
 
 def input_bytes(problem: Problem) -> int:
-    inputs = layouts(problem)[: -len(problem.epilogue.outputs)]
-    return sum(x.span * x.dtype.itemsize for x in inputs)
+    return sum(x.span * x.dtype.itemsize for x in inputs(problem))
 
 
 def _halved(problem: Problem, sizes: Sizes) -> Sizes:

@@ -24,7 +24,7 @@ class Scratch:
         self.problem = problem
         self.device = torch.device("cpu" if INTERPRETING else problem.device.index)
         self._generator = torch.Generator(self.device).manual_seed(0)
-        self._layouts = sample.layouts(problem)[: -len(problem.epilogue.outputs)]
+        self._layouts = sample.inputs(problem)
         kinds = [x.kind for x in problem.epilogue.formula.steps if x.operator == "input"]
         self._masks = [
             x for x, kind in zip(problem.epilogue.inputs, kinds, strict=True) if kind == BOOL
