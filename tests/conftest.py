@@ -63,6 +63,7 @@ def cold(monkeypatch):
     cache.clear()
     choosing.first_choices.clear()
     monkeypatch.setattr(choosing, "_compile_ahead", lambda _: None)
+    monkeypatch.setattr(choosing, "_compile_for_bucket", lambda *_: None)
     store._tuned.clear()
 
 

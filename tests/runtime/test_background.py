@@ -121,6 +121,31 @@ assert is_ours(rows=3) and set(binaries._binaries) <= ahead
     program(code, TRITONGEMM_TUNING="auto")
 
 
+@pytest.mark.parametrize(
+    ("operands", "tuned", "unseen"),
+    [
+        ("b = randn(4099, 1024, dtype=a.dtype).T", 37, 48),  # Rows in eights, or not.
+        ("a, b = randn(256, 1024), randn(1024, 16)", 130, 256),  # Short enough to prefetch, or not.
+    ],
+)
+def test_after_wait_the_folder_has_binaries_for_a_whole_bucket(program, operands, tuned, unseen):
+    first = f"""
+{operands}
+if not ON_GPU:  # The stand-in's times are all equal, and this kernel has the most variants.
+    choosing.cost.short_list = lambda x: [c for c in choosing.cost.ranked(x) if c.splits == 1
+                                          and c.kernel == "general"][:1]
+assert is_ours({tuned})
+tg.wait()
+"""
+    program(first, TRITONGEMM_TUNING="auto")
+    second = f"""
+{operands}
+compiler.compile = workers.submit = timing.measure = None
+assert is_ours({unseen})
+"""
+    program(second, TRITONGEMM_TUNING="auto")
+
+
 def test_options_that_promise_our_bits_wait(program):
     program("""
 for rows, options in (8, {"strict": True}), (30, {"batch_invariant": True}):

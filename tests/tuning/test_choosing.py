@@ -15,7 +15,7 @@ from tests.calls import described, meta, plain, problem_of
 from tests.reference import ON_GPU, assert_right, ones, python, randn
 from tritongemm import matmul
 from tritongemm.kernels import KERNELS
-from tritongemm.runtime import cache, loading
+from tritongemm.runtime import cache, choosing, loading
 from tritongemm.tuning import cost, folder, store, timing
 
 BF16 = torch.bfloat16
@@ -122,6 +122,26 @@ def test_nothing_is_timed_when_off_or_deterministic(timings, operands):
     assert_right(result, *operands)
     assert not timings
     assert not entries()
+
+
+def test_a_product_too_short_to_time_settles_its_bucket(timings, monkeypatch):
+    a, b = randn(64, 64, dtype=BF16), randn(64, 32, dtype=BF16)
+    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 1)
+    short = tritongemm.plan(a[:33], b)
+    assert "too short" in repr(short)
+    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 0)  # So that the next is not too short.
+    restart()
+    choosing.first_choices.clear()
+    assert tritongemm.plan(a, b).config == short.config
+    assert not timings
+
+
+@pytest.mark.parametrize(
+    ("size", "edges"),
+    [(0, (1, 16)), (16, (1, 16)), (17, (17, 32)), (700, (513, 768)), (769, (769, 1024))],
+)
+def test_edges_of_a_bucket(size, edges):
+    assert store.bucket_edges(size) == edges
 
 
 def test_no_memory_to_tune_in(timings, operands, monkeypatch):

@@ -3,9 +3,11 @@
 import concurrent.futures
 import hashlib
 import json
+import os
 import pathlib
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from tritongemm.compat import compiler
@@ -23,6 +25,8 @@ _jobs: dict[str, Future[Binary]] = {}
 # Never emptied: a CUDA graph may hold any of them.
 _functions: dict[tuple[str, int], driver.Function] = {}
 _lock = threading.Lock()
+
+os.register_at_fork(after_in_child=_jobs.clear)  # They would end only in the parent.
 
 
 def specialise(launch: Launch, arch: int) -> Specialisation:
@@ -69,17 +73,15 @@ def add(compiled: dict[str, Binary]) -> None:
     """A file is a line of JSON, and then the cubin."""
     for name, binary in compiled.items():
         if name not in _binaries:
-            _binaries[name] = binary
             fields = json.dumps(binary._replace(cubin=None))  # type: ignore[arg-type]
             folder.write_intact(_file(name), b"%s\n%s" % (fields.encode(), binary.cubin))
+            _binaries[name] = binary
 
 
 def find(name: str) -> Binary | None:
     """If it needs no compiling."""
-    job = _jobs.get(name)
-    if job and job.done() and not (job.cancelled() or job.exception()):
-        add({name: job.result()})
-        _jobs.pop(name, None)
+    if (job := _jobs.get(name)) and job.done():
+        _save(name, job)
     if name not in _binaries and (content := folder.read_intact(_file(name))):
         fields, _, cubin = content.partition(b"\n")
         binary = Binary(*json.loads(fields))
@@ -99,8 +101,8 @@ def compile_all(wanted: dict[str, Specialisation]) -> None:
         start_compiling(missing)
     else:
         with _lock:
-            for name in missing.keys() & _jobs.keys():
-                if workers.withdraw(_jobs[name]):
+            for name in missing:
+                if (job := _jobs.get(name)) and workers.withdraw(job):
                     del _jobs[name]
     jobs = {name: job for name in missing if (job := _jobs.get(name))}
     workers.hurry(list(jobs.values()))
@@ -124,7 +126,24 @@ def start_compiling(wanted: dict[str, Specialisation]) -> None:
     with _lock:
         for name, x in wanted.items():
             if name not in _jobs and not find(name):
-                _jobs[name] = workers.submit(compiler.compile, x)
+                job = _jobs[name] = workers.submit(compiler.compile, x)
+                job.add_done_callback(partial(_save, name))
+
+
+def _save(name: str, job: Future[Binary]) -> None:
+    """At once, since it may be a later process that needs it. A job that failed stays listed."""
+    if not (job.cancelled() or job.exception()):
+        add({name: job.result()})
+        _jobs.pop(name, None)
+
+
+def finish_compiling() -> None:
+    """Wait for the workers' binaries."""
+    jobs = _jobs.copy()
+    workers.hurry(list(jobs.values()))
+    concurrent.futures.wait(jobs.values())
+    for name, job in jobs.items():
+        _save(name, job)
 
 
 def function(name: str, device: Device) -> driver.Function:

@@ -32,7 +32,7 @@ _tunings: Counter[Path] = Counter()  # By family.
 
 class Known(NamedTuple):
     config: Config
-    is_timed: bool
+    is_stored: bool
 
 
 class Choice(NamedTuple):
@@ -47,14 +47,14 @@ def choose(problem: Problem, tuning: bool) -> Choice:
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
     found = known(problem) or _modelled(problem)
-    if not (found.is_timed or loading.is_compiled(problem, found.config)):
+    if not (found.is_stored or loading.is_compiled(problem, found.config)):
         workers.start()  # The cache is cold, so they will be wanted soon.
-    if found.is_timed or _is_too_short(problem, found.config) or not timing.is_possible():
+    if found.is_stored or _is_too_short(problem, found.config) or not timing.is_possible():
         return without_timing(problem, found)
     try:
         with _timing_lock:
             found = known(problem) or found  # Another thread may have tuned this bucket meanwhile.
-            if found.is_timed:
+            if found.is_stored:
                 return without_timing(problem, found)
             _compile_ahead(problem)
             return tune(problem, cost.short_list(problem))
@@ -66,20 +66,20 @@ def choose(problem: Problem, tuning: bool) -> Choice:
 def known(problem: Problem) -> Known | None:
     """The config that its bucket already has, if that is legal."""
     stored = store.read(problem)
-    for config, is_timed in (stored, True), (first_choices.get(store.name(problem)), False):
+    for config, is_stored in (stored, True), (first_choices.get(store.name(problem)), False):
         if config and candidates.is_legal(problem, config):
             # A strip's config follows its size. It gains too little to be worth a wait.
             whole = replace(config, peel=False)
             if config.peel and loading.is_compiled(problem, whole):
                 config = config if loading.is_compiled(problem, config) else whole
-            return Known(config, is_timed)
+            return Known(config, is_stored)
     return None
 
 
 def _modelled(problem: Problem) -> Known:
     config = cost.ranked(problem)[0]
     first_choices.setdefault(store.name(problem), config)
-    return Known(config, is_timed=False)
+    return Known(config, is_stored=False)
 
 
 def _is_too_short(problem: Problem, config: Config) -> bool:
@@ -100,17 +100,31 @@ def _compile_ahead(problem: Problem) -> None:
         loading.start_compiling(problem, candidates.with_other_sizes(problem))
 
 
+def _compile_for_bucket(problem: Problem, config: Config) -> None:
+    """A few of a bucket's sizes need another binary of its config. Workers make those now.
+
+    A kernel may be told that the rows come in eights, or that it is short enough to prefetch.
+    """
+    whole = replace(config, peel=False)  # What `known` falls back to.
+    for other in sample.at_bucket_edges(problem):
+        if store.name(other) == store.name(problem) and candidates.is_legal(other, whole):
+            loading.start_compiling(other, [whole])
+
+
 def without_timing(problem: Problem, found: Known | None = None) -> Choice:
-    config, is_timed = found or known(problem) or _modelled(problem)
-    if is_timed:
-        reason, is_final = "from the tuning store", True
-    elif _is_too_short(problem, config):
-        reason, is_final = f"{MODELLED}: too short to be worth timing", True
-    else:
-        reason, is_final = f"{MODELLED}, not yet timed", not timing.is_meaningful()
-    for program in loading.load(problem, [config]).values():
-        return Choice(config, program, reason, is_final)
-    return first_that_fits(problem, cost.ranked(problem), MODELLED)
+    config, is_stored = found or known(problem) or _modelled(problem)
+    programs = loading.load(problem, [config])
+    if not programs:
+        return first_that_fits(problem, cost.ranked(problem), MODELLED)
+    if is_stored:
+        return Choice(config, programs[config], "from the tuning store")
+    if not _is_too_short(problem, config):
+        is_final = not timing.is_meaningful()
+        return Choice(config, programs[config], f"{MODELLED}, not yet timed", is_final)
+    # That settles its bucket, or a slightly longer product would stop a warm program to tune.
+    if timing.is_meaningful() and not store.read(problem):
+        store.write(problem, config)
+    return Choice(config, programs[config], f"{MODELLED}: too short to be worth timing")
 
 
 def without_workspace(problem: Problem) -> Choice | None:
@@ -138,6 +152,7 @@ def tune(problem: Problem, configs: list[Config]) -> Choice:
     reason = f"the fastest of {len(seconds)} timed, at {seconds[choice.config] * 1e6:.1f} µs"
     log.info("tuned %s: %s, %s", problem, choice.config, reason)
     store.write(problem, choice.config)
+    _compile_for_bucket(problem, choice.config)
     return choice._replace(reason=reason)
 
 

@@ -4,7 +4,7 @@ import concurrent.futures
 
 import torch
 
-from tritongemm.runtime import background, cache, devices, native, workers
+from tritongemm.runtime import background, binaries, cache, devices, native, workers
 from tritongemm.tuning import timing
 
 
@@ -28,6 +28,7 @@ def wait() -> None:
             with devices.selected(executable.problem.device):
                 executable.finish()
             progress.update()
+        binaries.finish_compiling()
         if build:
             concurrent.futures.wait([build])
             native.start(build=False)

@@ -9,6 +9,7 @@ from tritongemm.spec.layout import Address, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand
 from tritongemm.spec.problem import Groups, Problem
 from tritongemm.spec.sizes import LINE_BYTES, ceil_div
+from tritongemm.tuning import store
 
 # Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
 MAX_INPUT_BYTES = 120 << 20
@@ -34,6 +35,19 @@ def of(problem: Problem) -> Problem:
         if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and sizes.k <= MAX_K):
             return sample
         sizes = smaller
+
+
+def at_bucket_edges(problem: Problem) -> list[Problem]:
+    """With each of M, N and K in turn at either end of its bucket."""
+    sizes = Sizes(problem.out.shape[:-2], problem.m, problem.n, problem.k)
+    return [
+        _resized(problem, other)
+        for other in (
+            *(sizes._replace(m=m) for m in store.bucket_edges(sizes.m)),
+            *(sizes._replace(n=n) for n in store.bucket_edges(sizes.n)),
+            *(sizes._replace(k=k) for k in store.bucket_edges(sizes.k)),
+        )
+    ]
 
 
 def inputs(problem: Problem) -> list[Layout]:

@@ -3,6 +3,7 @@
 Damage to one file costs no other.
 """
 
+import bisect
 import contextlib
 import dataclasses
 import json
@@ -30,6 +31,12 @@ def bucket(size: int) -> int:
     """Round up to a power of two, or past 512 to a half octave, where partial waves matter."""
     power = next_power_of_2(max(size, 16))
     return power * 3 // 4 if 512 < size <= power * 3 // 4 else power
+
+
+def bucket_edges(size: int) -> tuple[int, int]:
+    """The smallest and the largest size that are rounded up as this one is."""
+    largest = bucket(size)
+    return bisect.bisect_left(range(largest), largest, lo=1, key=bucket), largest
 
 
 def _layout(x: Layout) -> str:
