@@ -40,7 +40,7 @@ class Choice(NamedTuple):
     program: Runnable
     reason: str
     is_final: bool = True  # Otherwise timing was wanted, and has not been done.
-    compile_seconds: float = 0.0  # That a worker spent on it.
+    compile_seconds: float = 0.0  # By this process or a worker.
 
 
 def choose(problem: Problem, tuning: bool) -> Choice:

@@ -1,6 +1,6 @@
 """A problem and, from its first use, the loaded program that runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -47,17 +47,22 @@ class Executable:
         if self.choice:
             return self.choice
         with devices.selected(self.problem.device):
-            before = loading.seconds_compiling()
             if self.forced:
-                choice = choosing.first_that_fits(self.problem, [self.forced], "given as config=")
-            elif self._waits:
-                choice = choosing.choose(self.problem, self.mode.tunes and not self.is_empty)
-            else:
-                choice = choosing.without_timing(self.problem)
-            return self._adopt(choice, loading.seconds_compiling() - before)
+                return self._choose_by(
+                    choosing.first_that_fits, configs=[self.forced], reason="given as config="
+                )
+            if self._waits:
+                tuning = self.mode.tunes and not self.is_empty
+                return self._choose_by(choosing.choose, tuning=tuning)
+            return self._choose_by(choosing.without_timing)
 
-    def _adopt(self, choice: Choice, compile_seconds: float) -> Choice:
-        statistics.record(self.problem, str(choice.config), choice.reason, compile_seconds)
+    def _choose_by(self, choose: Callable[..., Choice], **arguments: Any) -> Choice:
+        before = loading.seconds_compiling()
+        choice = choose(self.problem, **arguments)
+        return self._adopt(choice._replace(compile_seconds=loading.seconds_compiling() - before))
+
+    def _adopt(self, choice: Choice) -> Choice:
+        statistics.record(self.problem, str(choice.config), choice.reason, choice.compile_seconds)
         self.is_pending = not choice.is_final
         # What a graph's capture had to settle for is chosen again by the next call outside one.
         if choice.is_final or not self._waits:
@@ -73,7 +78,7 @@ class Executable:
         if not self._job or (self._job.done() and not self._job.exception()):
             outcome = background.choose(self.problem)
             if isinstance(outcome, Choice):
-                return self._adopt(outcome, outcome.compile_seconds)
+                return self._adopt(outcome)
             self._job, self.is_pending = outcome, True
             statistics.record(self.problem, statistics.TORCH, "while our kernel was being compiled")
         elif self._job.done():
@@ -82,18 +87,14 @@ class Executable:
 
     def finish(self) -> None:
         """For `wait()`. Its GPU is current."""
-        before = loading.seconds_compiling()
-        choice = choosing.choose(self.problem, tuning=True)
-        self._adopt(choice, loading.seconds_compiling() - before)
+        self._choose_by(choosing.choose, tuning=True)
 
     def autotune(self) -> None:
         with devices.selected(self.problem.device):
             if not timing.is_possible():
                 raise RuntimeError("autotune: kernels cannot be timed during graph capture")
             if timing.is_meaningful() and not self.is_empty and not dispatcher.is_deterministic():
-                before = loading.seconds_compiling()
-                choice = choosing.tune(self.problem, cost.ranked(self.problem))
-                self._adopt(choice, loading.seconds_compiling() - before)
+                self._choose_by(choosing.tune, configs=cost.ranked(self.problem))
 
     def __call__(self, call: Call, out: Tensor | None) -> list[Tensor]:
         if not INTERPRETING and cuda.current_stream(self.problem.device.index) is None:
