@@ -38,10 +38,12 @@ class Linear(torch.nn.Linear):
 
 def _refuse_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
     """PEFT's adapters keep the layer that they wrap as `base_layer`, and add to its result."""
-    if name == "base_layer" and isinstance(child, Linear) and child.activation:
+    if name != "base_layer" or not isinstance(child, Linear) or not child.activation:
+        return
+    if any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
         raise ValueError(
-            f"Linear: a {type(parent).__name__} adapter would add its change after the layer's "
-            f"activation, {child.activation}; give the activation a module of its own"
+            "Linear: a PEFT adapter would add its change after the layer's activation, "
+            f"{child.activation}; give the activation a module of its own"
         )
 
 

@@ -20,7 +20,7 @@ def with_lora(*layers, **settings):
 
 
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
-@pytest.mark.parametrize("activation", filter(None, ACTIVATIONS))
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
 def test_layer_with_an_activation_is_refused(activation, use_dora):
     layer = tritongemm.nn.Linear(8, 4, activation=activation)
     with pytest.raises(ValueError, match="activation"):
@@ -45,3 +45,9 @@ def test_activation_on_a_layer_that_is_not_adapted():
     result = model(x)
     assert_close(model.merge_and_unload()(x), result)
     assert_close(result, F.gelu(F.linear(first(x), last.weight, last.bias)))
+
+
+def test_a_module_of_the_users_own_may_have_a_base_layer():
+    model, x = torch.nn.Module(), randn(3, 8)
+    model.base_layer = layer = tritongemm.nn.Linear(8, 4, device=DEVICE, activation="relu")
+    assert_close(model.base_layer(x), F.linear(x, layer.weight, layer.bias).relu())
