@@ -97,6 +97,24 @@ class OnlyLinear(torch.Tensor):
         raise NotImplementedError(f"OnlyLinear has no {function}")
 
 
+@pytest.mark.parametrize("error", [RuntimeError, AssertionError, KeyError])
+def test_a_subclass_may_refuse_our_operators_with_any_error(error):
+    class OnlyMm(OnlyLinear):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            if function is not torch.ops.aten.mm.default:
+                raise error(f"unsupported: {function}")
+            return args[0] @ args[1].inner
+
+    a = randn(4, 4)
+    with pytest.raises(RuntimeError, match="no kernel for the tensor subclass OnlyMm"):
+        tritongemm.mm(a, OnlyMm(a))
+    with tritongemm.options(strict=False):
+        assert torch.equal(tritongemm.mm(a, OnlyMm(a)), a @ a)
+
+
 def in_a_layer(x, weight, bias):
     layer = tritongemm.nn.Linear(8, 4, activation="gelu")
     layer.weight, layer.bias = (torch.nn.Parameter(p, requires_grad=False) for p in (weight, bias))

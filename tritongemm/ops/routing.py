@@ -56,8 +56,10 @@ def _dispatched(call: Call) -> list[Tensor]:
     sharding.register_if_needed()
     try:
         return call.operation.dispatch(call)
-    except NotImplementedError as error:  # As one says that does not know our operators.
-        if not subclasses:
+    except Exception as error:
+        # How a subclass says that it does not know one of our operators.
+        is_refusal = isinstance(error, NotImplementedError) or "tritongemm." in str(error)
+        if not (subclasses and is_refusal):
             raise
         cause = f"{name}: no kernel for the tensor subclass {subclasses[0].__name__} ({error})"
         raise NoKernelError(cause) from None
