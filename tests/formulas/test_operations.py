@@ -35,6 +35,16 @@ def test_values_and_gradients(name, launches):
     assert_close(*gradients, **tolerance)
 
 
+def test_gradients_at_corners_are_torchs():
+    def function(p):
+        return F.hardsigmoid(p) + F.hardswish(p) + F.relu6(p) + p.abs() + torch.atan2(p, 0 * p)
+
+    a = torch.tensor([[-3.0], [0], [3], [6]], device=DEVICE, requires_grad=True)
+    one = torch.ones(1, 1, device=DEVICE)
+    results = epilogue(function)(a, one), function(a)
+    assert_close(*(torch.autograd.grad(y.sum(), a) for y in results))
+
+
 def test_nan_and_infinity_go_where_torch_sends_them():
     def function(p, x):
         extremes = torch.maximum(p, x), torch.minimum(x, p), p.clamp(min=x), x.relu() + p
@@ -77,7 +87,9 @@ def test_large_integers_are_compared_exactly():
         (lambda p: p.T, "permute"),
         (lambda p: p.flip(0), "flip"),
         (lambda p: p.tril(), "tril"),
-        (lambda p: F.dropout(p), "empty_like"),
+        (lambda p: F.dropout(p), "dropout"),
+        (torch.nn.PReLU().forward, "prelu"),
+        (lambda p: p.__setitem__(p > 0, 0), "masked_fill"),
         (lambda p: torch.lgamma(p), "lgamma"),
         (lambda p: p if p > 0 else -p, "branch on data"),
         (lambda p: p * p.item(), "branch on data"),
@@ -88,7 +100,7 @@ def test_large_integers_are_compared_exactly():
     ],
 )
 def test_what_cannot_be_fused_is_named(function, named, launches):
-    with pytest.raises(NotImplementedError, match=f"<lambda>: cannot fuse .*{named}"):
+    with pytest.raises(NotImplementedError, match=f"{function.__name__}: cannot fuse .*{named}"):
         epilogue(function)(randn(4, 4), randn(4, 4))
     assert not launches
 

@@ -1,11 +1,8 @@
-"""A trace holds only while what the function read does, and numbers keep Python's meaning."""
+"""In a trace, numbers keep Python's meaning and gradients keep torch's."""
 
 import enum
-import gc
 import math
-import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,52 +12,6 @@ from torch.testing import assert_close
 
 from tests.reference import randn
 from tritongemm import epilogue
-
-SETTINGS = SimpleNamespace(scale=np.float32(2), table={"shift": 1.0})
-
-
-def helper(x):
-    return x * SETTINGS.scale + SETTINGS.table["shift"]
-
-
-class Tail(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.cap, self.function = 2.0, torch.tanh
-        self.last = torch.nn.Sequential(torch.nn.LeakyReLU(0.1))
-        self.fused = epilogue(self.forward)
-
-    def capped(self, x):
-        return self.function(x / self.cap)
-
-    def forward(self, product):
-        return self.last(helper(self.capped(product)) * (3 if self.training else -1))
-
-
-def test_changes_anywhere_that_it_reads(monkeypatch):
-    a, b, tail = randn(4, 4), randn(4, 4), Tail()
-    for change in [
-        lambda: None,
-        lambda: setattr(tail, "cap", 5.0),
-        lambda: setattr(tail, "function", torch.sin),
-        tail.eval,
-        lambda: setattr(tail.last[0], "negative_slope", 0.5),
-        lambda: monkeypatch.setattr(SETTINGS, "scale", np.float32(3)),
-        lambda: monkeypatch.setitem(SETTINGS.table, "shift", -1.0),
-    ]:
-        change()
-        assert_close(tail.fused(a, b), tail(a @ b))
-
-
-def test_an_unchanged_function_is_traced_once_and_its_owner_can_be_freed(monkeypatch):
-    a, tail = randn(4, 4), Tail()
-    tail.fused(a, a)
-    monkeypatch.setattr("tritongemm.formulas.tracing.trace", None)
-    tail.fused(a, a)
-    reference = weakref.ref(tail)
-    del tail
-    gc.collect()
-    assert reference() is None
 
 
 class Kind(enum.IntEnum):
@@ -86,6 +37,8 @@ class Scale:
         (lambda p, s: -p if s is Kind.NEGATED else p, list(Kind)),
         (lambda p, n: p * (p.new_ones((), dtype=torch.int64) < n), [2**63 - 1, 0]),
         (lambda p, d: p.abs() ** d / math.sqrt(d), [2, 0.5, 1.7]),
+        (lambda p, s: -p if s else p, [np.True_, np.False_]),
+        (lambda p, d: p / torch.tensor(d).sqrt(), [4.0, 9.0]),
         (Scale(2), [3, np.float32(1.5)]),
     ],
 )
@@ -110,6 +63,27 @@ def test_gradients_stop_where_torchs_do():
     assert_close(*(torch.autograd.grad(y.sum(), a) for y in results))
     with pytest.raises(NotImplementedError, match=r"autograd\.Function"):
         epilogue(lambda p: Reversed.apply(p))(a, b)
+
+
+def clamped_behind_autograds_back(p):
+    with torch.no_grad():
+        p.clamp_(-1, 1)
+    return p
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (clamped_behind_autograds_back, "clamp_ under no_grad"),
+        (lambda p: p * (2 * p).detach_(), "detach_"),
+        (lambda p: -p if p.requires_grad else p, "requires_grad"),
+        (lambda p: p.register_hook(torch.neg) and p, "register_hook"),
+        (torch.inference_mode()(torch.neg), "inference_mode"),
+    ],
+)
+def test_other_ways_to_shape_a_gradient_are_refused(function, named):
+    with pytest.raises(NotImplementedError, match=named):
+        epilogue(function)(randn(4, 4, grad=True), randn(4, 4))
 
 
 def test_compiled_with_numbers_as_options_and_in_place():

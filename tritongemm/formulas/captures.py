@@ -1,97 +1,107 @@
 """What a function reads besides its arguments, so that its trace can be redone when that changes.
 
-The names in its code are followed through globals, closures, attributes, containers and the
-functions that it calls. Libraries are taken not to change.
+Each piece of the user's code that runs gives its variables, and the names that it uses. Those names
+are watched on every object that the variables lead to. Libraries are taken not to change.
 """
 
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable
-from functools import partial
+from contextvars import ContextVar
+from functools import cached_property, partial
 from numbers import Number
-from operator import getitem
-from types import CodeType
+from types import FrameType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
-MAX_ITEMS = 64  # Of a container. A larger one is data, which an epilogue cannot use.
 _LIBRARIES = {"torch", "numpy", "tritongemm", *sys.stdlib_module_names}
+_CONTAINERS = dict, list, tuple, set, deque
+_MODULE_CONTAINERS = torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict
 _MISSING = object()
 
 
 class Captures:
     def __init__(self, function: Any) -> None:
-        self._reads: list[tuple[Callable[[], Any], Any]] = []
-        self._seen: dict[tuple[int, frozenset[str]], Any] = {}  # It keeps each id its own.
-        self._visit(function, frozenset())
+        self._reads: list[tuple[Callable[[], Any], Any]] = []  # Each with what it first gave.
+        self._seen: dict[int, Any] = {}  # By id, which each then keeps for itself.
+        self._objects: list[Any] = []  # Those of them that have attributes to watch.
+        self._names: set[str] = set()
+        self._visit(function)
 
     def are_unchanged(self) -> bool:
         return all(_is_same(_attempt(read), value) for read, value in self._reads)
 
-    def _watch(self, read: Callable[[], Any], names: frozenset[str]) -> None:
+    def on_event(self, frame: FrameType, event: str, _: Any) -> None:
+        """For `sys.setprofile`, while the function runs."""
+        if event != "call" or not _is_users(frame):
+            return
+        names = set(frame.f_code.co_names)
+        if not _is_library(frame.f_globals.get("__name__")):
+            for name in names & frame.f_globals.keys():
+                self._watch(partial(frame.f_globals.get, name))
+        for value in list(frame.f_locals.values()):
+            self._visit(value)
+        new = names - self._names
+        self._names |= new
+        for x in list(self._objects):
+            self._watch_attributes(x, new)
+
+    def _watch(self, read: Callable[[], Any]) -> None:
         value = _attempt(read)
         self._reads.append((read, value))
-        self._visit(value, names)
+        self._visit(value)
 
-    def _visit(self, x: Any, names: frozenset[str]) -> None:
-        """`names` are those that the code which holds x uses."""
-        if x is None or isinstance(x, Number | str | torch.Tensor) or (id(x), names) in self._seen:
-            return
-        self._seen[id(x), names] = x
-        if isinstance(x, partial):
-            for part in x.func, x.args, x.keywords:
-                self._visit(part, _names(x.func))
-        elif inspect.ismethod(x):
-            self._visit(x.__func__, names)
-            self._visit(x.__self__, names | _names(x.__func__))
-        elif inspect.isfunction(x):
-            self._visit_function(x)
-        elif isinstance(x, dict | list | tuple):
-            self._watch(partial(len, x), names)
-            keys = x if isinstance(x, dict) else range(len(x))
-            for key in list(keys) if len(x) <= MAX_ITEMS else ():
-                self._watch(partial(getitem, x, key), names)
-        elif not (inspect.isbuiltin(x) or (inspect.ismodule(x) and _is_library(x.__name__))):
-            self._visit_object(x, names)
-
-    def _visit_function(self, function: Any) -> None:
-        if _is_library(function.__module__):
-            return
-        for name in _names(function) & function.__globals__.keys():
-            self._watch(partial(getitem, function.__globals__, name), _names(function))
-        for cell in function.__closure__ or ():
-            self._watch(partial(getattr, cell, "cell_contents"), _names(function))
-        self._visit(function.__defaults__, _names(function))
-
-    def _visit_object(self, x: Any, names: frozenset[str]) -> None:
-        if isinstance(x, torch.nn.Module):
-            names |= _names(x.forward) | {"forward", "training"}
-            if isinstance(x, torch.nn.Sequential):
-                names |= {name for name, _ in x.named_children()}
-        elif callable(x) and not inspect.isclass(x):
-            names |= _names(type(x).__call__) | {"__call__"}
+    def _watch_attributes(self, x: Any, names: set[str]) -> None:
+        """Those that are stored. The code of a property or a `__getattr__` is seen as it runs."""
+        children = vars(x).get("_modules", {}) if isinstance(x, torch.nn.Module) else {}
         for name in names:
-            value = _attempt(partial(getattr, x, name))
-            if inspect.ismethod(value):  # Its own code's names join ours.
-                self._visit(value.__func__, names)
-                if not _is_library(value.__module__) and not _names(value) <= names:
-                    self._visit(x, names | _names(value))
-            elif value is not _MISSING and getattr(value, "__self__", None) is not x:
-                self._watch(partial(getattr, x, name), names)  # Not a built-in method of x's.
+            stored = inspect.getattr_static(x, name, children.get(name, _MISSING))
+            if not (stored is _MISSING or isinstance(stored, property | cached_property)):
+                self._watch(partial(getattr, x, name))
+
+    def _visit(self, x: Any) -> None:
+        if x is None or isinstance(x, Number | str | bytes | torch.Tensor) or id(x) in self._seen:
+            return
+        self._seen[id(x)] = x
+        if isinstance(x, MethodType):
+            self._visit(x.__func__)
+        elif inspect.isfunction(x):
+            for cell in () if _is_library(x.__module__) else x.__closure__ or ():
+                self._watch(partial(getattr, cell, "cell_contents"))
+        elif isinstance(x, ContextVar):
+            self._watch(x.get)
+        elif isinstance(x, np.ndarray):
+            self._watch(x.tobytes)
+        elif not (inspect.isbuiltin(x) or (inspect.ismodule(x) and _is_library(x.__name__))):
+            if isinstance(x, _CONTAINERS + _MODULE_CONTAINERS):
+                self._reads.append((partial(_items, x), items := _items(x)))
+                for item in items:
+                    self._visit(item)
+            self._objects.append(x)
+            self._watch_attributes(x, self._names.copy())
 
 
 def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
-def _names(function: Any) -> frozenset[str]:
-    """Of the globals and attributes in its code, nested functions included."""
-    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
-    if code is None:
-        return frozenset()
-    nested = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*nested)
+def _is_users(frame: FrameType) -> bool:
+    """The `forward` of torch's modules counts too, since it reads the user's settings."""
+    if _is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != "forward":
+        return False
+    caller: FrameType | None = frame
+    while caller and caller.f_code.co_name not in ("<module>", "__torch_dispatch__"):
+        caller = caller.f_back
+    return caller is None  # Otherwise it runs for an import, or for the tracer.
+
+
+def _items(x: Any) -> tuple[Any, ...]:
+    if isinstance(x, _MODULE_CONTAINERS):
+        return tuple(x.children())
+    return (*x, *x.values()) if isinstance(x, dict) else tuple(x)
 
 
 def _attempt(read: Callable[[], Any]) -> Any:
@@ -102,4 +112,8 @@ def _attempt(read: Callable[[], Any]) -> Any:
 
 
 def _is_same(x: Any, y: Any) -> bool:
-    return x is y or (type(x) is type(y) and isinstance(x, Number | str) and bool(x == y))
+    if x is y or type(x) is not type(y):
+        return x is y
+    if isinstance(x, tuple):
+        return len(x) == len(y) and all(map(_is_same, x, y))
+    return (isinstance(x, Number | str | bytes) or inspect.isroutine(x)) and bool(x == y)

@@ -16,7 +16,7 @@ INTEGER_BITS = 64
 
 # Elementwise, though torch does not tag them so.
 UNTAGGED = (
-    *("celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "heaviside", "leaky_relu"),
+    *("celu", "elu", "hardshrink", "heaviside", "leaky_relu"),
     *("log_sigmoid_forward", "logaddexp", "mish", "softplus", "softshrink", "threshold"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
 )
@@ -86,6 +86,11 @@ def _gelu(x: Expression, approximate: str = "none") -> Expression:
     return ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"].expression(x)
 
 
+def _hardsigmoid(x: Expression) -> Expression:
+    """Not by `clamp`: torch gives it no slope at the corners."""
+    return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
+
+
 def _first(x: Value, *_: Any, **__: Any) -> Value:
     return x
 
@@ -127,6 +132,8 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "hardtanh": lambda x, low=-1, high=1: where(x <= low, low, where(x >= high, high, x)),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
     "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
     "gelu": _gelu,
     "silu": ACTIVATIONS["silu"].expression,

@@ -62,7 +62,8 @@ def _of_pow(d: Expression, y: Expression, x: Expression, power: Expression) -> l
 
 
 def _of_atan2(d: Expression, _: Expression, y: Expression, x: Expression) -> list[Expression]:
-    scaled = d / (x * x + y * y)
+    square = x * x + y * y
+    scaled = where(apply("eq", square, 0), 0, d / square)
     return [scaled * x, -(scaled * y)]
 
 

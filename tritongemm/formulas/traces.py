@@ -1,5 +1,6 @@
 """The traces of one function, each made once."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -19,26 +20,40 @@ _PROBES = {True: 5, False: 0.37}  # By `is_integer`: values that no lowering has
 class Traces:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._captures: Captures | None = None
-        self._cached = lru_cache(MAX_TRACES)(self._trace)
+        self._cached = lru_cache(MAX_TRACES)(self._watched)
 
     def get(
         self, dtype: torch.dtype, kinds: tuple[Any, ...], keywords: tuple[str, ...], given: Any
     ) -> Traced | None:
         """For the `given` numbers. If that is None: for any, or None if no one trace serves all."""
-        if not (self._captures and self._captures.are_unchanged()):
-            self._captures = Captures(self._function)
+        traced, captures = self._cached(dtype, kinds, keywords, given)
+        if not captures.are_unchanged():
             self._cached.cache_clear()
-        return self._cached(dtype, kinds, keywords, given)
+            traced, _ = self._cached(dtype, kinds, keywords, given)
+        return traced
 
+    def _watched(self, *signature: Any) -> tuple[Traced | None, Captures]:
+        captures = Captures(self._function)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            sys.setprofile(captures.on_event)  # Of the tracer's thread, which ends with the trace.
+            return self._function(*args, **kwargs)
+
+        return self._trace(function, *signature), captures
+
+    @staticmethod
     def _trace(
-        self, dtype: torch.dtype, kinds: tuple[Any, ...], keywords: tuple[str, ...], given: Any
+        function: Callable[..., Any],
+        dtype: torch.dtype,
+        kinds: tuple[Any, ...],
+        keywords: tuple[str, ...],
+        given: Any,
     ) -> Traced | None:
         def with_numbers(numbers: Any, lift_constants: bool = False) -> Traced:
             rest = iter(numbers)
             arguments = tuple(next(rest) if isinstance(x, NumberArgument) else x for x in kinds)
             product = TensorArgument(dtype)
-            return tracing.trace(self._function, product, arguments, keywords, lift_constants)
+            return tracing.trace(function, product, arguments, keywords, lift_constants)
 
         symbols = [x for x in kinds if isinstance(x, NumberArgument)]
         if given is not None or not symbols:

@@ -5,6 +5,7 @@ The function runs on one-element CPU tensors, so that torch itself works out eve
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -28,8 +29,23 @@ from tritongemm.spec.formula import FLOAT, INT, Formula
 
 PRODUCT = "product"  # The input that the function's first argument is.
 MAX_EXACT_INTEGER = 2**53  # Numbers reach a kernel as float64.
-_SIZE_QUERIES = ("shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "stride")
-_DATA_QUERIES = ("tolist", "numpy", "__array__")
+# What the stand-ins would get wrong: they have no size, no data and no place in autograd's graph.
+_REFUSED = {
+    **{
+        name: f"reading a tensor's {name}"
+        for name in (
+            *("shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "stride"),
+            *("tolist", "numpy", "__array__", "requires_grad", "grad_fn"),
+        )
+    },
+    **{
+        name: f"{name} (use detach() to shape a gradient)"
+        for name in ("detach_", "requires_grad_", "register_hook", "retain_grad")
+    },
+    "__getitem__": "indexing (reshape an argument before the call)",
+    "__setitem__": "assigning to an index (use masked_fill or where)",
+    "__set__": "assigning to a tensor's attribute",
+}
 
 
 class TensorArgument(NamedTuple):
@@ -52,6 +68,10 @@ class Traced(NamedTuple):
 
 class CannotFuseError(NotImplementedError):
     """The message is the name of what cannot be fused."""
+
+
+class NoTensorError(TypeError):
+    """The function returned something else."""
 
 
 def input_name(position: int) -> str:
@@ -81,7 +101,7 @@ def trace(
         except BaseException as error:
             outcome.set_exception(error)
 
-    Thread(target=run).start()
+    Thread(target=copy_context().run, args=(run,)).start()
     return outcome.result()
 
 
@@ -92,16 +112,23 @@ class _Number(Tensor):
     __hash__: Any = None
 
 
-class _NoQueries(TorchFunctionMode):
-    """The stand-ins have neither the real tensors' sizes nor their data."""
+class _Refusing(TorchFunctionMode):
+    """It sees torch's functions as the user wrote them, before they are broken into operators."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in ("__getitem__", "__setitem__"):
-            raise CannotFuseError("indexing (reshape an argument before the call)")
-        if name in _SIZE_QUERIES + _DATA_QUERIES:
-            raise CannotFuseError(f"reading a tensor's {name}")
-        return func(*args, **(kwargs or {}))
+        if name in _REFUSED:
+            raise CannotFuseError(_REFUSED[name])
+        if name == "tensor" and any(isinstance(x, _Number) for x in args):
+            raise CannotFuseError("tensor")  # The trace with real numbers will take it.
+        if name == "prelu" and all(x.dim() for x in args):
+            raise CannotFuseError("prelu with a weight for each channel (write it with where)")
+        try:
+            return func(*args, **(kwargs or {}))
+        except CannotFuseError as error:
+            if name.strip("_") in str(error):
+                raise
+            raise CannotFuseError(f"{error}, in {name}") from None
 
 
 class _Tracer(TorchDispatchMode):
@@ -134,13 +161,13 @@ class _Tracer(TorchDispatchMode):
                 numbers += 1
             values.append(x)
         count = len(values) - len(keywords)
-        with _NoQueries(), self:
+        with _Refusing(), self:
             returned = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
         returns_tuple = isinstance(returned, tuple | list)
         outputs = list(returned) if returns_tuple else [returned]
         if not outputs or not all(isinstance(x, Tensor) for x in outputs):
-            raise TypeError(f"must return a tensor or a tuple of tensors, not {returned!r}")
+            raise NoTensorError(f"must return a tensor or a tuple of tensors, not {returned!r}")
         formula = symbols.formula(*(self._output(x) for x in outputs))
         return Traced(formula, tuple(x.dtype for x in outputs), returns_tuple, (*self._numbers,))
 
@@ -174,6 +201,8 @@ class _Tracer(TorchDispatchMode):
             raise CannotFuseError(
                 "a branch on data, or any other use of a tensor as a Python value"
             )
+        if torch.is_inference_mode_enabled():
+            raise CannotFuseError("inference_mode (use no_grad)")
         if is_in_autograd_function():
             raise CannotFuseError("an autograd.Function (use detach() to shape a gradient)")
         if name == "lift_fresh" and args[0].numel() == 1:  # torch.tensor(2.0)
@@ -203,6 +232,10 @@ class _Tracer(TorchDispatchMode):
         target, pure = args[0], getattr(torch.ops.aten, name.removesuffix("_"), None)
         if pure is None or any(target is x for x in self._shared):
             raise CannotFuseError(f"{name} on an argument, or on a tensor that has a view")
+        before = self._value(target)
+        if not torch.is_grad_enabled() and before.kind == FLOAT and before.operator != "detach":
+            # torch would change the value, and keep the gradient of the old one.
+            raise CannotFuseError(f"{name} under no_grad (write x + (y - x).detach())")
         with self:
             self._values[target] = cast(self._value(pure(*args, **kwargs)), kind_of(target.dtype))
         return target
