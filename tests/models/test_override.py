@@ -79,7 +79,7 @@ def test_bad_calls_still_raise():
     with tritongemm.override():
         with pytest.raises(RuntimeError, match="inner sizes 8 and 9"):
             torch.mm(randn(4, 8), randn(9, 2))
-        with pytest.raises(RuntimeError, match=r"\(2,\) is not the product's shape"):
+        with pytest.raises(RuntimeError, match=r"\(2,\) input, not of the product's shape"):
             randn(2).addmm_(randn(4, 8), randn(8, 2))
 
 

@@ -186,3 +186,41 @@ def test_one_override_can_be_entered_again(is_ours):
     with pytest.raises(TypeError, match="cannot decorate"):
         tritongemm.override()(dict)
     assert not is_ours()
+
+
+def within_an_override(a):
+    with tritongemm.override():
+        return a @ a
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda a, b: a @ b,
+        lambda a, _: within_an_override(a),
+        lambda a, b: torch.nn.functional.linear(a, b.T),
+        lambda a, b: torch.ops.tritongemm.gemm(a, b, None, 1.0, 1.0, None, None, None),
+        tritongemm.matmul,
+    ],
+    ids=["mm", "nested", "linear", "operator", "ours"],
+)
+def test_compiled_code_that_dynamo_leaves_to_run_eagerly(square, is_undone, launches):
+    """A graph break in a loop makes it skip the frame, and try every frame that this calls."""
+
+    def program(a):
+        y = a
+        for _ in range(2):
+            y = square(y, y)
+            torch._dynamo.graph_break()
+        return y, torch.autograd.grad(y.sum(), a)
+
+    torch.compiler.reset()
+    a = randn(4, 4, grad=True)
+    expected = program(a)
+    with tritongemm.override(batch_invariant=True) as handle:
+        if is_undone:
+            handle.undo()
+        launches.clear()
+        torch.testing.assert_close(torch.compile(program, backend="aot_eager")(a), expected)
+    assert launches or is_undone

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import _C, Tensor
@@ -11,7 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-F = TypeVar("F", bound=Callable[..., Any])
+from tritongemm.compat import dynamo
 
 is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # Of `is_grads_batched`.
 is_deterministic = _C._get_deterministic_algorithms
@@ -83,6 +83,7 @@ def _is_tracked(x: Tensor) -> bool:
 def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel for `op`'s Autograd key. `derivative` gets the op below it, then its arguments."""
 
+    @dynamo.never_a_frame
     def kernel(keys: Any, *args: Any) -> Any:
         grad, forward_grad = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
 
@@ -111,13 +112,7 @@ def primals(*tensors: Tensor) -> Iterator[list[Tensor]]:
         yield [forward_ad.unpack_dual(x, level=0).primal for x in tensors]
 
 
-def run_while_tracing(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@run_while_tracing
+@dynamo.run_while_tracing
 def overrides_torch_functions(subclass: type[Tensor]) -> bool:
     """Such a subclass may give `F.linear` a meaning that its stored elements do not have."""
     handler = getattr(subclass.__torch_function__, "__func__", None)

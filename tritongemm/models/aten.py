@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
+from tritongemm.compat import dispatcher, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.ops.dense import RANKS, Dense, scaled_call
 from tritongemm.ops.grouped import Grouped
@@ -56,7 +56,8 @@ def _in_place(
 ) -> Tensor:
     product = *a.shape[-input.dim() : -1], *b.shape[-1:]
     if input.dim() < 2 or input.shape != product:
-        raise RuntimeError(f"in place: {tuple(input.shape)} is not the product's shape, {product}")
+        shape = tuple(input.shape)
+        raise NoKernelError(f"in place: no kernel for a {shape} input, not of the product's shape")
     return added(input, a, b, out=input, **scales)
 
 
@@ -104,6 +105,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+@dynamo.never_a_frame
 def _kernel(
     op: Any, ours: Callable[..., Tensor], keys: Any, /, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -152,6 +154,7 @@ def _register_the_runner() -> None:
         )
 
 
+@dynamo.never_a_frame
 def _linear(
     original: Callable[..., Tensor], keys: Any, x: Tensor, weight: Tensor, bias: Any = None
 ) -> Tensor:
@@ -175,6 +178,7 @@ def _register_linear() -> None:
     """Above autograd, where torch breaks it up, and for inference mode, which skips autograd."""
     op = torch.ops.aten.linear.default
 
+    @dynamo.never_a_frame
     def below(keys: Any, *args: Any) -> Tensor:
         return op.redispatch(dispatcher.below_backend_select(keys)[0], *args)
 
@@ -200,6 +204,7 @@ def _update() -> None:
             _register_linear()
 
 
+@dynamo.never_a_frame
 def switch(on: bool) -> None:
     global _is_on, _has_been_on
     _is_on, _has_been_on = on, True

@@ -3,17 +3,20 @@
 import enum
 import functools
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
+from tritongemm.compat import dynamo
 from tritongemm.formulas.traces import Traces
 from tritongemm.formulas.tracing import (
     MAX_EXACT_INTEGER,
     CannotFuseError,
+    NoTensorError,
     NumberArgument,
     TensorArgument,
 )
@@ -23,13 +26,8 @@ from tritongemm.runtime.call import Call, NoKernelError
 
 # Each is a tile in registers or a descriptor among the kernel's 4 KB of parameters.
 MAX_TENSORS, MAX_OUTPUTS = 16, 8
-_SETTINGS = (
-    bool,
-    str,
-    type(None),
-    torch.dtype,
-    enum.Enum,
-)  # Each value of these gets a trace of its own.
+# Each value of these gets a trace of its own.
+_SETTINGS = bool, np.bool_, str, type(None), torch.dtype, enum.Enum
 
 
 def epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,52 +39,76 @@ def epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(function):
         raise TypeError(f"epilogue: expected a function, not {type(function).__name__}")
-    name = getattr(function, "__name__", type(function).__name__)
+    return Fused(function)
 
+
+class Fused:
+    """What `epilogue` returns. It is not a closure, so that a model can be copied and pickled."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._plan = _planner(self._name, function)
+
+    def __reduce__(self) -> Any:
+        """A decorated function goes by its name, which its module has given to this object."""
+        name = vars(self).get("__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else (epilogue, (self._function,))
+
+    # Either Dynamo takes all of this into its caller's graph, or it runs eagerly. After a graph
+    # break in here, nothing would guard the plan.
+    @dynamo.never_a_frame
+    def _run(self, a: Tensor, b: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, function = self._name, self._function
+        checks.tensor(name, a)
+        checks.tensor(name, b)
+        a, b = operators.autocast(a), operators.autocast(b)
+        try:
+            checks.is_float(name, a)
+            tensors, given, kinds = _sorted_out(name, a, (*args, *kwargs.values()))
+        except NoKernelError as error:
+            error.raise_if_strict()
+            return function(a @ b, *args, **kwargs)
+
+        if torch.compiler.is_dynamo_compiling():
+            # The plan is a constant of the graph, and holds what the function reads.
+            product = a.new_empty(checks.Shapes(name, a.shape, b.shape).product())
+            dynamo.guard_what_it_reads(function, product, args, kwargs)
+
+        planned = self._plan(a.dtype, kinds, tuple(kwargs), None)
+        if planned is None:  # It works on a number in Python, or gives it to torch as an option.
+            if torch.compiler.is_compiling():
+                given = [torch.fx.experimental.symbolic_shapes.guard_scalar(x) for x in given]
+            planned = self._plan(a.dtype, kinds, tuple(kwargs), tuple(given))
+            given = list(planned[-1])
+        formula, dtypes, returns_tuple, _ = planned
+        operation = Written(name, formula, dtypes)
+        results = routing.run_all(Call(operation, (a, b, *tensors), tuple(float(x) for x in given)))
+        return tuple(results) if returns_tuple else results[0]
+
+    def __call__(self, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(a, b, args, kwargs)
+
+
+def _planner(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     traces = Traces(function)
 
-    @dispatcher.run_while_tracing
+    @dynamo.run_while_tracing
     def plan(*signature: Any) -> Any:
         """A plain tuple, which `torch.compile` can take as a constant."""
         try:
             traced = traces.get(*signature)
         except CannotFuseError as error:
             raise NotImplementedError(f"{name}: cannot fuse {error}") from error
+        except NoTensorError as error:
+            raise TypeError(f"{name}: {error}") from None
         if traced and (count := len(traced.dtypes)) > MAX_OUTPUTS:
             raise ValueError(f"{name}: it returns {count} tensors, and {MAX_OUTPUTS} is the most")
         return traced and (traced.formula.text, traced.dtypes, traced.returns_tuple, traced.numbers)
 
-    @functools.wraps(function, updated=())
-    def fused(a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        checks.tensor(name, a)
-        checks.tensor(name, b)
-        a, b, values = operators.autocast(a), operators.autocast(b), (*args, *kwargs.values())
-        try:
-            checks.is_float(name, a)
-            if torch.compiler.is_dynamo_compiling():
-                # The compiler then guards whatever the function reads. It drops the unused result.
-                shape = checks.Shapes(name, a.shape, b.shape).product()
-                function(a.new_empty(shape), *args, **kwargs)
-            return _run(name, plan, a, b, values, tuple(kwargs))
-        except NoKernelError as error:
-            error.raise_if_strict()
-        return function(a @ b, *args, **kwargs)
-
-    return fused
-
-
-def _run(name: str, plan: Any, a: Tensor, b: Tensor, values: tuple[Any, ...], keywords: Any) -> Any:
-    tensors, given, kinds = _sorted_out(name, a, values)
-    planned = plan(a.dtype, kinds, keywords, None)
-    if planned is None:  # It works on a number in Python, or gives it to torch as an option.
-        if torch.compiler.is_compiling():
-            given = [torch.fx.experimental.symbolic_shapes.guard_scalar(x) for x in given]
-        planned = plan(a.dtype, kinds, keywords, tuple(given))
-        given = list(planned[-1])
-    formula, dtypes, returns_tuple, _ = planned
-    call = Call(Written(name, formula, dtypes), (a, b, *tensors), tuple(float(x) for x in given))
-    results = routing.run_all(call)
-    return tuple(results) if returns_tuple else results[0]
+    return plan
 
 
 def _sorted_out(

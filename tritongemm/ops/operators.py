@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tritongemm.compat import dispatcher
+from tritongemm.compat import dispatcher, dynamo
 from tritongemm.ops import routing
 from tritongemm.runtime.call import Call
 
@@ -39,7 +39,7 @@ def define(
     packet = getattr(torch.ops.tritongemm, _library.define(schema, tags=tags))
     op = packet.default
     for backend in "CUDA", "CPU":
-        _library.impl(op, partial(kernel, routing.below_autograd), backend)
+        _library.impl(op, partial(_on_backend, kernel), backend)
         if autocast_arguments:
             _library.impl(
                 op, partial(_under_autocast, op, autocast_arguments), f"Autocast{backend}"
@@ -51,6 +51,11 @@ def define(
     if vmap:
         torch.library.register_vmap(op, vmap, lib=_library)
     return op
+
+
+@dynamo.never_a_frame
+def _on_backend(kernel: Callable[..., Any], *args: Any) -> Any:
+    return kernel(routing.below_autograd, *args)
 
 
 def _uninitialised(call: Call) -> list[Tensor]:
@@ -82,6 +87,7 @@ def _is_weight(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.requires_grad and x.is_leaf and x.layout == torch.strided
 
 
+@dynamo.never_a_frame
 def _under_autocast(op: Any, count: int, *args: Any) -> Any:
     args = *map(autocast, args[:count]), *args[count:]
     with torch.autocast(args[0].device.type, enabled=False):

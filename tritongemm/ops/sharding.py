@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tritongemm.compat import dispatcher
+from tritongemm.compat import dispatcher, dynamo
 
 # The (results, tensor arguments) placements that need no communication, on one mesh dimension.
 Strategies = list[tuple[list[Any], list[Any]]]
@@ -12,7 +12,7 @@ Strategies = list[tuple[list[Any], list[Any]]]
 unregistered: dict[Any, Callable[..., Strategies]] = {}  # Each operator's rule.
 
 
-@dispatcher.run_while_tracing
+@dynamo.run_while_tracing
 def register_if_needed() -> None:
     """Importing DTensor takes seconds, and no DTensor exists until someone else has done so."""
     if unregistered and "torch.distributed.tensor" in sys.modules:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton
 
-from tritongemm.compat import compiler, dispatcher
+from tritongemm.compat import compiler, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.spec.device import Device
 from tritongemm.tuning import fitted
@@ -38,7 +38,7 @@ def selected(device: Device) -> AbstractContextManager[Any]:
     return nullcontext() if INTERPRETING else torch.cuda.device(device.index)
 
 
-@dispatcher.run_while_tracing
+@dynamo.run_while_tracing
 def why_unsupported(device: torch.device) -> str | None:
     if device.type == "meta" or (INTERPRETING and device.type in ("cpu", "cuda")):
         return None
@@ -52,7 +52,7 @@ def why_unsupported(device: torch.device) -> str | None:
     return None
 
 
-@dispatcher.run_while_tracing
+@dynamo.run_while_tracing
 def why_no_fp8(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return None
