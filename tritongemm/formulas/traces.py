@@ -1,14 +1,12 @@
-"""The traces of one function, each made once."""
+"""The traces of one function, each kept for as long as the function does the same."""
 
-import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import torch
 
-from tritongemm.formulas import tracing
-from tritongemm.formulas.captures import Captures
+from tritongemm.formulas import recording, tracing
 from tritongemm.formulas.expression import Expression, cast, expression, formula, values
 from tritongemm.formulas.tracing import NumberArgument, TensorArgument, Traced
 from tritongemm.spec.formula import Formula, Step
@@ -20,40 +18,27 @@ _PROBES = {True: 5, False: 0.37}  # By `is_integer`: values that no lowering has
 class Traces:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._cached = lru_cache(MAX_TRACES)(self._watched)
+        self._may_change = not recording.reads_only_its_arguments(function)
+        self._cached = lru_cache(MAX_TRACES)(self._trace)
 
     def get(
         self, dtype: torch.dtype, kinds: tuple[Any, ...], keywords: tuple[str, ...], given: Any
     ) -> Traced | None:
         """For the `given` numbers. If that is None: for any, or None if no one trace serves all."""
-        traced, captures = self._cached(dtype, kinds, keywords, given)
-        if not captures.are_unchanged():
+        traced = self._cached(dtype, kinds, keywords, given)
+        if traced and self._may_change and not traced.recording.still_holds():
             self._cached.cache_clear()
-            traced, _ = self._cached(dtype, kinds, keywords, given)
+            return self._cached(dtype, kinds, keywords, given)
         return traced
 
-    def _watched(self, *signature: Any) -> tuple[Traced | None, Captures]:
-        captures = Captures(self._function)
-
-        def function(*args: Any, **kwargs: Any) -> Any:
-            sys.setprofile(captures.on_event)  # Of the tracer's thread, which ends with the trace.
-            return self._function(*args, **kwargs)
-
-        return self._trace(function, *signature), captures
-
-    @staticmethod
     def _trace(
-        function: Callable[..., Any],
-        dtype: torch.dtype,
-        kinds: tuple[Any, ...],
-        keywords: tuple[str, ...],
-        given: Any,
+        self, dtype: torch.dtype, kinds: tuple[Any, ...], keywords: tuple[str, ...], given: Any
     ) -> Traced | None:
         def with_numbers(numbers: Any, lift_constants: bool = False) -> Traced:
             rest = iter(numbers)
             arguments = tuple(next(rest) if isinstance(x, NumberArgument) else x for x in kinds)
             product = TensorArgument(dtype)
-            return tracing.trace(function, product, arguments, keywords, lift_constants)
+            return tracing.trace(self._function, product, arguments, keywords, lift_constants)
 
         symbols = [x for x in kinds if isinstance(x, NumberArgument)]
         if given is not None or not symbols:

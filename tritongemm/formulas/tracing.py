@@ -6,6 +6,7 @@ The function runs on one-element CPU tensors, so that torch itself works out eve
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from functools import partial
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from tritongemm.formulas import expression as symbols
 from tritongemm.formulas.expression import Expression, cast, kind_of
 from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED, is_option
 from tritongemm.formulas.operators import NARROW_DTYPES
+from tritongemm.formulas.recording import Recording, record
 from tritongemm.spec.formula import FLOAT, INT, Formula
 
 PRODUCT = "product"  # The input that the function's first argument is.
@@ -64,6 +66,7 @@ class Traced(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # Of the outputs.
     returns_tuple: bool
     numbers: tuple[float, ...]  # The formula's, if `lift_constants` made them.
+    recording: Recording
 
 
 class CannotFuseError(NotImplementedError):
@@ -161,15 +164,18 @@ class _Tracer(TorchDispatchMode):
                 numbers += 1
             values.append(x)
         count = len(values) - len(keywords)
+        by_keyword = dict(zip(keywords, values[count:], strict=True))
         with _Refusing(), self:
-            returned = function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+            recording = record(partial(function, *values[:count], **by_keyword))
 
+        returned = recording.returned
         returns_tuple = isinstance(returned, tuple | list)
         outputs = list(returned) if returns_tuple else [returned]
         if not outputs or not all(isinstance(x, Tensor) for x in outputs):
             raise NoTensorError(f"must return a tensor or a tuple of tensors, not {returned!r}")
         formula = symbols.formula(*(self._output(x) for x in outputs))
-        return Traced(formula, tuple(x.dtype for x in outputs), returns_tuple, (*self._numbers,))
+        dtypes = tuple(x.dtype for x in outputs)
+        return Traced(formula, dtypes, returns_tuple, tuple(self._numbers), recording)
 
     def _stand_in(self, like: TensorArgument, value: Expression) -> Tensor:
         x = torch.ones(() if like.is_scalar else (1, 1), dtype=like.dtype, device="cpu")

@@ -1,9 +1,10 @@
 """`@epilogue`: a torch function of the product becomes one kernel."""
 
+import contextlib
 import enum
 import functools
 import numbers
-import sys
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -54,8 +55,10 @@ class Fused:
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which its module has given to this object."""
         name = vars(self).get("__qualname__", "")
-        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_named else (epilogue, (self._function,))
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return name
+        return epilogue, (self._function,)
 
     # Either Dynamo takes all of this into its caller's graph, or it runs eagerly. After a graph
     # break in here, nothing would guard the plan.

@@ -1,6 +1,7 @@
 """A trace holds only while what the function read does."""
 
 import copy
+import functools
 import gc
 import math
 import pickle
@@ -15,10 +16,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.formulas import functions
 from tests.reference import randn
 from tritongemm import epilogue
 
 SETTINGS = SimpleNamespace(scale=np.float32(2), table={"shift": 1.0})
+SHARED = SimpleNamespace()
 
 
 def helper(x):
@@ -102,12 +105,39 @@ class Endless(dict):
         return self.get(name, Endless())
 
 
+class Aliased:
+    """As transformers' configs are."""
+
+    def __getattribute__(self, name):
+        return super().__getattribute__({"alias": "scale"}.get(name, name))
+
+
+def with_a_global(product):
+    return product * SHARED.scale
+
+
+def with_an_import(product):
+    from tests.formulas.test_recording import SHARED as shared
+
+    return product * shared.scale
+
+
+def with_an_inner_function(product):
+    return product * (lambda: SHARED.scale)()
+
+
+def with_a_default(product, settings=SHARED):
+    return product * settings.scale
+
+
 def ways_to_read_a_value():
     """By name: a function of the product, and one that sets the value."""
     settings, child, computed = SimpleNamespace(), Child(), Computed()
     layers = torch.nn.ModuleList([torch.nn.LeakyReLU()])
     table, array, members = dict.fromkeys(range(100)), np.ones(2), set()
     config, variable = Endless(), ContextVar("variable", default=0)
+    aliased, hooked = Aliased(), torch.nn.Identity()
+    cached = functools.cache(lambda: settings)
 
     def scale_of(x):
         return lambda value: setattr(x, "scale", value)
@@ -115,7 +145,23 @@ def ways_to_read_a_value():
     def with_a_keyword(product, *, given=settings):
         return product * given.scale
 
+    def through_a_list(product):
+        values = [product]
+        values.append(values[0] * settings.scale)
+        return sum(values)
+
     return {
+        "global": (with_a_global, scale_of(SHARED)),
+        "import": (with_an_import, scale_of(SHARED)),
+        "inner function": (with_an_inner_function, scale_of(SHARED)),
+        "default": (with_a_default, scale_of(SHARED)),
+        "local list": (through_a_list, scale_of(settings)),
+        "alias": (lambda p: p * aliased.alias, scale_of(aliased)),
+        "cached getter": (lambda p: p * cached().scale, scale_of(settings)),
+        "forward hook": (
+            hooked,
+            lambda value: hooked.register_forward_hook(lambda _, __, y: y * value),
+        ),
         "argument of a helper": (lambda p: times(p, settings), scale_of(settings)),
         "result of a helper": (lambda p: p * (lambda: settings)().scale, scale_of(settings)),
         "keyword default": (with_a_keyword, scale_of(settings)),
@@ -146,6 +192,37 @@ def test_each_way_to_read_a_value(name, monkeypatch):
         assert_close(fused(a, a), function(a @ a))
     monkeypatch.setattr("tritongemm.formulas.tracing.trace", None)
     fused(a, a)
+
+
+def test_the_callers_modes_cause_no_new_trace(monkeypatch):
+    def function(product):
+        with torch.no_grad():
+            gate = helper(product)
+        return gate * product
+
+    a, fused = randn(4, 4), epilogue(function)
+    fused(a, a)
+    monkeypatch.setattr("tritongemm.formulas.tracing.trace", None)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_close(fused(a, a), function(a @ a))
+
+
+def test_a_function_of_its_arguments_alone_is_not_run_again(monkeypatch):
+    a, bias, fused = randn(4, 4), randn(4), epilogue(functions.capped)
+    monkeypatch.setattr("tritongemm.formulas.recording.Recording.still_holds", None)
+    for cap in 2.0, 3.0:
+        assert_close(fused(a, a, bias, cap), functions.capped(a @ a, bias, cap))
+
+
+class Holder:
+    @epilogue
+    def doubled(product):
+        return 2 * product
+
+
+def test_one_in_a_class_body_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(Holder.doubled)) is Holder.doubled
 
 
 def with_a_graph_break(product, value):
