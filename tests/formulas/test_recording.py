@@ -258,6 +258,44 @@ def test_compiled_closures_never_share_a_value(function, kind, backend, launches
         assert launches
 
 
+@pytest.mark.parametrize("name", ["global", "module replaced", "large dict", "parent class"])
+def test_compiled_code_that_writes_what_it_reads(name, launches):
+    function, set_value = ways_to_read_a_value()[name]
+    a, fused = randn(4, 4), epilogue(function)
+
+    @torch.compile(backend="aot_eager")
+    def model(a, value):
+        set_value(value)
+        return fused(a, a)
+
+    torch.compiler.reset()
+    set_value(1.0)
+    for value in 2.0, 3.0, 3.0, 2.0:
+        launches.clear()
+        assert_close(model(a, value), function(a @ a))
+        assert launches
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_other_writes_keep_the_graph_whole(mode, launches):
+    @epilogue
+    def fused(product, bias, *, scale):
+        with torch.no_grad():
+            gate = product.sigmoid()
+        return gate * product.add_(bias) * torch.tensor(scale, device=product.device), product > 0
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def model(a, bias):
+        cache.append(a)
+        return fused(a, a, bias, scale=2.0)
+
+    torch.compiler.reset()
+    a, bias, cache = randn(4, 4), randn(4), []
+    with mode():
+        assert_close(model(a, bias), fused.__wrapped__(a @ a, bias, scale=2.0))
+    assert len(launches) == len(cache) == 1
+
+
 def test_compiled_inside_a_checkpoint():
     settings = SimpleNamespace()
 

@@ -265,6 +265,15 @@ def test_without_a_kernel_the_function_runs_in_torch(launches):
     assert not launches
 
 
+def test_torch_does_not_round_the_product_when_it_stands_in(cold, monkeypatch, launches):
+    monkeypatch.setattr("tritongemm.runtime.background.why_torch_keeps", lambda _: "a test")
+    a = torch.full((4, 64), 64.0, dtype=torch.float16, device=DEVICE)
+    with tritongemm.options(strict=False, tuning="background"):
+        result = epilogue(lambda p: p / 1024)(a, a.T)
+    assert_close(result, a.new_full((4, 4), 256.0))
+    assert not launches
+
+
 def test_bad_calls(launches):
     a, b = randn(4, 8), randn(8, 6)
     for error, message, call in [

@@ -91,6 +91,48 @@ assert "while our kernel" in str(tg.stats())
 """)
 
 
+def test_a_bucket_that_is_called_once_is_saved_for_the_next_process(program):
+    program("""
+assert not is_ours()
+deadline = time.monotonic() + 300
+while not tg.runtime.binaries._binaries and time.monotonic() < deadline:
+    time.sleep(0.1)
+workers.submit(os.getpid).result()  # Its answer comes after the saving ends.
+""")
+    assert list(folder.path().glob("binaries/*"))
+
+
+def test_stats_drop_not_yet_timed_once_it_has_been(program):
+    program("""
+tg.tuning.cost.SHORT_LIST = 1
+until_ours()
+tg.wait()
+assert [row.why[:11] for row in tg.stats() if row.ran_by != "torch"] == ["the fastest"]
+""")
+
+
+def test_torch_stops_standing_in_when_it_turns_to_tf32(program):
+    program("""
+tg.models.aten.BACKENDS = (DEVICE.upper(),)
+workers.submit = lambda *_: workers.Future()
+a, b = a.float(), b.float()
+with tg.override(precision="ieee"):
+    torch.mm(a, b)
+    assert not launches
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    torch.mm(a, b)
+assert launches
+""")
+
+
+def test_a_relative_folder_stays_where_it_was(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITONGEMM_CACHE_DIR", tmp_path.name)
+    monkeypatch.chdir(tmp_path.parent)
+    assert folder.path() == tmp_path
+    monkeypatch.chdir(ROOT)
+    assert folder.path().absolute() == tmp_path
+
+
 def test_under_an_override(program):
     program("""
 tg.models.aten.BACKENDS = (DEVICE.upper(),)

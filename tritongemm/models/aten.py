@@ -123,7 +123,7 @@ def _kernel(
 
 def _likeness(ours: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     tensors = [(x.shape, x.stride(), x.dtype) for x in args if isinstance(x, Tensor)]
-    return ours, settings.current, dispatcher.is_deterministic(), *tensors
+    return ours, settings.current, settings.allows_tf32(), dispatcher.is_deterministic(), *tensors
 
 
 def _is_still_torchs(ours: Any, args: tuple[Any, ...]) -> bool:

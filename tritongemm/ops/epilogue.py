@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritongemm.compat import dynamo
+from tritongemm.compat import dynamo, inlining
 from tritongemm.formulas.traces import Traces
 from tritongemm.formulas.tracing import (
     MAX_EXACT_INTEGER,
@@ -77,8 +77,11 @@ class Fused:
 
         if torch.compiler.is_dynamo_compiling():
             # The plan is a constant of the graph, and holds what the function reads.
-            product = a.new_empty(checks.Shapes(name, a.shape, b.shape).product())
-            dynamo.guard_what_it_reads(function, product, args, kwargs)
+            inlining.inline(function, a.dtype, args, kwargs)
+            given = [torch.fx.experimental.symbolic_shapes.guard_scalar(x) for x in given]
+            planned = self._plan(a.dtype, kinds, tuple(kwargs), tuple(given))
+            if not _is_as_inlined(planned, a.dtype, kinds, tuple(kwargs), tuple(given)):
+                torch._dynamo.graph_break(f"{name} reads what the compiled function has written")
 
         planned = self._plan(a.dtype, kinds, tuple(kwargs), None)
         if planned is None:  # It works on a number in Python, or gives it to torch as an option.
@@ -112,6 +115,17 @@ def _planner(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return traced and (traced.formula.text, traced.dtypes, traced.returns_tuple, traced.numbers)
 
     return plan
+
+
+@dynamo.run_while_tracing
+def _is_as_inlined(planned: Any, *signature: Any) -> bool:
+    formula, dtypes, _, numbers = planned
+    try:
+        seen = Traces(inlining.last_inlined()).get(*signature)
+    except Exception:  # If it is the function's own fault, the eager call will show it.
+        return False
+    assert seen
+    return repr((seen.formula.text, seen.dtypes, seen.numbers)) == repr((formula, dtypes, numbers))
 
 
 def _sorted_out(

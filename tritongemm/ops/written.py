@@ -12,6 +12,7 @@ from tritongemm.formulas.expression import formula, product, substituted
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.tracing import PRODUCT, input_name
 from tritongemm.ops import checks, gemm, operators, pointwise, routing, sharding
+from tritongemm.ops.dense import Dense
 from tritongemm.runtime import devices
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.spec.device import Device
@@ -66,23 +67,22 @@ class Written(NamedTuple):
 
     def reference(self, call: Call) -> list[Tensor]:
         a, b, *inputs = call.tensors
-        return self._after(a @ b, inputs, call.numbers)
-
-    def _after(self, value: Tensor, inputs: Sequence[Tensor], numbers: Any) -> list[Tensor]:
-        """The results, from the product."""
-        outputs = evaluate(parse(self.formula), {PRODUCT: value, **_named(inputs)}, numbers)
-        results = zip(outputs, self.dtypes, strict=True)
-        return [
-            *(x.to(dtype).expand_as(value).contiguous() for x, dtype in results),
-            *[value] * self.saves,
-        ]
+        (value,) = Dense("matmul", _wide(a)).reference(Call(self, (a, b, None)))
+        return self._after(value, a.dtype, inputs, call.numbers)
 
     def unfused(self, a: Tensor, b: Tensor, inputs: Sequence[Tensor], numbers: Any) -> list[Tensor]:
-        """Our product, kept as wide as the kernel keeps it, and then torch's operators."""
-        wide = torch.promote_types(a.dtype, torch.float32)
-        value = gemm.multiply(a, b, out_dtype=wide, precision=self.precision)
-        results = self._after(value, inputs, numbers)
-        return [*results[:-1], value.to(a.dtype)] if self.saves else results
+        """Our product, and then torch's operators."""
+        value = gemm.multiply(a, b, out_dtype=_wide(a), precision=self.precision)
+        return self._after(value, a.dtype, inputs, numbers)
+
+    def _after(
+        self, value: Tensor, saved_as: torch.dtype, inputs: Sequence[Tensor], numbers: Any
+    ) -> list[Tensor]:
+        """The results, from the product."""
+        outputs = evaluate(parse(self.formula), {PRODUCT: value, **_named(inputs)}, numbers)
+        pairs = zip(outputs, self.dtypes, strict=True)
+        results = [x.to(dtype).expand_as(value).contiguous() for x, dtype in pairs]
+        return [*results, value.to(saved_as)] if self.saves else results
 
     def dispatch(self, call: Call) -> list[Tensor]:
         routing.check(call, call.tensors)
@@ -94,6 +94,11 @@ class Written(NamedTuple):
             return written(a, b, list(inputs), list(call.numbers), *rest)
 
         return routing.on_matrices(operator, *call.tensors)
+
+
+def _wide(a: Tensor) -> torch.dtype:
+    """What a kernel keeps the product in. In float16 it could overflow before a soft cap."""
+    return torch.promote_types(a.dtype, torch.float32)
 
 
 def _named(inputs: Sequence[Any]) -> dict[str, Any]:

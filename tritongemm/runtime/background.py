@@ -50,14 +50,20 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
     if job:
         _jobs.pop(bucket, None)
         passing_by.clear()
-        config, compiled, seconds = job.result()
-        binaries.add(compiled)
-        choosing.first_choices[bucket] = config
+        _save(job)  # A job is done a moment before its callback runs.
+        choosing.first_choices[bucket], seconds = job.result().config, job.result().seconds
     known = choosing.known(problem)
     if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
         return choosing.without_timing(problem, known)._replace(compile_seconds=seconds)
     job = _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
+    job.add_done_callback(_save)
     return job
+
+
+def _save(job: Future[Prepared]) -> None:
+    """At once: this process may never come back to the bucket, and the next one will."""
+    if not job.exception():
+        binaries.add(job.result().binaries)
 
 
 def _prepare(problem: Problem, config: Config | None) -> Prepared:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tritongemm.rewrites import unaligned
-from tritongemm.runtime import loading, workers
+from tritongemm.runtime import loading, statistics, workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import candidates, cost, sample, store, timing
@@ -120,7 +120,7 @@ def without_timing(problem: Problem, found: Known | None = None) -> Choice:
         return Choice(config, programs[config], "from the tuning store")
     if not _is_too_short(problem, config):
         is_final = not timing.is_meaningful()
-        return Choice(config, programs[config], f"{MODELLED}, not yet timed", is_final)
+        return Choice(config, programs[config], f"{MODELLED}, {statistics.NOT_YET_TIMED}", is_final)
     # That settles its bucket, or a slightly longer product would stop a warm program to tune.
     if timing.is_meaningful() and not store.read(problem):
         store.write(problem, config)

@@ -7,6 +7,7 @@ from tritongemm.tuning import store
 
 MAX_ROWS = 4096  # Far more kinds than a program has. It only bounds the memory.
 TORCH = "torch"
+NOT_YET_TIMED = "not yet timed"  # The end of a reason that a later one replaces.
 
 
 @dataclass
@@ -48,6 +49,7 @@ def record_refusal(message: str) -> None:
 def _add(kind: object, row: Row) -> None:
     if known := _rows.get((kind, row.ran_by)):
         known.compile_seconds += row.compile_seconds
+        known.why = row.why if known.why.endswith(NOT_YET_TIMED) else known.why
     elif len(_rows) < MAX_ROWS:
         _rows[kind, row.ran_by] = row
 

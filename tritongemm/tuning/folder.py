@@ -1,5 +1,6 @@
 """The one folder that holds all that is kept between processes."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -14,6 +15,7 @@ DRAFT = ".draft-"  # A folder in which a file is written. A killed process leave
 CHECKSUM_BYTES = 32  # Of SHA-256.
 
 _warned = False
+_absolute = functools.cache(Path.absolute)  # A program's `chdir` must not move the folder.
 
 
 def path() -> Path:
@@ -22,7 +24,7 @@ def path() -> Path:
         return cuda.user_cache("tritongemm")
     if os.path.expanduser(chosen).startswith("~"):
         raise NotADirectoryError(f"TRITONGEMM_CACHE_DIR: there is no home folder for {chosen}")
-    return Path(chosen).expanduser()
+    return _absolute(Path(chosen).expanduser())
 
 
 def read(name: Path) -> bytes:
