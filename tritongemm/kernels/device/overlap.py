@@ -62,9 +62,10 @@ def depth(problem: Problem) -> int:
 def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | None:
     """Without a head start they are empty, so that a model's sizes share their binaries.
 
-    But the mere code slows the loops that have no registers to spare, which all but the 16-bit are.
+    But the mere code slows the 8-bit and 32-bit loops, which have no registers to spare.
     """
-    if not (_is_possible(problem) and (head_start or problem.dtype.itemsize == 2)):
+    has_spare_registers = problem.dtype.itemsize in (2, 8)
+    if not (_is_possible(problem) and (head_start or has_spare_registers)):
         return None
     steps = Integer(depth(problem) if head_start else 0)
 
