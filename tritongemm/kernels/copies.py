@@ -9,7 +9,7 @@ from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch
-from tritongemm.spec.sizes import LINE_BYTES, ceil_div, contiguous_strides, round_up
+from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, contiguous_strides, round_up
 
 # A block's tile when it reads along the rows that it writes, and when it reads across them.
 STRAIGHT_TILE, TRANSPOSING_TILE = (8, 256), (64, 64)
@@ -45,11 +45,16 @@ def badly_laid_out(problem: Problem) -> tuple[bool, bool]:
 
 
 def padded(layout: Layout, column_major: bool, purpose: str) -> Layout:
-    """A workspace for a copy, whose rows in memory are filled with zeros to whole cache lines."""
+    """A workspace for a copy, whose rows in memory are filled with zeros to whole cache lines.
+
+    Rows that would grow by more than half are filled only to whole vectors.
+    """
     if column_major:
         return padded(layout.transposed(), False, purpose).transposed()
     *batch, rows, columns = layout.shape
     width = round_up(columns, LINE_BYTES // layout.dtype.itemsize)
+    if 2 * width > 3 * columns:
+        width = round_up(columns, VECTOR_BYTES // layout.dtype.itemsize)
     *outer, row_stride, _ = contiguous_strides((*layout.distinct().shape[:-1], width))
     outer = [new if old else 0 for new, old in zip(outer, layout.strides, strict=False)]
     return layout.viewed((*batch, rows, width), (*outer, row_stride, 1)).in_workspace(purpose)

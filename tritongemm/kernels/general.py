@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from tritongemm.compat import compiler
-from tritongemm.kernels.device import arithmetic, epilogue, formats, overlap, pointers, tiles
+from tritongemm.kernels.device import (
+    arithmetic,
+    epilogue,
+    formats,
+    long_sums,
+    overlap,
+    pointers,
+    tiles,
+)
 from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.kernel import Kernel, Profile, flops_rate, stage_bytes
 from tritongemm.spec.config import Config
@@ -30,11 +38,13 @@ TILES = {
         (64, 16, 128, 3, 4, 1),
         (64, 16, 128, 6, 4, 1),
         (32, 32, 32, 2, 2, 1),
+        (16, 16, 16, 2, 1, 1),
     ],
     4: [
         (128, 64, 32, 3, 4, 1),
         (64, 64, 32, 3, 4, 1),
         (32, 32, 32, 3, 4, 1),
+        (16, 16, 16, 2, 1, 1),
     ],
     8: [(64, 64, 16, 3, 2, 1), (64, 32, 16, 4, 2, 1), (32, 32, 32, 3, 4, 1)],
 }
@@ -50,6 +60,7 @@ def tritongemm_general(
     a_format: formats.Decoder,
     b_format: formats.Decoder,
     ending: epilogue.Epilogue,
+    mirror: epilogue.Epilogue,
     schedule: tiles.Schedule,
     prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
@@ -58,6 +69,7 @@ def tritongemm_general(
     UNROLL: tl.constexpr,
     STAGES: tl.constexpr,
     SLOTS: tl.constexpr,
+    CARRY: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     SUMMING: tl.constexpr,
     PDL: tl.constexpr,
@@ -75,8 +87,8 @@ def tritongemm_general(
     a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
     b_tile = pointers.open_tile(b, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
+    total, second_acc, second_total = acc, acc, acc
     if second_b is not None:
-        second_acc = tl.zeros_like(acc)
         second_tile = pointers.open_tile(second_b, 0, 0, tile.column, BLOCK_K, BLOCK_N)
 
     overlap.prefetch(prefetches, PDL)
@@ -97,9 +109,16 @@ def tritongemm_general(
                 y = _load(second_tile, second_b, b_format, SUMMING)
                 second_acc = arithmetic.multiply(x, y, second_acc, SUMMING)
                 second_tile = pointers.advance(second_tile, second_b, BLOCK_K, 0)
+        if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
+            if long_sums.is_due(step, tile.steps, CARRY):
+                total, acc = long_sums.carry(total, acc)
+                second_total, second_acc = long_sums.carry(second_total, second_acc)
     overlap.release(PDL)
+    if CARRY is not None:
+        acc, second_acc = total + acc, second_total + second_acc
     if second_b is None:
         epilogue.finish((acc,), ending, tile, tile.column, BLOCK_N)
+        epilogue.finish_mirrored(acc, mirror, tile, schedule.m, BLOCK_N)
     else:
         epilogue.finish((acc, second_acc), ending, tile, tile.column, BLOCK_N)
 
@@ -145,7 +164,7 @@ class General(Kernel):
         return Profile(problem.a.layout, problem.b.layout, rate, gains_head_start=head_start)
 
     def program(self, problem: Problem, config: Config) -> Program:
-        blocks = problem.most_tiles(*config.grid(problem))
+        blocks = config.most_tiles(problem)
         head_start = blocks <= problem.device.sms and overlap.is_short(problem)
         arguments = {
             "a": pointers.view(problem.a.layout),
@@ -153,12 +172,14 @@ class General(Kernel):
             "second_b": problem.second_b and pointers.view(problem.second_b.layout),
             **formats.arguments(problem, config),
             "ending": epilogue.argument(problem),
+            "mirror": epilogue.mirrored(problem),
             **tiles.arguments(problem, config),
             "prefetches": overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n // problem.products,
             "BLOCK_K": config.block_k,
             "UNROLL": config.unroll,
+            "CARRY": long_sums.period(problem, config),
             **arithmetic.arguments(problem),
             "PDL": overlap.is_available(problem.device),
         }

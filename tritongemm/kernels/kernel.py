@@ -35,6 +35,9 @@ class Kernel(ABC):
     tiles: Mapping[Any, Sequence[tuple[int, ...]]]  # Configs' fields, by kind of problem.
     multiplies = True  # False for one that runs only an epilogue.
     gains_from_repacking = True
+    can_mirror = True  # Whether it can run a triangular problem.
+    sums_symmetrically = True  # Whether a @ b and (bᵀ @ aᵀ)ᵀ have the same bits.
+    blocks_to_fill_an_sm = 2  # K is split no further than gives so many.
 
     @abstractmethod
     def configs(self, problem: Problem) -> list[Config]:
@@ -56,9 +59,15 @@ class Kernel(ABC):
         """
         return problem.dtype != torch.float32 or problem.arithmetic == "tf32"
 
+    def tile_count(self, problem: Problem, config: Config) -> int:
+        return config.tiles(problem)
+
     def passes(self, problem: Problem) -> list[int]:
         """The bytes that each launch before the main loop moves, into a workspace."""
         return []
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return 0
 
     def gains_from_peeling(self, config: Config) -> bool:
         return False

@@ -6,7 +6,16 @@ import triton
 import triton.language as tl
 
 from tritongemm.kernels import copies
-from tritongemm.kernels.device import arithmetic, epilogue, formats, overlap, paired, tiles, tma
+from tritongemm.kernels.device import (
+    arithmetic,
+    epilogue,
+    formats,
+    long_sums,
+    overlap,
+    paired,
+    tiles,
+    tma,
+)
 from tritongemm.kernels.kernel import Kernel, Profile, flops_rate, stage_bytes
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import KernelCosts
@@ -30,6 +39,7 @@ TILES = {
         (128, 256, 64, 3, 8),
         (128, 192, 64, 4, 4),
         (128, 128, 64, 5, 4),
+        (128, 128, 64, 5, 8),  # The largest with registers for a long sum's total.
         (128, 128, 64, 3, 4),
         (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
         (64, 320, 64, 4, 4),
@@ -62,6 +72,7 @@ def tritongemm_persistent(
     a_format: formats.Decoder,
     b_format: formats.Decoder,
     ending: epilogue.Epilogue,
+    mirror: epilogue.Epilogue,
     schedule: tiles.Schedule,
     prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
@@ -72,6 +83,7 @@ def tritongemm_persistent(
     FLATTEN: tl.constexpr,
     STAGES: tl.constexpr,
     SLOTS: tl.constexpr,
+    CARRY: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     SUMMING: tl.constexpr,
     PDL: tl.constexpr,
@@ -86,8 +98,10 @@ def tritongemm_persistent(
         tile = tiles.place(index, groups, schedule, BLOCK)
         left, right = tile.column, tile.column + BLOCK_N
         acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
+        total = acc
         if EXTRA_N > 0:
             extra = tl.zeros((BLOCK_M, EXTRA_N), ACCUMULATOR)
+            extra_total = extra
         tl.assume(tile.steps > 0)
         for step in tl.range(tile.steps, num_stages=STAGES):
             k = tile.k + step * BLOCK_K
@@ -100,11 +114,21 @@ def tritongemm_persistent(
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
             scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
             acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
+            if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
+                if long_sums.is_due(step, tile.steps, CARRY):
+                    total, acc = long_sums.carry(total, acc)
+                    if EXTRA_N > 0:
+                        extra_total, extra = long_sums.carry(extra_total, extra)
         overlap.release_if_short(prefetches, PDL)  # Then this is the block's only tile.
+        if CARRY is not None:
+            acc += total
+            if EXTRA_N > 0:
+                extra += extra_total
         if PAIRED:
             epilogue.finish(paired.separate(acc, flipped), ending, tile, left, STORE_N)
         else:
             epilogue.finish((acc,), ending, tile, left, STORE_N)
+            epilogue.finish_mirrored(acc, mirror, tile, schedule.m, STORE_N)
         if EXTRA_N > 0:
             epilogue.finish((extra,), ending, tile, right, STORE_N)
     overlap.release(PDL)
@@ -122,7 +146,7 @@ def _widths(problem: Problem, config: Config) -> Widths:
         main = min(main, SCALE_BLOCK)  # A step's own sum needs registers too.
     extra = config.block_n - main
     # Storing in halves frees the shared memory for another stage.
-    store = MIN_STORE_WIDTH if extra else max(main // 2, MIN_STORE_WIDTH)
+    store = min(extra, MIN_STORE_WIDTH) if extra else max(main // 2, MIN_STORE_WIDTH)
     widest = STORE_BYTES // max(x.dtype.itemsize for x in problem.epilogue.outputs)
     return Widths(main, extra, min(store, main // problem.products, widest))
 
@@ -133,7 +157,8 @@ def _is_flattened(problem: Problem, config: Config) -> bool:
     The next tile then loads while this one is stored. With two accumulators in such a loop, ptxas
     would run the MMAs one at a time. A promoted sum has no registers to spare for it.
     """
-    return _widths(problem, config).extra == 0 and not problem.promotes
+    is_one_sum = not (problem.promotes or long_sums.period(problem, config))
+    return _widths(problem, config).extra == 0 and is_one_sum
 
 
 class Persistent(Kernel):
@@ -174,6 +199,8 @@ class Persistent(Kernel):
         # Outputs of one dtype take turns in one buffer.
         dtypes = {x.dtype for x in problem.epilogue.outputs}
         staging = config.block_m * widths.store * sum(dtype.itemsize for dtype in dtypes)
+        if problem.triangular and widths.store != config.block_m:  # A transpose has another shape.
+            staging *= 2
         if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
             staging += staging // 2
         if inputs := problem.epilogue.inputs:
@@ -197,7 +224,7 @@ class Persistent(Kernel):
         device, widths, grid = problem.device, _widths(problem, config), config.grid(problem)
         needed = self.shared_bytes(problem, config) + BLOCK_OVERHEAD_BYTES
         resident = (device.shared_bytes + BLOCK_OVERHEAD_BYTES) // needed
-        count = problem.most_tiles(*grid)
+        count = config.most_tiles(problem)
         blocks = min(count, device.sms * resident)
         # With so few rows or columns of tiles, DRAM sets the pace.
         head_start = blocks == count and (overlap.is_short(problem) or min(grid) <= 2)
@@ -218,6 +245,7 @@ class Persistent(Kernel):
             "flipped": flipped,
             **formats.arguments(problem, config),
             "ending": epilogue.argument(problem, tma_block=(config.block_m, widths.store)),
+            "mirror": epilogue.mirrored(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
             "prefetches": None if is_large else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
@@ -226,6 +254,7 @@ class Persistent(Kernel):
             "BLOCK_K": config.block_k,
             "STORE_N": widths.store,
             "FLATTEN": _is_flattened(problem, config),
+            "CARRY": long_sums.period(problem, config),
             **arithmetic.arguments(problem),
             "PDL": overlap.is_available(device),
         }

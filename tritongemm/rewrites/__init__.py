@@ -1,7 +1,7 @@
 """Rewrites: each turns a problem into others, and works with any kernel.
 
 `fold` comes first, for every problem. A config then asks for any of repacking, peeling, splitting
-K and swapping the operands, which apply in that order.
+K and swapping the operands, which apply in that order. `triangle` comes last, where it can.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tritongemm.kernels import KERNELS
-from tritongemm.rewrites import peel, repack, split_k, swap
+from tritongemm.rewrites import peel, repack, split_k, swap, triangle
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
@@ -17,7 +17,14 @@ from tritongemm.spec.program import Program
 
 def inner_problem(problem: Problem, config: Config) -> Problem:
     """The problem that `config.kernel` itself is given, peeling aside."""
-    return rewritten(problem, config.repack, config.splits, config.swap)
+    inner = rewritten(problem, config.repack, config.splits, config.swap)
+    return triangle.if_it_pays(inner, config)
+
+
+def tiles(problem: Problem, config: Config) -> int:
+    """How many the kernel can expect, counting each slice of K."""
+    inner = inner_problem(problem, config)
+    return KERNELS[config.kernel].tile_count(inner, replace(config, swap=False))
 
 
 @lru_cache(256)  # Many of a problem's configs share each.

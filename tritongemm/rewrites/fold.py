@@ -28,6 +28,8 @@ def folded(problem: Problem) -> Problem:
         a, b, *rest = (_one_for_each_group(x, problem.groups.ends.shape[0]) for x in layouts)
     else:
         a, b, *rest = _merged(layouts)
+        if any(b.strides[:-2]) and not any(a.strides[:-2]):  # One a is shared: join the columns.
+            b, a, *rest = _transposed(_merged(_transposed([b, a, *rest])))
 
     second_b, count = problem.second_b, len(epilogue.outputs)
     if second_b:
@@ -42,6 +44,10 @@ def folded(problem: Problem) -> Problem:
         second_b=second_b,
         epilogue=epilogue,
     )
+
+
+def _transposed(layouts: list[Layout]) -> list[Layout]:
+    return [x.transposed() for x in layouts]
 
 
 def _one_for_each_group(x: Layout, count: int) -> Layout:

@@ -22,7 +22,7 @@ class Parts(NamedTuple):
 
 def parts(problem: Problem, config: Config) -> Parts | None:
     """None if no strip is worth peeling. A cut at a whole tile keeps every alignment."""
-    if problem.batch > 1 or problem.groups or problem.scales_each_step:
+    if problem.batch > 1 or problem.groups or problem.scales_each_step or problem.is_symmetric:
         return None
     (rows, columns), sms = config.grid(problem), problem.device.sms
     in_waves = rows * columns // sms * sms

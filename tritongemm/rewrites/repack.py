@@ -1,9 +1,12 @@
 """One copy of an operand that is laid out badly, so that a fast kernel can read it.
 
+A copy is dense, so it may also let a batch of small products join into one large one.
+
 The copy costs time in proportion to the operand; the product is M or N times more work.
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import triton
@@ -11,6 +14,7 @@ import triton.language as tl
 
 from tritongemm.kernels import copies
 from tritongemm.kernels.device import overlap, pointers, tiles
+from tritongemm.rewrites import fold
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
@@ -38,28 +42,49 @@ def tritongemm_repack(
 
 
 def is_needed(problem: Problem) -> bool:
-    return problem.k > 0 and any(copies.badly_laid_out(problem))
+    return problem.k > 0 and (any(copies.badly_laid_out(problem)) or _joins_rows(problem))
+
+
+@lru_cache(64)
+def _joins_rows(problem: Problem) -> bool:
+    """Whether only a's strides keep a batch that shares one b from being folded into the rows."""
+    if problem.batch == 1 or problem.groups or any(problem.b.layout.strides[:-2]):
+        return False
+    dense = problem.a.at(copies.padded(problem.a.layout, column_major=False, purpose="copy"))
+    return fold.folded(replace(problem, a=dense)).batch < problem.batch
+
+
+def _copied(problem: Problem) -> Problem:
+    """A pair moves together, since it must be laid out alike."""
+    a_moves, b_moves = copies.badly_laid_out(problem)
+    a_order, b_order = copies.wanted_orders(problem)
+    if _joins_rows(problem):
+        a_moves, a_order = True, False
+
+    def copy(x: Operand, column_major: bool, name: str) -> Operand:
+        return x.at(copies.padded(x.layout, column_major, purpose=f"copy of {name}"))
+
+    a = copy(problem.a, a_order, "a") if a_moves else problem.a
+    if problem.is_symmetric and a_order != b_order:  # One copy serves both.
+        return replace(problem, a=a, b=a.transposed())
+    if not b_moves:
+        return replace(problem, a=a)
+    second_b = problem.second_b and copy(problem.second_b, b_order, "b")
+    return replace(problem, a=a, b=copy(problem.b, b_order, "b"), second_b=second_b)
 
 
 def packed(problem: Problem) -> Problem:
-    """The problem after repacking. A pair moves together, since it must be laid out alike."""
-    a_moves, b_moves = copies.badly_laid_out(problem)
-    a_order, b_order = copies.wanted_orders(problem)
-
-    def copy(x: Operand, column_major: bool) -> Operand:
-        return x.at(copies.padded(x.layout, column_major, purpose="copy"))
-
-    if a_moves:
-        problem = replace(problem, a=copy(problem.a, a_order))
-    if b_moves:
-        second_b = problem.second_b and copy(problem.second_b, b_order)
-        problem = replace(problem, b=copy(problem.b, b_order), second_b=second_b)
-    return problem
+    """The problem after repacking."""
+    copied = _copied(problem)
+    return fold.folded(copied) if _joins_rows(problem) else copied
 
 
+@lru_cache(64)
 def moves(problem: Problem) -> list[Move]:
-    pairs = zip(problem.operands, packed(problem).operands, strict=True)
-    return [Move(before.layout, after.layout) for before, after in pairs if before is not after]
+    copied = _copied(problem)
+    pairs = zip(problem.operands, copied.operands, strict=True)
+    found = [Move(before.layout, after.layout) for before, after in pairs if before != after]
+    return found[:1] if copied.is_symmetric else found
 
 
 def copying(problem: Problem) -> Program:

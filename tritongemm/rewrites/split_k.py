@@ -10,6 +10,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
+from tritongemm.kernels import KERNELS
 from tritongemm.kernels.device import epilogue, overlap, pointers, tiles
 from tritongemm.spec.config import Config
 from tritongemm.spec.layout import Layout
@@ -17,7 +18,7 @@ from tritongemm.spec.problem import Epilogue, Problem
 from tritongemm.spec.program import Integer, Launch
 from tritongemm.spec.sizes import ceil_div, contiguous_strides, next_power_of_2
 
-SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128)
+SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
 MAX_WORKSPACE_BYTES = 64_000_000  # Partial sums that leave L2 cost more than the split gains.
 VALUES_FOR_A_BLOCK = 2048  # Few enough that a small result still spreads over many SMs.
 SMALLEST_BLOCK = 16  # Smaller sizes are in one bucket, and so share this binary.
@@ -48,14 +49,14 @@ def tritongemm_split_k_sum(
     epilogue.finish((acc,), ending, tile, column, BLOCK_N)
 
 
-def worthwhile(problem: Problem, config: Config) -> list[int]:
-    """The splits that leave no slice empty and at most two tiles for each SM."""
-    count, steps = config.tiles(problem), config.steps(problem)
+def worthwhile(problem: Problem, config: Config, tiles: int) -> list[int]:
+    """The splits of so many tiles that do not overfill the GPU, and leave few slices empty."""
+    steps = config.steps(problem)
+    room = KERNELS[config.kernel].blocks_to_fill_an_sm * problem.device.sms
     return [
         splits
         for splits in SPLITS
-        if count * splits <= 2 * problem.device.sms
-        and ceil_div(steps, splits) * (splits - 1) < steps
+        if tiles * splits <= room and ceil_div(steps, splits) * (splits - 1 - splits // 16) < steps
     ]
 
 
@@ -77,7 +78,8 @@ def _partials(problem: Problem, splits: int) -> Layout:
 
 def sliced(problem: Problem, splits: int) -> Problem:
     """The problem whose output is the workspace."""
-    return replace(problem, epilogue=Epilogue(outputs=(_partials(problem, splits),)))
+    ending = Epilogue(outputs=(_partials(problem, splits),))
+    return replace(problem, epilogue=ending, precise_to=problem.rounded_to)
 
 
 def summing(problem: Problem, splits: int) -> Launch:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.rewrites import fold, unaligned
+from tritongemm.rewrites import fold, triangle, unaligned
 from tritongemm.runtime import devices, native, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
@@ -60,7 +60,7 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
         allows_tf32 = tensors[0].dtype is torch.float32 and settings.allows_tf32()
         mode = settings.current, allows_tf32, dispatcher.is_deterministic()
         layouts = [x is None or _key(x) for x in tensors]
-        key = operation, config, mode, out is None or _key(out), *layouts
+        key = operation, config, mode, _shares_memory(tensors), out is None or _key(out), *layouts
         _cache.move_to_end(key)
         return _cache[key]
     except (
@@ -98,6 +98,11 @@ def _key(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
 
 
+def _shares_memory(tensors: tuple[Any, ...]) -> bool:
+    """Whether the first two, a product's operands, start at one address. Meta tensors have none."""
+    return len(tensors) > 1 and 0 != tensors[0].data_ptr() == tensors[1].data_ptr()
+
+
 def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None) -> Problem:
     layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
     for shape, dtype in results:
@@ -108,6 +113,8 @@ def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None)
         precision = call.operation.precision or mode.float32_precision
         problem = replace(problem, arithmetic=precision)
     problem = fold.folded(replace(problem, invariant=mode.settings.batch_invariant))
+    if _shares_memory(call.tensors):
+        problem = triangle.recognised(problem)
     return unaligned.if_trivial(problem)
 
 

@@ -67,7 +67,7 @@ def known(problem: Problem) -> Known | None:
     """The config that its bucket already has, if that is legal."""
     stored = store.read(problem)
     for config, is_stored in (stored, True), (first_choices.get(store.name(problem)), False):
-        if config and candidates.is_legal(problem, config):
+        if config and candidates.is_legal(problem, config) and candidates.is_lean(problem, config):
             # A strip's config follows its size. It gains too little to be worth a wait.
             whole = replace(config, peel=False)
             if config.peel and loading.is_compiled(problem, whole):

@@ -27,12 +27,25 @@ class Config:
         m, n = (self.block_n, self.block_m) if self.swap else (self.block_m, self.block_n)
         return ceil_div(problem.m, m), ceil_div(problem.n * problem.products, n)
 
+    @property
+    def square_side(self) -> int:
+        """Of the squares that a triangular problem is divided into."""
+        return max(self.block_m, self.block_n)
+
+    def most_tiles(self, problem: Problem) -> int:
+        """Of the problem that the kernel is given, where each slice of K is a matrix of its own."""
+        if not problem.triangular:
+            return problem.most_tiles(*self.grid(problem))
+        across = ceil_div(problem.m, self.square_side)
+        in_a_square = self.square_side**2 // (self.block_m * self.block_n)
+        return problem.batch * across * (across + 1) // 2 * in_a_square
+
     def tiles(self, problem: Problem) -> int:
-        """Tiles to compute, counting each slice of K. For groups, the number to expect."""
-        rows, columns = self.grid(problem)
+        """The same, but for groups the number to expect."""
         if problem.grouped in ("m", "n"):  # On average, a group's last tile is half empty.
+            rows, columns = self.grid(problem)
             return rows * columns + problem.batch // 2 * (rows if self.swap else columns)
-        return problem.batch * self.splits * rows * columns
+        return self.most_tiles(problem)
 
     def steps(self, problem: Problem) -> int:
         """Trips round the K loop for each tile. For groups, the number to expect."""

@@ -14,6 +14,8 @@ from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.sizes import dtype_name
 
+THIN = 8  # A side this short leaves most of the smallest MMA empty.
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -65,6 +67,9 @@ class Problem:
     arithmetic: str = "ieee"
     invariant: bool = False  # Only configs that give one another's bits are legal.
     features: tuple[str, ...] = ()  # Words for the epilogue, which name it in the tuning store.
+    triangular: bool = False  # It is symmetric, and only one triangle is computed.
+    # What the product is as good as rounded to, if that is not the finest of the outputs.
+    precise_to: torch.dtype | None = None
 
     @property
     def out(self) -> Layout:
@@ -120,6 +125,27 @@ class Problem:
         if self.dtype == torch.int8 and not self.scales_each_step:
             return torch.int32
         return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    @cached_property
+    def rounded_to(self) -> torch.dtype:
+        """The dtype whose precision the product needs."""
+        dtypes = [x.dtype for x in self.epilogue.outputs]
+        floats = [dtype if dtype.is_floating_point else torch.float32 for dtype in dtypes]
+        return self.precise_to or min(floats, key=lambda dtype: torch.finfo(dtype).eps)
+
+    @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether the product is, since b is aᵀ. The outputs need not be."""
+        if self.a.layout.address != self.b.layout.address or self.groups or self.second_b:
+            return False
+        return self.m > 1 and self.k > 0 and self.b == self.a.transposed()
+
+    @cached_property
+    def is_thin(self) -> bool:
+        """Whether it is a plain product that may be faster without tensor cores."""
+        is_plain = not (self.groups or self.second_b or self.a.format.name or self.b.format.name)
+        is_float = self.dtype.is_floating_point and self.dtype.itemsize > 1
+        return is_plain and is_float and 0 < min(self.m, self.n, self.k) <= THIN
 
     def most_tiles(self, rows: int, columns: int) -> int:
         """If so many cover one matrix. Each group may add a row, or a column, of partial tiles."""

@@ -1,35 +1,52 @@
 """The configs that can run a problem."""
 
 from dataclasses import replace
+from functools import cache, partial
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
+from tritongemm.kernels.device import long_sums
 from tritongemm.rewrites import peel, repack, split_k, swap
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
+
+# With twice the operands, the most that a call's workspaces may take.
+SPARE_WORKSPACE_BYTES = 64_000_000
 
 
 def candidates(problem: Problem) -> list[Config]:
     """The legal configs, less the swaps, splits and peels that cannot pay."""
     whole: list[Config] = []
+    count = cache(partial(rewrites.tiles, problem))
     for repacked in False, True:
         straight = _tiles(problem, repacked, swapped=False)
-        counts = {replace(config, swap=True): config.tiles(problem) for config in straight}
+        counts = {replace(config, swap=True): count(config) for config in straight}
         swapped = _tiles(problem, repacked, swapped=True)
-        whole += straight + [c for c in swapped if c not in counts or c.tiles(problem) < counts[c]]
-    split = [replace(c, splits=s) for c in whole for s in split_k.worthwhile(problem, c)]
+        whole += straight + [c for c in swapped if c not in counts or count(c) < counts[c]]
+    split = [replace(c, splits=s) for c in whole for s in split_k.worthwhile(problem, c, count(c))]
     peeled = [
         replace(config, peel=True)
         for config in whole
         if KERNELS[config.kernel].gains_from_peeling(config) and peel.parts(problem, config)
     ]
-    return [config for config in whole + split + peeled if _meets_limits(problem, config)]
+    return [c for c in whole + split + peeled if _meets_limits(problem, c) and is_lean(problem, c)]
 
 
 def is_legal(problem: Problem, config: Config) -> bool:
     tile = replace(config, splits=1, swap=False, repack=False, peel=False)
     listed = _listed(problem, config.repack, config.swap, config.kernel)
     return tile in listed and _meets_limits(problem, config)
+
+
+def is_lean(problem: Problem, config: Config) -> bool:
+    """Whether a legal config may be chosen: it wastes neither memory nor registers."""
+    workspace = KERNELS[config.kernel].workspace_bytes(problem)
+    if config.repack:
+        workspace += sum(move.target.nbytes for move in repack.moves(problem))
+    if config.splits > 1:
+        workspace += split_k.workspace_bytes(problem, config.splits)
+    allowed = 2 * sum(x.layout.nbytes for x in problem.operands) + SPARE_WORKSPACE_BYTES
+    return workspace <= allowed and not long_sums.spills(problem, config)
 
 
 def with_other_sizes(problem: Problem) -> list[Config]:

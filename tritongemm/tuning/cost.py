@@ -67,7 +67,7 @@ def _multiplying(problem: Problem, config: Config) -> float:
     inner, device = rewrites.inner_problem(problem, config), problem.device
     kernel, costs = KERNELS[config.kernel], device.costs
     own, profile = kernel_costs(device, config.kernel), kernel.profile(inner, config)
-    steps, per_sm = config.steps(problem), ceil_div(config.tiles(problem), device.sms)
+    steps, per_sm = config.steps(problem), ceil_div(rewrites.tiles(problem, config), device.sms)
     most_resident = MAX_RESIDENT_WITHOUT_LOOP if steps == 1 else MAX_RESIDENT
     resident = min(most_resident, device.shared_bytes // kernel.shared_bytes(inner, config))
     waves = ceil_div(per_sm, resident)

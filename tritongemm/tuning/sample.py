@@ -52,7 +52,8 @@ def at_bucket_edges(problem: Problem) -> list[Problem]:
 
 def inputs(problem: Problem) -> list[Layout]:
     """All that it reads."""
-    matrices = [y for x in problem.operands for y in (x.layout, x.scales) if y]
+    operands = [problem.a] if problem.is_symmetric else problem.operands
+    matrices = [y for x in operands for y in (x.layout, x.scales) if y]
     ends = [problem.groups.ends] if problem.groups else []
     return [*matrices, *ends, *problem.epilogue.inputs]
 
@@ -70,6 +71,8 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
     waves = matrices * ceil_div(m, TILE // 2) * ceil_div(n, TILE) / problem.device.sms
     if k > MAX_K or (k > LONG_K and (waves < MANY_WAVES or max(batch) == 1)):
         return sizes._replace(k=half(k))
+    if max(batch) == 1 and problem.is_symmetric:
+        return sizes._replace(m=half(m), n=half(n))
     if max(batch) == 1:
         return sizes._replace(m=half(m)) if m > n else sizes._replace(n=half(n))
     largest = batch.index(max(batch))
@@ -96,7 +99,9 @@ def _resized(problem: Problem, sizes: Sizes) -> Problem:
             scales = layout(x.scales, *blocks)
         return Operand(matrices, x.format, scales)
 
-    a, b = operand(problem.a, m), operand(problem.b.transposed(), n).transposed()
+    a = operand(problem.a, m)
+    is_symmetric = problem.is_symmetric and m == n
+    b = (a if is_symmetric else operand(problem.b.transposed(), n)).transposed()
     second_b = problem.second_b and operand(problem.second_b.transposed(), n).transposed()
     groups = problem.groups and Groups(problem.groups.along, layout(problem.groups.ends, *batch))
     inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)

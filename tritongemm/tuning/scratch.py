@@ -37,7 +37,8 @@ class Scratch:
     def __getitem__(self, layout: Layout) -> Tensor:
         """The first set's tensor."""
         assert isinstance(layout.address.buffer, int)
-        return self.sets[0][layout.address.buffer]
+        x = self.sets[0][layout.address.buffer]
+        return x.as_strided(layout.shape, layout.strides)  # A symmetric problem reads one twice.
 
     def _empty(self, layout: Layout) -> Tensor:
         offset = 0 if layout.aligned else 1

@@ -51,8 +51,10 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _widen(x: tl.tensor) -> tl.tensor:
-    """For the interpreter, which multiplies bf16's bit patterns and misreads some of fp8's."""
-    if x.dtype.is_fp8():
+    """For the interpreter, which multiplies bf16's bit patterns, and misreads subnormals."""
+    if x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype.is_fp8():
         bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
         if x.dtype == tl.float8e5:
             x = (bits << 8).to(tl.float16, bitcast=True)
@@ -74,7 +76,11 @@ def multiply(
     PRECISION: tl.constexpr = "tf32" if SUMMING == "tf32" else "ieee"
     if INTERPRETING:
         a, b = _widen(a), _widen(b)
-    if SUMMING == "stepwise":  # Triton would fold a plain addition back into the dot.
+    if INTERPRETING and a.dtype == tl.float32:
+        # NumPy's order of summing varies across a tile. In float64 that does not show.
+        product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
+        acc = tl.fma(product.to(tl.float32), scale, acc)
+    elif SUMMING == "stepwise":  # Triton would fold a plain addition back into the dot.
         acc = tl.fma(tl.dot(a, b, input_precision=PRECISION).to(tl.float32), scale, acc)
     else:
         acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)

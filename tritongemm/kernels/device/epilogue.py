@@ -1,5 +1,6 @@
 """The one epilogue: from the accumulators to the stored outputs, each rounded once."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,11 +50,41 @@ def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
     )
 
 
+def mirrored(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue | None:
+    """For a triangular problem, the epilogue that stores each tile's transpose."""
+    if not problem.triangular:
+        return None
+    return argument(replace(problem, epilogue=problem.epilogue.map(Layout.transposed)), tma_block)
+
+
+@triton.jit
+def finish_mirrored(
+    acc: tl.tensor, mirror: Epilogue, tile: Tile, m: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """A square on the diagonal is its own mirror image, so that one is sent past the edge.
+
+    Triton 3.6 cannot flatten a loop whose epilogue has a branch.
+    """
+    if mirror is not None:
+        SIDE: tl.constexpr = acc.shape[0] if acc.shape[0] > acc.shape[1] else acc.shape[1]
+        row = tl.where(tile.row // SIDE == tile.column // SIDE, tl.cdiv(m, SIDE) * SIDE, tile.row)
+        image = Tile(tile.matrix, tile.source, row, tile.column, 0, 0, 0)
+        finish((acc,), mirror, image, tile.column, WIDTH)
+
+
 @triton.jit
 def finish(
-    products: tl.tuple, epilogue: Epilogue, tile: Tile, column: tl.tensor, WIDTH: tl.constexpr
+    products: tl.tuple,
+    epilogue: Epilogue,
+    tile: Tile,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    wanted: tl.tensor = None,
 ) -> None:
-    """Store the tile that starts at `column`, in pieces of WIDTH columns."""
+    """Store the tile that starts at `column`, in pieces of WIDTH columns.
+
+    `wanted` is a mask for a tile that is stored in one piece, through pointers.
+    """
     ROWS: tl.constexpr = products[0].shape[0]
     COLUMNS: tl.constexpr = products[0].shape[1]
     PIECES: tl.constexpr = COLUMNS // WIDTH
@@ -79,7 +110,7 @@ def finish(
         outputs = epilogue.formula.late(parts, inputs, epilogue.numbers)
         for index in tl.static_range(len(outputs)):
             values = tl.broadcast_to(outputs[index], (ROWS, WIDTH))
-            _store(epilogue.outputs[index], epilogue.clipped, tile, start, values)
+            _store(epilogue.outputs[index], epilogue.clipped, tile, start, values, wanted)
 
 
 @triton.jit
@@ -110,7 +141,12 @@ def _load(
 
 @triton.jit
 def _store(
-    target: View, CLIPPED: tl.constexpr, tile: Tile, column: tl.tensor, values: tl.tensor
+    target: View,
+    CLIPPED: tl.constexpr,
+    tile: Tile,
+    column: tl.tensor,
+    values: tl.tensor,
+    wanted: tl.tensor,
 ) -> None:
     if isinstance(target.base, tl.tensor_descriptor):
         values = narrow(values, target.base.dtype)
@@ -119,4 +155,4 @@ def _store(
         if CLIPPED:
             target = View(target.base, (target.shape[0], tile.end, target.shape[2]), target.strides)
         values = narrow(values, target.base.dtype.element_ty)
-        pointers.store(target, tile.matrix, tile.row, column, values)
+        pointers.store(target, tile.matrix, tile.row, column, values, wanted)

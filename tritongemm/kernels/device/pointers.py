@@ -71,6 +71,23 @@ def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rows_from(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A tile's rows, as a column. `row` is the first of them, or already all."""
+    if len(row.shape) == 0:
+        row += tl.arange(0, ROWS)[:, None]
+    return row
+
+
+@triton.jit
+def _masked_tile(
+    view: View, matrix: tl.tensor, rows: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    offsets = rows.to(tl.int64) * view.strides[-2] + columns.to(tl.int64) * view.strides[-1]
+    return view.base + batch_offset(view, matrix) + offsets, rows, columns
+
+
+@triton.jit
 def open_tile(
     view: View,
     matrix: tl.tensor,
@@ -79,15 +96,12 @@ def open_tile(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    base = view.base + batch_offset(view, matrix)
     if BLOCK_POINTERS:
+        base = view.base + batch_offset(view, matrix)
         shape, strides = (view.shape[-2], view.shape[-1]), (view.strides[-2], view.strides[-1])
         tile = tl.make_block_ptr(base, shape, strides, (row, column), (ROWS, COLUMNS), (1, 0))
     else:
-        rows = row + tl.arange(0, ROWS)[:, None]
-        columns = column + tl.arange(0, COLUMNS)[None, :]
-        offsets = rows.to(tl.int64) * view.strides[-2] + columns.to(tl.int64) * view.strides[-1]
-        tile = base + offsets, rows, columns
+        tile = _masked_tile(view, matrix, row + tl.arange(0, ROWS)[:, None], column, COLUMNS)
     return tile
 
 
@@ -123,12 +137,16 @@ def store(
     row: tl.tensor,
     column: tl.tensor,
     values: tl.tensor,
+    wanted: tl.tensor = None,
 ) -> None:
-    tile = open_tile(view, matrix, row, column, values.shape[0], values.shape[1])
-    if BLOCK_POINTERS:
+    """With `wanted`, only the elements where that is true."""
+    if BLOCK_POINTERS and wanted is None and len(row.shape) == 0:
+        tile = open_tile(view, matrix, row, column, values.shape[0], values.shape[1])
         tl.store(tile, values, boundary_check=(0, 1))
     else:
-        tl.store(tile[0], values, _inside(tile, view))
+        tile = _masked_tile(view, matrix, rows_from(row, values.shape[0]), column, values.shape[1])
+        inside = _inside(tile, view)
+        tl.store(tile[0], values, inside if wanted is None else inside & wanted)
 
 
 @triton.jit
@@ -144,7 +162,7 @@ def load_broadcast(
     base = source.view.base + batch_offset(source.view, matrix) + tl.zeros((1, 1), tl.int64)
     inside = tl.full((1, 1), True, tl.int1)
     if source.by_row:
-        rows = row + tl.arange(0, ROWS)[:, None]
+        rows = rows_from(row, ROWS)
         base = base + rows.to(tl.int64) * source.view.strides[-2]
         inside = inside & (rows < source.view.shape[-2])
     if source.by_column:

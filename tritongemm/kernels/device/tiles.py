@@ -31,11 +31,14 @@ class Schedule(NamedTuple):
     tiles: Any  # For groups of rows the ends, on the device, say how many there really are.
     splits: Any
     steps: Any
+    triangular: bool
     grouped: str | None
     ends: Any  # Ends, or None.
 
 
 class Tile(NamedTuple):
+    """Where matrices are stacked, `matrix`, `source`, `row` and `k` have a value for each row."""
+
     matrix: tl.tensor  # Of the result. Under split-K, each slice has its own.
     source: tl.tensor  # The matrix of the operands.
     row: tl.tensor
@@ -54,10 +57,11 @@ def schedule(problem: Problem, config: Config) -> Schedule:
         m=Integer(problem.m),
         n=Integer(problem.n),
         k=Integer(problem.k),
-        tiles=Integer(problem.most_tiles(*config.grid(problem))),
+        tiles=Integer(config.most_tiles(problem)),
         # A constant 1 spares a division, and a loop.
         splits=1 if config.splits == 1 else Integer(config.splits),
         steps=1 if steps == 1 else Integer(steps),
+        triangular=problem.triangular,
         grouped=problem.grouped,
         ends=ends,
     )
@@ -89,6 +93,34 @@ def locate(
     rows, columns = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     row, column = _order(index % (rows * columns), rows, columns)
     return index // (rows * columns), row * BLOCK_M, column * BLOCK_N
+
+
+@triton.jit
+def _locate_in_triangle(
+    index: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """Each row of squares takes the half that starts at the diagonal, and wraps round the edge.
+
+    That has one of each pair, as a triangle does, but can be walked in bands as a rectangle is.
+    If the squares across are even, the last of the half is left to the upper rows alone.
+    """
+    SIDE: tl.constexpr = BLOCK_M if BLOCK_M > BLOCK_N else BLOCK_N
+    TILES: tl.constexpr = SIDE * SIDE // (BLOCK_M * BLOCK_N)
+    across = tl.cdiv(m, SIDE)
+    squares, half = across * (across + 1) // 2, (across + 1) // 2
+    square, part = index // TILES % squares, index % TILES
+    is_last = square >= across * half
+    row, distance = _order(tl.where(is_last, 0, square), across, half)
+    row, distance = (
+        tl.where(is_last, square - across * half, row),
+        tl.where(is_last, half, distance),
+    )
+    row, column = row * SIDE, (row + distance) % across * SIDE
+    if BLOCK_M < SIDE:
+        row += part * BLOCK_M
+    else:
+        column += part * BLOCK_N
+    return index // (TILES * squares), row, column
 
 
 @triton.jit
@@ -133,10 +165,26 @@ def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.cons
         # The rows after the last group read past the end of K, and so come out as zeros.
         k = tl.where(source < schedule.ends.groups, 0, steps * BLOCK[2])
     else:
-        matrix, row, column = locate(index, schedule.m, schedule.n, BLOCK[0], BLOCK[1])
+        if schedule.triangular:
+            matrix, row, column = _locate_in_triangle(index, schedule.m, BLOCK[0], BLOCK[1])
+        else:
+            matrix, row, column = locate(index, schedule.m, schedule.n, BLOCK[0], BLOCK[1])
         source, k = matrix // schedule.splits, matrix % schedule.splits * steps * BLOCK[2]
         if schedule.grouped == "k":
             k = _group_end(schedule.ends, matrix - 1, schedule.k)
             end = _group_end(schedule.ends, matrix, schedule.k)
             steps = tl.maximum(tl.cdiv(end - k, BLOCK[2]), 1)
     return Tile(matrix, source, row, column, k, steps, end)
+
+
+@triton.jit
+def place_stacked(
+    index: tl.tensor, matrices: tl.tensor, schedule: Schedule, BLOCK: tl.constexpr
+) -> Tile:
+    """With the rows of all the matrices one after another, so that a tile covers many."""
+    columns = tl.cdiv(schedule.n, BLOCK[1])
+    line = index // columns * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
+    matrix = tl.minimum(line // schedule.m, matrices - 1)
+    row = line - matrix * schedule.m  # After the last matrix, this is past its edge.
+    source, k = matrix // schedule.splits, matrix % schedule.splits * schedule.steps * BLOCK[2]
+    return Tile(matrix, source, row, index % columns * BLOCK[1], k, schedule.steps, 0)

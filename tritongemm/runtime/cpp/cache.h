@@ -82,6 +82,9 @@ inline std::optional<Key> key_of(const Call& call, const Mode& mode) {
   if (call.tensors.empty() || !call.tensors[0]) return std::nullopt;
   if (!std::all_of(call.tensors.begin(), call.tensors.end(), add) || !add(call.out))
     return std::nullopt;
+  // x @ x.T has a program of its own.
+  const at::Tensor* second = call.tensors.size() > 1 ? call.tensors[1] : nullptr;
+  key.push_back(second && address_of(*second) == address_of(*call.tensors[0]));
   key.push_back(mode.allows_tf32 && call.tensors[0]->scalar_type() == at::kFloat);
   return key;
 }

@@ -1,0 +1,58 @@
+"""Bounds the terms that one accumulator sums. A second one, the total, then takes over its value.
+
+Tensor cores truncate as they add, so a sum of positive terms falls short in proportion to its
+length. The bound depends only on the dtypes, which keeps batch invariance.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import ceil_div
+
+ERROR_FOR_A_TERM = 2**-27  # Relative, on tensor cores. An H100's is a little less.
+FLOAT32_ERROR = 2**-17  # What a float32 result may lose: under 1e-5.
+MAX_ROUNDED_ADDITIONS = 512  # Outside the tensor cores, so many stay under that on equal terms.
+FLOAT32_STEP = 32  # Terms that the FMA loop sums apart, and then adds as one.
+MAX_VALUES_FOR_A_THREAD = 64  # With more, the total and the carry overflow its 255 registers.
+
+
+def _longest(problem: Problem) -> int | None:
+    """In terms. A narrow result may lose half of what its own rounding does."""
+    is_tf32 = problem.arithmetic == "tf32"
+    if problem.dtype == torch.float32 and not is_tf32:
+        return MAX_ROUNDED_ADDITIONS * FLOAT32_STEP
+    if problem.dtype.itemsize != 2 and not is_tf32:
+        return None
+    rounded_to = torch.float16 if is_tf32 else problem.rounded_to  # They have the same 11 bits.
+    return int(max(torch.finfo(rounded_to).eps / 4, FLOAT32_ERROR) / ERROR_FOR_A_TERM)
+
+
+def period(problem: Problem, config: Config, longest: int | None = None) -> int | None:
+    """A kernel's CARRY: the steps between two carries, or None if no sum is long enough."""
+    longest = longest or _longest(problem)
+    if longest is None or ceil_div(problem.k, config.splits) <= longest:
+        return None
+    return longest // (config.block_k * config.unroll)
+
+
+def spills(problem: Problem, config: Config) -> bool:
+    """Whether a tile needs a total, and has no registers for one."""
+    values = config.block_m * config.block_n // (32 * config.warps)
+    return values > MAX_VALUES_FOR_A_THREAD and period(problem, config) is not None
+
+
+@triton.jit
+def is_due(step: tl.tensor, steps: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
+    """After this step. Never after the last, where tiles of different depths would disagree."""
+    return ((step + 1) % CARRY == 0) & (step + 1 < steps)
+
+
+@triton.jit
+def carry(total: tl.tensor, acc: tl.tensor) -> tl.tuple:
+    """The new total and accumulator. As in Kahan's sum, what the total cannot hold stays behind."""
+    new = total + acc
+    rest = acc - (new - total)
+    return new, tl.where(tl.abs(rest) < float("inf"), rest, 0.0)

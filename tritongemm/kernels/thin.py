@@ -1,0 +1,146 @@
+"""Products that are bound by memory: one side is a few elements, too few for a tensor core.
+
+A tile may be any shape down to 1×1, and holds a sum for each of BLOCK_K lanes along K. So the
+threads spread along whichever dimension is long, and multiply in their own registers. Matrices
+with fewer rows than a tile are stacked, many to a block.
+"""
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import arithmetic, epilogue, long_sums, overlap, pointers, tiles
+from tritongemm.kernels.device.arithmetic import INTERPRETING, widen
+from tritongemm.kernels.device.elementwise import fma
+from tritongemm.kernels.device.pointers import View
+from tritongemm.kernels.kernel import Kernel, Profile
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import KernelCosts
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Integer, Launch, Program
+from tritongemm.spec.sizes import ceil_div
+
+TILES = {
+    "any": [
+        (1, 1, 1024, 1, 4, 4),
+        (1, 4, 512, 1, 4, 2),
+        (4, 4, 128, 1, 4, 4),
+        (1, 512, 1, 1, 4, 8),
+        (128, 4, 1, 1, 4, 4),
+        (32, 1, 128, 1, 4, 1),
+    ]
+}
+HIDE = True
+
+
+@triton.jit
+def tritongemm_thin(
+    a: View,
+    b: View,
+    ending: epilogue.Epilogue,
+    schedule: tiles.Schedule,
+    matrices: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
+    CARRY: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`matrices` counts those of the result if they are stacked, and is otherwise None."""
+    BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K * UNROLL
+    if matrices is None:
+        tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)
+    else:
+        tile = tiles.place_stacked(tl.program_id(0), matrices, schedule, BLOCK)
+
+    lanes = tile.k + tl.arange(0, BLOCK_K)[:, None, None]
+    rows = pointers.rows_from(tile.row, BLOCK_M)[None, :, :]
+    columns = tile.column + tl.arange(0, BLOCK_N)[None, None, :]
+    a_lines = a.base + pointers.batch_offset(a, tile.source) + rows.to(tl.int64) * a.strides[-2]
+    b_lines = b.base + pointers.batch_offset(b, tile.source) + columns.to(tl.int64) * b.strides[-1]
+    acc = tl.zeros((BLOCK_K, BLOCK_M, BLOCK_N), ACCUMULATOR)
+    total = tl.zeros_like(acc)
+
+    overlap.await_inputs(PDL)
+    for step in tl.range(tile.steps, num_stages=STAGES):
+        summed = acc if UNROLL == 1 else tl.zeros_like(acc)  # Summing apart cuts the error.
+        for part in tl.static_range(UNROLL):
+            k = lanes + (step * UNROLL + part) * BLOCK_K
+            in_a = (rows < a.shape[-2]) & (k < a.shape[-1])
+            in_b = (columns < b.shape[-1]) & (k < b.shape[-2])
+            x = tl.load(a_lines + k.to(tl.int64) * a.strides[-1], in_a, 0.0)
+            y = tl.load(b_lines + k.to(tl.int64) * b.strides[-2], in_b, 0.0)
+            summed = fma(widen(x, ACCUMULATOR), widen(y, ACCUMULATOR), summed)
+        acc = summed if UNROLL == 1 else acc + summed
+        if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
+            if long_sums.is_due(step, tile.steps, CARRY):
+                total, acc = long_sums.carry(total, acc)
+    overlap.release(PDL)
+    if CARRY is not None:
+        acc += total
+    if INTERPRETING:  # NumPy adds the lanes one after another, where a GPU has a tree.
+        acc = acc.to(tl.float64)
+    epilogue.finish((tl.sum(acc, axis=0).to(ACCUMULATOR),), ending, tile, tile.column, BLOCK_N)
+
+
+def is_stacked(problem: Problem, config: Config) -> bool:
+    return problem.a.layout.shape[0] > 1 and problem.m < config.block_m
+
+
+def _view(layout: Layout, config: Config, lines: int) -> View:
+    view = pointers.view(layout)
+    if HIDE and config.block_k >= 32 * config.warps and not layout.regular:
+        strides = tuple(Integer(1) if x == 1 else x for x in view.strides)
+        return view._replace(strides=strides)
+    return view
+
+
+class Thin(Kernel):
+    name = "thin"
+    min_arch = 80
+    tiles = TILES
+    costs = KernelCosts(
+        launch_seconds=1.5e-6, load_rate=84e9, step_gap_seconds=0, tile_gap_seconds=0
+    )
+    gains_from_repacking = False
+    can_mirror = False
+    blocks_to_fill_an_sm = 16
+
+    def configs(self, problem: Problem) -> list[Config]:
+        return self._listed("any") if problem.is_thin else []
+
+    def keeps_order(self, problem: Problem, config: Config) -> bool:
+        return False
+
+    def shared_bytes(self, problem: Problem, config: Config) -> int:
+        return config.block_m * config.block_n * problem.accumulator.itemsize
+
+    def tile_count(self, problem: Problem, config: Config) -> int:
+        if not is_stacked(problem, config):
+            return config.tiles(problem)
+        return ceil_div(problem.batch * problem.m, config.block_m) * config.grid(problem)[1]
+
+    def profile(self, problem: Problem, config: Config) -> Profile:
+        return Profile(problem.a.layout, problem.b.layout, problem.device.costs.fma_rate)
+
+    def program(self, problem: Problem, config: Config) -> Program:
+        longest = long_sums.MAX_ROUNDED_ADDITIONS * config.block_k * config.unroll
+        arguments = {
+            "a": _view(problem.a.layout, config, config.block_m),
+            "b": _view(problem.b.layout, config, config.block_n),
+            "ending": epilogue.argument(problem),
+            "schedule": tiles.schedule(problem, config),
+            "matrices": Integer(problem.batch) if is_stacked(problem, config) else None,
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
+            "UNROLL": config.unroll,
+            "STAGES": config.stages,
+            "CARRY": long_sums.period(problem, config, longest),
+            "ACCUMULATOR": arithmetic.arguments(problem)["ACCUMULATOR"],
+            "PDL": overlap.is_available(problem.device),
+        }
+        return [Launch(tritongemm_thin, arguments, self.tile_count(problem, config), config.warps)]
