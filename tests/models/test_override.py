@@ -64,10 +64,10 @@ def test_nests_and_undoes_itself(launches):
 
 
 def test_what_has_no_kernel_goes_to_the_original(launches):
-    x = torch.complex(randn(4, 4), randn(4, 4))
+    x = torch.complex(randn(4, 4), randn(4, 4)).cdouble()
     expected = torch.addmm(x, x, x.mH, alpha=1j)
     with tritongemm.override():
-        with pytest.raises(RuntimeError, match=r"no kernel for torch\.complex64"):
+        with pytest.raises(RuntimeError, match=r"no kernel for torch\.complex128"):
             torch.mm(x, x)
         with tritongemm.options(strict=False):
             assert torch.equal(torch.addmm(x, x, x.mH, alpha=1j), expected)

@@ -156,3 +156,39 @@ def test_gradients_of_linear_on_strided_input():
     with tritongemm.override(), tritongemm.options(batch_invariant=True):
         results = gradients()
     assert_close(results, gradients())
+
+
+# Each takes a matrix, a vector that it multiplies, and an addend.
+WITH_VECTORS = {
+    "mv": lambda a, x, c: a @ x,
+    "mv.out": lambda a, x, c: torch.mv(a, x, out=a.new_empty(0)),
+    "addmv": lambda a, x, c: torch.addmv(c, a, x, alpha=2, beta=-1),
+    "addmv.out": lambda a, x, c: torch.addmv(c[:1], a, x, out=a.new_empty(0)),
+    "addmv_": lambda a, x, c: c.clone().addmv_(a, x, beta=0.5),
+    "dot": lambda a, x, c: a[1] @ x,
+    "dot.out": lambda a, x, c: torch.dot(a[:, 0], c, out=a.new_empty(())),
+    "vdot": lambda a, x, c: torch.vdot(x, x),
+}
+
+
+@pytest.mark.parametrize("call", WITH_VECTORS.values(), ids=WITH_VECTORS)
+def test_products_with_vectors(call, launches):
+    a, x, c = randn(5, 9), randn(9), randn(5)
+    with tritongemm.override():
+        result = call(a, x, c)
+    assert launches
+    assert_close(result, call(a, x, c))
+
+
+def test_vectors_of_the_wrong_shape_are_refused():
+    a, x = randn(5, 9), randn(9)
+    with tritongemm.override():
+        for call in (
+            lambda: torch.mv(a, a.T),
+            lambda: torch.dot(a, x),
+            lambda: torch.dot(x, x[1:]),
+            lambda: torch.addmv(x, a, x),
+            lambda: randn(1).addmv_(a, x),
+        ):
+            with pytest.raises(RuntimeError):
+                call()

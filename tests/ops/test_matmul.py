@@ -208,7 +208,7 @@ def test_bad_calls(error, message, change, launches):
 
 
 NO_KERNEL = {
-    "torch.complex64": lambda x: torch.complex(x, x),
+    "torch.complex128": lambda x: torch.complex(x, x).cdouble(),
     "sparse": lambda x: x.to_sparse(),
 }
 

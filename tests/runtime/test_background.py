@@ -291,11 +291,11 @@ def test_stats(monkeypatch, cold):
     x = randn(8, 8, dtype=torch.float64)
     with tritongemm.options(strict=False):
         assert_right(tritongemm.mm(x, x), x, x)
-        tritongemm.mm(x.cfloat(), x.cfloat())
+        tritongemm.mm(x.cdouble(), x.cdouble())
         with tritongemm.options(tuning="background"):
             assert torch.equal(tritongemm.mm(x, x), x @ x)
     ours, refused, kept = tritongemm.stats()
     assert (ours.problem, ours.ran_by) == ("8×8×8 NN float64", str(tritongemm.plan(x, x).config))
-    assert (refused.ran_by, refused.why) == ("torch", "no kernel for torch.complex64")
+    assert (refused.ran_by, refused.why) == ("torch", "no kernel for torch.complex128")
     assert (kept.ran_by, kept.why) == ("torch", "cuBLAS is faster in float64")
     assert "ran by" in str(tritongemm.stats()).splitlines()[0]

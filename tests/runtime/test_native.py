@@ -232,7 +232,7 @@ def test_what_only_looks_like_a_warm_call():
 
 
 def test_an_undone_override_passes_calls_on(planned):
-    x = ones(4, 4, dtype=torch.complex64)
+    x = ones(4, 4, dtype=torch.complex128)
     with tg.override(), pytest.raises(RuntimeError, match="strict"):
         torch.mm(x, x)
     planned.clear()

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.reference import ones
 
 def strict():
-    x = ones(2, 2, dtype=torch.complex64)
+    x = ones(2, 2, dtype=torch.complex128)
     try:
         tritongemm.mm(x, x)
     except RuntimeError:

@@ -13,6 +13,7 @@ from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, contiguous
 
 # A block's tile when it reads along the rows that it writes, and when it reads across them.
 STRAIGHT_TILE, TRANSPOSING_TILE = (8, 256), (64, 64)
+NARROW = 16  # Rows as short as this would leave most of a straight tile empty.
 VALUES_FOR_FOUR_WARPS = 4096  # More would take over 32 registers of each thread.
 
 
@@ -60,6 +61,10 @@ def padded(layout: Layout, column_major: bool, purpose: str) -> Layout:
     return layout.viewed((*batch, rows, width), (*outer, row_stride, 1)).in_workspace(purpose)
 
 
+def tile_to_read(source: Layout) -> tuple[int, int]:
+    return TRANSPOSING_TILE if source.column_major else STRAIGHT_TILE
+
+
 def launch(
     function: Any,
     device: Device,
@@ -75,7 +80,7 @@ def launch(
     if target.column_major and not tile:
         source, target = source.transposed(), target.transposed()
     source, target = source.distinct(), target.distinct()
-    rows, columns = tile or (TRANSPOSING_TILE if source.column_major else STRAIGHT_TILE)
+    rows, columns = tile or tile_to_read(source)
     *_, m, n = target.shape
     arguments |= {
         "source": pointers.view(source),

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.ops import checks
 from tritongemm.ops.dense import RANKS, Dense, scaled_call
 from tritongemm.ops.grouped import Grouped
 from tritongemm.runtime import cache, native, settings
@@ -54,8 +55,9 @@ def _added(
 def _in_place(
     added: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, **scales: Any
 ) -> Tensor:
-    product = *a.shape[-input.dim() : -1], *b.shape[-1:]
-    if input.dim() < 2 or input.shape != product:
+    columns = b.shape[-1:] if b.dim() > 1 else ()
+    product = *a.shape[-1 - max(input.dim() - len(columns), 1) : -1], *columns
+    if input.shape != product:
         shape = tuple(input.shape)
         raise NoKernelError(f"in place: no kernel for a {shape} input, not of the product's shape")
     return added(input, a, b, out=input, **scales)
@@ -73,6 +75,7 @@ def _addbmm(input: Tensor, a: Tensor, b: Tensor, **rest: Any) -> Tensor:
 def _addmm_activation(
     input: Tensor, *operands: Tensor, use_gelu: bool = False, **rest: Any
 ) -> Tensor:
+    checks.is_float("addmm", input)
     gelu = "gelu_tanh" if input.is_cuda else "gelu"  # On a GPU torch's is cuBLASLt's.
     return _added("addmm", input, *operands, activation=gelu if use_gelu else "relu", **rest)
 
@@ -98,6 +101,11 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
     "addmm_": partial(_in_place, partial(_added, "addmm")),
     "baddbmm": partial(_added, "baddbmm"),
     "baddbmm_": partial(_in_place, partial(_added, "baddbmm")),
+    "mv": partial(_product, "mv"),
+    "addmv": partial(_added, "addmv"),
+    "addmv_": partial(_in_place, partial(_added, "addmv")),
+    "dot": partial(_product, "dot"),
+    "vdot": lambda a, b, **out: _product("dot", a.conj(), b, **out),
     "addbmm": _addbmm,
     "addbmm_": partial(_in_place, _addbmm),
     "_addmm_activation": _addmm_activation,

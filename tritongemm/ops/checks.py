@@ -54,6 +54,11 @@ def is_float(name: str, x: Tensor) -> None:
         raise NoKernelError(f"{name}: no kernel for {x.dtype}")
 
 
+def is_float_or_complex64(name: str, x: Tensor) -> None:
+    if x.dtype != torch.complex64:
+        is_float(name, x)
+
+
 def no_derivative(name: str, args: Iterable[Any]) -> None:
     if any(dispatcher.is_tracked(x) for x in args if isinstance(x, Tensor)):
         raise RuntimeError(
@@ -85,12 +90,18 @@ class Shapes:
         right = f"the transpose of a {self.b[::-1]} weight" if self.b_is_weight else str(self.b)
         return RuntimeError(f"{self.name}: cannot multiply {self.a} by {right}: {cause}")
 
-    def product(self, rank: int | None = None) -> tuple[int, ...]:
-        """As `torch.matmul`'s. With `rank`, both must have that many, and batches must be equal."""
-        if rank and not len(self.a) == len(self.b) == rank:
-            raise self.mismatch(f"both must be {rank}-D")
+    def product(self, ranks: tuple[int, int] | None = None) -> tuple[int, ...]:
+        """As `torch.matmul`'s. With `ranks`, they must have those, and batches must be equal."""
+        if ranks and (len(self.a), len(self.b)) != ranks:
+            left, right = ranks
+            wanted = (
+                f"both must be {left}-D"
+                if left == right
+                else f"they must be {left}-D and {right}-D"
+            )
+            raise self.mismatch(wanted)
         matrix = self.matrix()
-        return *self.batch(exactly=rank is not None), *matrix
+        return *self.batch(exactly=ranks is not None), *matrix
 
     def matrix(self) -> tuple[int, ...]:
         a, b = self.a, self.b

@@ -1,6 +1,6 @@
 """torch's own products: `matmul`, `mm`, `bmm`, `addmm` and `baddbmm`.
 
-`precision` applies to float32 operands: "ieee", "bf16x6" (as accurate, and used where it is
+`precision` applies to float32 and complex64: "ieee", "bf16x6" (as accurate, and used where it is
 faster), "fp16x3" (22 bits) or "tf32". None is "tf32" if `torch.backends.cuda.matmul.fp32_precision`
 is, and otherwise "bf16x6". `out_dtype` may be float32 for 16-bit operands, and int32 for int8.
 """
@@ -22,7 +22,16 @@ from tritongemm.spec.layout import COLUMNS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
 
-RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
+# Of a and b. Only `override()` has the last three.
+RANKS = {
+    "mm": (2, 2),
+    "addmm": (2, 2),
+    "bmm": (3, 3),
+    "baddbmm": (3, 3),
+    "mv": (2, 1),
+    "addmv": (2, 1),
+    "dot": (1, 1),
+}
 _INT8_PRODUCT = torch.int8, torch.int32  # The operands, and the result.
 _NUMBERS: Any = (int, float, Number, torch.SymInt, torch.SymFloat)
 
@@ -114,7 +123,17 @@ def scaled_call(
         reads_product=bool(alpha != 0),
         reads_bias=bool(beta != 0),
     )
+    if isinstance(tensors[0], Tensor) and tensors[0].dtype == torch.complex64:
+        return Call(scaled, tensors, (alpha.real, beta.real, alpha.imag, beta.imag), out)
     return Call(scaled, tensors, (alpha, beta), out)
+
+
+def factors(call: Call) -> tuple[Any, Any]:
+    """The alpha and beta of a call that `scaled_call` made."""
+    alpha, beta, *imaginary = call.numbers or (1.0, 1.0)
+    if not any(imaginary):
+        return alpha, beta
+    return complex(alpha, imaginary[0]), complex(beta, imaginary[1])
 
 
 def _number(name: str, label: str, value: Any, operand: Any) -> Any:
@@ -122,6 +141,8 @@ def _number(name: str, label: str, value: Any, operand: Any) -> Any:
         value = value.item()
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name}: {label} must be a number, not {value!r}")
+    if isinstance(operand, Tensor) and operand.dtype == torch.complex64:
+        return complex(value)
     if not (isinstance(operand, Tensor) and operand.dtype in checks.FLOATS):
         return value  # It is torch's to judge.
     if isinstance(value, complex) and value.imag:
@@ -170,7 +191,7 @@ class Dense(NamedTuple):
             raise RuntimeError(
                 f"{name}: cannot add {bias.dtype} to a product of {a.dtype} operands"
             )
-        checks.is_float(name, a)
+        checks.is_float_or_complex64(name, a)
         return dtype
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
@@ -197,7 +218,7 @@ class Dense(NamedTuple):
         return [call.out.resize_as_(result).copy_(result)]
 
     def _in_torch(self, call: Call, out: Tensor | None) -> Tensor:
-        (a, b, bias), (alpha, beta) = call.tensors, call.numbers or (1, 1)
+        (a, b, bias), (alpha, beta) = call.tensors, factors(call) if self.scaled else (1, 1)
         if not self.reads_product:
             a, b = a[..., :0], b[..., :0, :]
         function, args = getattr(torch, self.name), [a, b]
@@ -214,7 +235,11 @@ class Dense(NamedTuple):
         a, b, bias = (operators.autocast(x) for x in call.tensors[:3])
         offsets = call.tensors[3] if len(call.tensors) > 3 else None
         routing.check(call, (a, b, bias, *call.tensors[3:]))
-        alpha, beta = call.numbers or (1.0, 1.0)
+        alpha, beta = factors(call)
+        if isinstance(alpha, complex):  # The operator's factors are real.
+            a, b = (a, b) if self.reads_product else (a[..., :0], b[..., :0, :])
+            product = matmul(a, b, precision=self.precision) * alpha
+            return [product + bias * beta if self.reads_bias else product]
         if bias is not None and not checks.broadcasts(bias, self.shape((a, b, bias, offsets))):
             bias = None  # With beta=0.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.ops import operators, sharding
-from tritongemm.ops.dense import RANKS, Dense, scaled_call
+from tritongemm.ops.dense import RANKS, Dense, factors, scaled_call
 from tritongemm.ops.grouped import Grouped
 from tritongemm.runtime import native
 from tritongemm.runtime.call import Call
@@ -38,7 +38,7 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, **rest: Any) -> T
 
 class _Gemm(Dense):
     def reference(self, call: Call) -> list[Tensor]:
-        (a, b, bias), (alpha, beta) = call.tensors, call.numbers or (1, 1)
+        (a, b, bias), (alpha, beta) = call.tensors, factors(call) if self.scaled else (1, 1)
         if not self.reads_product:
             a, b = a[..., :0], b[..., :0, :]
         (result,) = Dense("matmul", self.out_dtype).reference(Call(self, (a, b, None)))
@@ -85,9 +85,9 @@ class Gemm(dispatcher.OperatorFunction):
                 grad_bias = grad_bias if ctx.beta == 1 else grad_bias * ctx.beta
             grad = grad.to(ctx.dtype)
             if needs_a:
-                grad_a = _gradient(ctx, grad, b.mT, offsets, *ctx.layouts[0])
+                grad_a = _gradient(ctx, grad, b.mH, offsets, *ctx.layouts[0])
             if needs_b:
-                grad_b = _gradient(ctx, a.mT, grad, offsets, *ctx.layouts[1])
+                grad_b = _gradient(ctx, a.mH, grad, offsets, *ctx.layouts[1])
         return None, grad_a, grad_b, grad_bias, None, None, None, None, None
 
     @staticmethod
@@ -188,8 +188,8 @@ sharding.unregistered[gemm] = _strategies
 def _tell_the_runner() -> None:
     """The C++ runner has this operator's derivative too, for the calls that are made most."""
     native.module.set_gemm(native.number(_Gemm("gemm")))
-    for name in "matmul", *RANKS:
-        native.module.track(native.number(Dense(name)), RANKS.get(name, 0), False)
+    for name, (rank, _) in {"matmul": (0, 0), **RANKS}.items():
+        native.module.track(native.number(Dense(name)), rank, False)
 
 
 native.listeners.append(_tell_the_runner)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tritongemm.ops import checks, routing
 from tritongemm.ops.dense import Dense
-from tritongemm.runtime.call import Call
+from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Groups, Problem
@@ -37,6 +37,12 @@ def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None) -> T
 class Grouped(Dense):
     """`Dense`, of the tensors (a, b, bias, offsets)."""
 
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        results = super().results(tensors)
+        if tensors[0].is_complex():
+            checks.is_float(self.name, tensors[0])
+        return results
+
     def shape(self, tensors: Sequence[Any]) -> tuple[int, ...]:
         a, b, _, offsets = tensors
         shapes = checks.Shapes(self.name, a.shape, b.shape)
@@ -46,7 +52,7 @@ class Grouped(Dense):
         if (offsets is None) != (a.dim() == b.dim() == 3):
             raise shapes.mismatch("offs must be given if one of them is 2-D, and only then")
         if offsets is None:
-            return shapes.product(rank=3)
+            return shapes.product(ranks=(3, 3))
         if offsets.dim() != 1 or not 1 <= offsets.shape[0] <= MAX_GROUPS:
             raise shapes.mismatch(
                 f"offs must list 1 to {MAX_GROUPS} ends, not {tuple(offsets.shape)}"

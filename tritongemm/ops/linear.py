@@ -106,7 +106,8 @@ class Linear(NamedTuple):
         is_mixed = residual is not None and residual.dtype != a.dtype
         if is_mixed and not {a.dtype, residual.dtype} <= {*checks.HALVES, torch.float32}:
             raise RuntimeError(f"{self.name}: cannot add a {residual.dtype} residual to {a.dtype}")
-        checks.is_float(self.name, a)
+        is_fused = self.activation or up is not None or residual is not None or self.saves
+        (checks.is_float if is_fused else checks.is_float_or_complex64)(self.name, a)
         # As `+` would: under autocast, a float32 residual stream stays float32.
         return torch.float32 if is_mixed and residual.dim() else a.dtype
 
@@ -130,6 +131,7 @@ class Linear(NamedTuple):
             epilogue,
             second_b=Operand(up) if up else None,
             features=tuple(filter(None, features)),
+            precise_to=a.dtype,  # Even if a float32 residual follows.
         )
 
     def reference(self, call: Call) -> list[Tensor]:

@@ -19,7 +19,6 @@ from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.formula import Formula
 from tritongemm.spec.layout import Layout
-from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
 
 
@@ -37,13 +36,9 @@ class Pointwise(NamedTuple):
         return [Result(shape, dtype) for dtype in self.dtypes]
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
-        count, (*rows, columns) = len(self.formula.inputs), layouts[-1].shape
+        count = len(self.formula.inputs)
         inputs, outputs = tuple(layouts[:count]), tuple(layouts[count:])
-        # The operands have no elements, but they give the result its shape and its arithmetic.
-        dtype = torch.float64 if torch.float64 in self.dtypes else torch.bfloat16
-        a, b = Layout.new((*rows, 0), dtype, 0), Layout.new((0, columns), dtype, 0)
-        a = a.viewed(a.shape, (0,) * len(a.shape))
-        return Problem(device, Operand(a), Operand(b), Epilogue(outputs, self.formula, inputs))
+        return Problem.without_product(device, Epilogue(outputs, self.formula, inputs))
 
     def reference(self, call: Call) -> list[Tensor]:
         inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))

@@ -1,6 +1,7 @@
 """Rewrites: each turns a problem into others, and works with any kernel.
 
-`fold` comes first, for every problem. A config then asks for any of repacking, peeling, splitting
+`fold` comes first, for every problem, and `complex64` makes it real.
+ A config then asks for any of repacking, peeling, splitting
 K and swapping the operands, which apply in that order. `triangle` comes last, where it can.
 """
 
@@ -38,6 +39,9 @@ def rewritten(problem: Problem, repacked: bool, splits: int, swapped: bool) -> P
 
 def program(problem: Problem, config: Config, for_strip: Callable[[Problem], Config]) -> Program:
     """`for_strip` chooses the config of a peeled strip."""
+    if problem.before or problem.after:
+        product = program(replace(problem, before=(), after=()), config, for_strip)
+        return [*problem.before, *product, *problem.after]
     if config.repack:
         product = program(repack.packed(problem), replace(config, repack=False), for_strip)
         return repack.copying(problem) + product

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.rewrites import fold, triangle, unaligned
+from tritongemm.rewrites import complex64, fold, triangle, unaligned
 from tritongemm.runtime import devices, native, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
@@ -17,11 +17,12 @@ from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div
-from tritongemm.tuning import candidates
+from tritongemm.tuning import candidates, sample
 
 MAX_CACHED = 4096  # Of about 15 KB each.
 MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
 SMALLEST_TILE = 16
+_HAVE_PRECISIONS = torch.float32, torch.complex64
 
 _cache: OrderedDict[tuple[Any, ...], Executable] = OrderedDict()
 _lock = threading.Lock()
@@ -42,7 +43,7 @@ def run(call: Call) -> list[Tensor]:
         outputs.check(call.operation.name, out, result.dtype, executable.device)
         if out.shape != result.shape or executable.clobbers(call.tensors, out):
             return [outputs.copy(call.operation.name, executable(call, None)[0], out)]
-        if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
+        if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES or out.is_conj():
             executable = find(call, out)
     try:
         return executable(call, out)
@@ -57,7 +58,7 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     """
     operation, tensors, _, _, config = call
     try:
-        allows_tf32 = tensors[0].dtype is torch.float32 and settings.allows_tf32()
+        allows_tf32 = tensors[0].dtype in _HAVE_PRECISIONS and settings.allows_tf32()
         mode = settings.current, allows_tf32, dispatcher.is_deterministic()
         layouts = [x is None or _key(x) for x in tensors]
         key = operation, config, mode, _shares_memory(tensors), out is None or _key(out), *layouts
@@ -74,7 +75,8 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     results = operation.results(tensors)
     if reason := devices.why_unsupported(tensors[0].device):
         raise NoKernelError(f"{operation.name}: no kernel for {reason}")
-    problem = _describe(call, Mode(*mode), results, out)
+    described = _describe(call, Mode(*mode), results, out)
+    problem = _rewritten(described, call, out)
     _check_limits(operation.name, problem)
     if config and not candidates.is_legal(problem, config):
         limits = "these strides and batch invariance" if problem.invariant else "these strides"
@@ -82,7 +84,8 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     with _lock:
         while len(_cache) >= MAX_CACHED:
             _cache.popitem(last=False)
-        return _cache.setdefault(key, Executable(call, Mode(*mode), results, problem))
+        executable = Executable(call, Mode(*mode), results, problem, sample.inputs(described))
+        return _cache.setdefault(key, executable)
 
 
 def clear() -> None:
@@ -95,7 +98,7 @@ def executables() -> list[Executable]:
 
 
 def _key(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
+    return x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.data_ptr() % VECTOR_BYTES == 0
 
 
 def _shares_memory(tensors: tuple[Any, ...]) -> bool:
@@ -109,11 +112,20 @@ def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None)
         new = Layout.new(shape, dtype, len(layouts))
         layouts.append(new if out is None else Layout.of(out, len(layouts)))
     problem = call.operation.problem(devices.describe(call.tensors[0].device), layouts)
-    if problem.dtype == torch.float32:
+    if problem.dtype in _HAVE_PRECISIONS:
         precision = call.operation.precision or mode.float32_precision
         problem = replace(problem, arithmetic=precision)
-    problem = fold.folded(replace(problem, invariant=mode.settings.batch_invariant))
-    if _shares_memory(call.tensors):
+    return fold.folded(replace(problem, invariant=mode.settings.batch_invariant))
+
+
+def _rewritten(problem: Problem, call: Call, out: Tensor | None) -> Problem:
+    """By the rewrites that no config chooses."""
+    if problem.dtype == torch.complex64:
+        tensors = enumerate((*call.tensors, out))
+        problem = complex64.as_real(
+            problem, [i for i, x in tensors if x is not None and x.is_conj()]
+        )
+    elif _shares_memory(call.tensors):
         problem = triangle.recognised(problem)
     return unaligned.if_trivial(problem)
 

@@ -16,7 +16,7 @@ from tritongemm.runtime.linking import PairOutOfReachError
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import cost, sample, timing
+from tritongemm.tuning import cost, timing
 
 # A tensor whose storage was freed has its offset for an address. Memory is mapped far higher.
 LOWEST_LIKELY_ADDRESS = 2**40
@@ -25,7 +25,9 @@ LOWEST_LIKELY_ADDRESS = 2**40
 class Executable:
     """It holds no tensor."""
 
-    def __init__(self, call: Call, mode: Mode, results: list[Result], problem: Problem) -> None:
+    def __init__(
+        self, call: Call, mode: Mode, results: list[Result], problem: Problem, reads: list[Layout]
+    ) -> None:
         self.name, self.mode = call.operation.name, mode
         self.results, self.problem = results, problem
         self.device, self.forced = call.tensors[0].device, call.config
@@ -34,7 +36,7 @@ class Executable:
         self.is_pending = False  # There is compiling or timing that `wait()` would finish.
         self._job: Future[Any] | None = None
         self._allocators = [cuda.allocator(*result, self.device) for result in results]
-        self._reads = sample.inputs(problem)
+        self._reads = reads
 
         self._waits = mode.waits or bool(self.forced) or self.is_empty
         why_torchs = None if self._waits else background.why_torch_keeps(problem)

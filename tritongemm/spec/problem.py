@@ -12,6 +12,7 @@ from tritongemm.spec.device import Device
 from tritongemm.spec.formula import IDENTITY, Formula
 from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import Operand
+from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import dtype_name
 
 THIN = 8  # A side this short leaves most of the smallest MMA empty.
@@ -70,6 +71,18 @@ class Problem:
     triangular: bool = False  # It is symmetric, and only one triangle is computed.
     # What the product is as good as rounded to, if that is not the finest of the outputs.
     precise_to: torch.dtype | None = None
+    # Launches that write its operands, and that read its outputs, whatever the config.
+    before: tuple[Launch, ...] = ()
+    after: tuple[Launch, ...] = ()
+
+    @classmethod
+    def without_product(cls, device: Device, epilogue: Epilogue) -> Self:
+        """The operands have no elements, but they give the result its shape and its arithmetic."""
+        *rows, columns = epilogue.outputs[0].shape
+        is_wide = any(x.dtype == torch.float64 for x in epilogue.outputs)
+        dtype = torch.float64 if is_wide else torch.bfloat16
+        a, b = Layout.new((*rows, 0), dtype, 0), Layout.new((0, columns), dtype, 0)
+        return cls(device, Operand(a.viewed(a.shape, (0,) * len(a.shape))), Operand(b), epilogue)
 
     @property
     def out(self) -> Layout:

@@ -107,7 +107,8 @@ def _resized(problem: Problem, sizes: Sizes) -> Problem:
     inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)
     outputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.outputs)
     epilogue = replace(problem.epilogue, inputs=inputs, outputs=outputs)
-    return replace(problem, a=a, b=b, second_b=second_b, groups=groups, epilogue=epilogue)
+    alone = replace(problem, before=(), after=())
+    return replace(alone, a=a, b=b, second_b=second_b, groups=groups, epilogue=epilogue)
 
 
 def _compact_strides(x: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:

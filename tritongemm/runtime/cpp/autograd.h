@@ -88,7 +88,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
     const bool b_is_matrix = layouts[2];
 
     Tensors results(4);
-    if (context->needs_input_grad(0)) results[0] = gradient(grad, b.mT(), a_by_columns);
+    if (context->needs_input_grad(0)) results[0] = gradient(grad, b.mT().conj(), a_by_columns);
     if (context->needs_input_grad(1)) {
       // The sum over the batch joins the sum over K.
       const auto rows = [&](const at::Tensor& x) {
@@ -97,7 +97,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
         for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) count *= x.sym_size(dim);
         return x.reshape_symint({count, x.sym_size(-1)});  // Batched gradients have no `flatten`.
       };
-      results[1] = gradient(rows(a).mT(), rows(grad), b_by_columns);
+      results[1] = gradient(rows(a).mT().conj(), rows(grad), b_by_columns);
     }
     const auto bias = context->saved_data.find("bias_shape");
     if (bias != context->saved_data.end() && context->needs_input_grad(2)) {

@@ -44,11 +44,13 @@ inline Mode current_mode() {
           context.deterministicAlgorithms()};
 }
 
-// Whether its elements are what its memory holds, and the dispatcher has no rule of its own for it.
+// Whether its elements are what its memory holds, or their conjugates, and the dispatcher has no
+// other rule for it.
 inline bool is_ordinary(const at::Tensor& x) {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet ordinary{Key::Dense, Key::AutogradFunctionality,
-                                         Key::ADInplaceOrView, Key::AutocastCUDA, Key::AutocastCPU};
+  constexpr c10::DispatchKeySet ordinary{Key::Dense,           Key::AutogradFunctionality,
+                                         Key::ADInplaceOrView, Key::Conjugate,
+                                         Key::AutocastCUDA,    Key::AutocastCPU};
   return x.defined() && (x.key_set() - ordinary).highestFunctionalityKey() == Key::Undefined &&
          x.device().type() == backend && x.has_storage();
 }
@@ -73,7 +75,7 @@ inline std::optional<Key> key_of(const Call& call, const Mode& mode) {
     if (!is_ordinary(*x)) return false;
     const int64_t end = x->storage_offset() * x->itemsize() + extent_bytes(*x);
     if (end > static_cast<int64_t>(x->storage().nbytes())) return false;
-    key.append({static_cast<int64_t>(x->scalar_type()), x->device().index(),
+    key.append({static_cast<int64_t>(x->scalar_type()), x->device().index(), x->is_conj(),
                 address_of(*x) % 16 == 0, x->dim()});
     key.append(x->sizes().begin(), x->sizes().end());
     key.append(x->strides().begin(), x->strides().end());
@@ -85,7 +87,8 @@ inline std::optional<Key> key_of(const Call& call, const Mode& mode) {
   // x @ x.T has a program of its own.
   const at::Tensor* second = call.tensors.size() > 1 ? call.tensors[1] : nullptr;
   key.push_back(second && address_of(*second) == address_of(*call.tensors[0]));
-  key.push_back(mode.allows_tf32 && call.tensors[0]->scalar_type() == at::kFloat);
+  const at::ScalarType dtype = call.tensors[0]->scalar_type();
+  key.push_back(mode.allows_tf32 && (dtype == at::kFloat || dtype == at::kComplexFloat));
   return key;
 }
 
