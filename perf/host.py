@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tritongemm
-from perf import measure, providers, timing
+from perf import measure, operands, providers, timing
 from perf.layers import Function
 from perf.measure import Row
 from perf.processes import on_one_core
@@ -40,10 +40,6 @@ class Operation(NamedTuple):
     inputs: Callable[[Case], tuple[Tensor, ...]]  # Draws one set.
     factors: Callable[..., Factors]  # From the inputs, the two matrices behind each result.
     overridden: bool = True  # Also timed in the second process.
-
-
-def _matrices(case: Case) -> tuple[Tensor, ...]:
-    return measure.operands(case, getattr(torch, case.dtype))
 
 
 def _layer(case: Case) -> tuple[Tensor, ...]:
@@ -66,7 +62,7 @@ def _with_backward(linear: Function, x: Tensor, weight: Tensor, grad: Tensor) ->
 
 
 OPERATIONS = {
-    "mm": Operation(torch.mm, tritongemm.matmul, _matrices, lambda a, b: [(a, b)]),
+    "mm": Operation(torch.mm, tritongemm.matmul, operands.draw, lambda a, b: [(a, b)]),
     "linear": Operation(F.linear, tritongemm.linear, _layer, lambda x, w: [(x, w.T)]),
     "linear with backward": Operation(
         partial(_with_backward, F.linear),

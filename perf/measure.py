@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf import epilogues, layers, timing
+from perf import epilogues, layers, operands, timing
 from perf.providers import BASELINE, Provider
 from perf.suites import Case, Suite
 from perf.timing import DEVICE
@@ -35,7 +35,7 @@ def products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[R
 def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[Row]:
     dtype = getattr(torch, case.dtype)
     providers = {name: p for name, p in providers.items() if not p.dtypes or dtype in p.dtypes}
-    sets = input_sets(partial(operands, case, dtype))
+    sets = input_sets(partial(operands.draw, case))
     exact, bound = reference(sets[0][0], sets[0][1], tf32=case.mode == "tf32")
     on_host = (
         [tuple(x.cpu() for x in sets[0])] if any(p.on_host for p in providers.values()) else []
@@ -65,8 +65,9 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
 
     seconds |= timing.interleave(timers)
     (m, n, k), count = case.shape, math.prod(case.batch)
-    moved = count * (m * k + k * n + m * n) * dtype.itemsize
-    return with_times(suite, case, rows, seconds, 2 * count * m * n * k, moved)
+    moved = sum(x.nbytes for x in sets[0]) + count * m * n * dtype.itemsize
+    flops = (8 if dtype.is_complex else 2) * count * m * n * k
+    return with_times(suite, case, rows, seconds, flops, moved)
 
 
 def layer(suite: Suite, case: Case) -> list[Row]:
@@ -96,10 +97,10 @@ def layer(suite: Suite, case: Case) -> list[Row]:
 
 def check(result: Tensor, exact: Tensor, bound: Tensor) -> Row:
     """A product's errors, and whether it is within the bound that `reference` gave."""
-    error = (result.double() - exact).abs()
+    error = (result - exact).abs().masked_fill_(result == exact, 0)  # Two infinities may be equal.
     return {
         "max error": error.max().item(),
-        "check": "pass" if (error <= bound).all() else "FAIL",  # NaN compares false.
+        "check": "pass" if ((error <= bound) & error.isfinite()).all() else "FAIL",
         "rel. error": (error.norm() / exact.norm()).item(),
     }
 
@@ -134,16 +135,6 @@ def input_sets(draw: Callable[[], tuple[Tensor, ...]]) -> list[tuple[Tensor, ...
     return [first, *(draw() for _ in range(count - 1))]
 
 
-def operands(case: Case, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    def random(rows: int, columns: int, order: str) -> Tensor:
-        if order == "T":
-            return random(columns, rows, "N").mT
-        return torch.randn(*case.batch, rows, columns, dtype=dtype, device=DEVICE)
-
-    m, n, k = case.shape
-    return random(m, k, case.layout[0]), random(k, n, case.layout[1])
-
-
 def reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     """The product in float64, and how far each element may be from it.
 
@@ -152,7 +143,7 @@ def reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     summing = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps * (a.shape[-1] + 2)
     summing += tf32 * 2**-10  # Both factors of each product are rounded to 11 bits.
     number = torch.finfo(a.dtype)
-    a, b = a.double(), b.double()
+    a, b = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
     exact = a @ b
     rounding = number.eps / 2 * (exact.abs() + number.smallest_normal)
     return exact, rounding + summing * (a.abs() @ b.abs())

@@ -15,6 +15,7 @@ from perf.providers import BASELINE, LADDER, OURS, RUNG_PROVIDERS
 matplotlib.use("Agg")  # perf_report imports pyplot, which must not look for a screen.
 
 BLUE, GREY, ORANGE = "#1565c0", "#9aa0a6", "#e07b00"
+MAX_LABELS = 32  # Of cases along an axis. More would overlap, so they are left to the table.
 
 
 def _by_provider(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -65,7 +66,8 @@ def _ticks(axes: Axes, labels: pd.Index) -> None:
 
 def pair(rows: pd.DataFrame, metric: str) -> Figure:
     """Ours beside torch: throughput above, the ratio below."""
-    figure, columns = _figure(rows, [1.4, 1], max(6, 0.5 * rows["case"].nunique()), sharey="row")
+    cases = rows["case"].nunique()
+    figure, columns = _figure(rows, [1.4, 1], max(6, 0.5 * min(cases, MAX_LABELS)), sharey="row")
     for dtype, group, (top, bottom) in columns:
         table = _by_provider(group, metric)
         positions = pd.RangeIndex(len(table))
@@ -80,12 +82,13 @@ def pair(rows: pd.DataFrame, metric: str) -> Figure:
         ratios = table[OURS] / table.iloc[:, 0]
         colours = [BLUE if round(ratio, 2) >= 1 else ORANGE for ratio in ratios]
         bars = bottom.bar(positions, ratios - 1, 0.6, bottom=1, color=colours)
-        bottom.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], fontsize=8, padding=2)
         bottom.axhline(1, color="black", linewidth=1)
         bottom.use_sticky_edges = False
         bottom.margins(y=0.2)
         bottom.set(ylabel=f"ratio to {table.columns[0]}", xlim=top.get_xlim())
-        _ticks(bottom, table.index)
+        if len(table) <= MAX_LABELS:
+            bottom.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], fontsize=8, padding=2)
+            _ticks(bottom, table.index)
     return figure
 
 

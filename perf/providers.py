@@ -106,13 +106,17 @@ RUNG_PROVIDERS = {
 }
 
 
-def pair(precision: str | None = None, batched: bool = False) -> dict[str, Provider]:
+def pair(precision: str | None = None, peer: Multiply = torch.mm) -> dict[str, Provider]:
     """torch and tritongemm, with nothing between the clock and the call."""
     ours = Provider(
         partial(tritongemm.matmul, precision=precision) if precision else tritongemm.matmul,
         detail=lambda a, b: str(tritongemm.plan(a, b, precision=precision).config),
     )
-    return {BASELINE: Provider(torch.bmm if batched else torch.mm), OURS: ours}
+    return {BASELINE: Provider(peer), OURS: ours}
+
+
+def tuning_off() -> dict[str, Provider]:
+    return {BASELINE: Provider(torch.matmul), OURS: UNTUNED[OURS]}
 
 
 def _plan_with(tuning: str, a: Tensor, b: Tensor) -> Multiply:

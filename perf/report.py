@@ -18,6 +18,7 @@ from perf.suites import Suite
 
 NOT_A_GPU = "NOT GPU TIMINGS: Triton's interpreter on the CPU"
 RATIO = "{:.3f}" if timing.ON_GPU else "{:.2g}"
+LEVEL = 0.95  # A ratio under this is a loss, and not noise.
 FORMATS = {
     "ratio": RATIO,
     "control": RATIO,
@@ -95,7 +96,7 @@ def _ours_beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
     peers = {name: table.drop(columns="provider") for name, table in tables}
     ours, baseline = peers.pop(OURS), peers.pop(next(iter(peers)))
     # Errors differ from torch's only in float32, where the arithmetic may.
-    if not any(rows["dtype"].str.startswith("float32")):
+    if not any(rows["dtype"].str.startswith(("float32", "complex"))):
         ours = ours.drop(columns="rel. error", errors="ignore")
     for column in {"µs", "s", "peak MB", "rel. error"} & set(ours):
         ours[f"peer {column}"] = baseline[column]
@@ -123,7 +124,8 @@ def _ratio_notes(table: pd.DataFrame, baseline: str) -> list[str]:
             )
             notes.append(
                 f"{dtype}: geometric mean {RATIO.format(mean)} of {peer}; "
-                f"worst {RATIO.format(worst[column])}, at {worst['case']}."
+                f"worst {RATIO.format(worst[column])}, at {worst['case']}; "
+                f"{(timed[column] < LEVEL).sum()} of {len(timed)} under {LEVEL}."
             )
     return notes
 

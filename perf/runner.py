@@ -14,6 +14,7 @@ from perf import host, measure, models, programs, providers
 from perf.processes import new_process
 from perf.report import Report
 from perf.suites import FIXED, Case, Suite
+from tritongemm.runtime.settings import PRECISIONS
 
 Jobs = dict[str, Callable[[], list[measure.Row]]]
 
@@ -84,7 +85,10 @@ def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str], second
     def compared(case: Case) -> dict[str, providers.Provider]:
         if name in ("ladder", "transfers"):
             return usable
-        pair = providers.pair(case.mode, bool(case.batch))
+        if name == "random":
+            return providers.tuning_off() | usable
+        precision = case.mode if case.mode in PRECISIONS else None
+        pair = providers.pair(precision, torch.matmul if case.batch else torch.mm)
         return (providers.UNTUNED if name == "untuned" else pair) | usable
 
     return {x: partial(measure.products, suite, case, compared(case)) for x, case in cases.items()}

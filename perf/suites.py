@@ -1,5 +1,6 @@
 """What is measured. Shapes are M×N×K: an M×K matrix times a K×N one."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ class Case:
     layout: str = "NN"  # For each operand: N is row-major, T is column-major.
     batch: tuple[int, ...] = ()
     dtype: str = "bfloat16"
-    mode: str | None = None  # A float32 precision, an fp8 scaling, or the passes of a layer.
+    mode: str | None = None  # A float32 precision, an fp8 scaling, a layer's passes, or any group.
     family: str = "product"  # Or "epilogue", or one of those in layers.py.
     variant: str = ""
 
@@ -45,6 +46,7 @@ class Suite:
     small: Sequence[Shape | Case]  # For the interpreter.
     dtypes: tuple[str, ...] = ("bfloat16",)
     layouts: tuple[str, ...] = ("NN",)
+    typed: Sequence[Case] = ()  # More cases, each of which runs only in its own dtype and mode.
     gradients: bool = False  # A bare shape is a layer, in place of `layouts`.
     modes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # By dtype.
     metric: str = "TFLOP/s"
@@ -58,7 +60,7 @@ class Suite:
             for mode in self.modes.get(dtype) or [None]
             for shape in dict.fromkeys(self.shapes)
             for case in self._expand(shape)
-        ]
+        ] + list(self.typed)
 
     def _expand(self, shape: Shape | Case) -> list[Case]:
         if isinstance(shape, Case):
@@ -107,6 +109,19 @@ def unseen(count: int) -> list[Case]:
     ]
 
 
+def anything(count: int) -> list[Case]:
+    """Seeded: M, N and K log-uniform up to 16384, a third in batches, any layout, within 2 GB."""
+    draw, cases = random.Random(15), list[Case]()
+    while len(cases) < count:
+        m, n, k = (round(2 ** draw.uniform(0, 14)) for _ in range(3))
+        batch = (round(2 ** draw.uniform(1, 12)),) if len(cases) % 3 == 0 else ()
+        dtype, itemsize = draw.choice([("bfloat16", 2), ("float32", 4)])
+        layout = draw.choice(["NN", "NT", "TN", "TT"])
+        if math.prod(batch) * (m * k + k * n + m * n) * itemsize <= 2e9:
+            cases.append(Case((m, n, k), layout, batch, dtype))
+    return cases
+
+
 SUITES = {
     "square": Suite(
         "Square, row-major",
@@ -122,7 +137,7 @@ SUITES = {
     ),
     "decode": Suite(
         "A few tokens through Llama-3-8B's layers",
-        [(m, n, k) for n, k in LLAMA for m in (1, 4, 16, 32, 64, 128)],
+        [(m, n, k) for n, k in LLAMA for m in (1, 4, 16, 32, 48, 64, 96, 128)],
         small=[(1, 128, 512), (4, 64, 4096), (16, 128, 512)],
         layouts=("NT",),
         metric="GB/s",
@@ -161,7 +176,51 @@ SUITES = {
         dtypes=("float32",),
         layouts=("NN", "NT"),
         modes={"float32": ("bf16x6", "fp16x3", "ieee", "tf32")},
+        typed=[
+            Case((4096, 4096, 4096), dtype="float32", mode="hard data", variant=x)
+            for x in ("softmax", "RBF", "tiny", "−∞")
+        ],
     ),
+    "thin": Suite(
+        "Products that are bound by memory",
+        [
+            (1, 1, 2**24),
+            (2**23, 3, 3),
+            Case((3, 3, 2**22), "TN"),
+            (8192, 1, 8192),
+            (8192, 8192, 1),
+            *(Case((m, 14336, 4096), layout) for m in (1, 8) for layout in ("NT", "NN")),
+            *(Case(shape, batch=(2**20,)) for shape in ((3, 3, 3), (4, 4, 4), (3, 1, 3))),
+            Case((1, 1, 128), batch=(2**18,)),
+            Case((16, 16, 16), batch=(2**17,)),
+            Case((1, 4096, 128), "NT", batch=(256,)),
+            Case((4096, 1, 4096), batch=(1024,), variant="one a"),
+            Case((16, 768, 768), "NT", batch=(512,), variant="sliced, one b"),
+        ],
+        small=[
+            (1, 1, 4096),
+            Case((24, 1, 24), batch=(8,), variant="one a"),
+            Case((4, 24, 24), "NT", batch=(8,), variant="sliced, one b"),
+        ],
+        dtypes=("float32", "bfloat16"),
+        typed=[Case((1, 1, 2**24), dtype="float64"), Case((32, 32, 10**6), "TN", dtype="float64")],
+        metric="GB/s",
+    ),
+    "random": Suite(
+        "Any shape, layout and batch, with tuning off", [], small=[(5, 33, 70)], typed=anything(200)
+    ),
+    "symmetric": Suite(
+        "x @ x.T (NT) and x.T @ x (TN)",
+        [
+            Case((size, size, k), layout, variant="symmetric")
+            for size in (2048, 4096, 8192)
+            for k in (4096, 14336)
+            for layout in ("NT", "TN")
+        ],
+        small=[Case((64, 64, 32), "NT", variant="symmetric")],
+        dtypes=("bfloat16", "float32"),
+    ),
+    "complex": Suite("complex64", cubes(1024, 2048, 4096), small=cubes(32), dtypes=("complex64",)),
     "fp64": Suite("float64", cubes(1024, 2048, 4096), small=cubes(64), dtypes=("float64",)),
     "untuned": Suite(
         "Random shapes with tuning off, against tuning on", unseen(30), small=cubes(64)

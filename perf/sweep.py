@@ -74,9 +74,11 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
 
     def narrowed(suite: Suite) -> Suite:
         shapes = args.shape or (suite.shapes if on_gpu else suite.small)
+        typed = suite.typed if on_gpu and not args.shape else []
         return replace(
             suite,
             shapes=shapes,
+            typed=[x for x in typed if not args.dtype or x.dtype in args.dtype],
             dtypes=tuple(args.dtype) or suite.dtypes,
             models=tuple(args.model) or suite.models,
             tasks=tuple(args.task) or suite.tasks,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import tritongemm
-from perf import host, measure, providers, sweep, timing
+from perf import host, measure, operands, providers, sweep, timing
 from perf.suites import SUITES
 from tests.reference import ON_GPU, python
 
@@ -73,15 +73,37 @@ def test_programs(tmp_path):
     assert ours.loc["steady", "ratio"] < 1  # The interpreter did the work.
 
 
-@pytest.mark.parametrize("name", ["fused", "epilogues", "quantized", "grouped", "untuned"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fused",
+        "epilogues",
+        "quantized",
+        "grouped",
+        "untuned",
+        "thin",
+        "random",
+        "symmetric",
+        "complex",
+    ],
+)
 def test_the_other_suites(name, tmp_path, monkeypatch, launches):
-    monkeypatch.setitem(SUITES, name, replace(SUITES[name], shapes=SUITES[name].small))
+    monkeypatch.setitem(SUITES, name, replace(SUITES[name], shapes=SUITES[name].small, typed=[]))
     monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     assert sweep.main(["--suite", name, "--out", str(tmp_path)]) == 0
     rows = pd.read_csv(tmp_path / f"{name}.csv")
     assert (rows[rows["provider"] == "tritongemm"]["ratio"] > 0).sum() == len(SUITES[name].cases())
     assert launches
+
+
+@pytest.mark.parametrize("case", SUITES["fp32"].typed, ids=lambda case: case.variant)
+def test_hard_data_is_hard_and_is_checked(case):
+    a, b = operands.draw(replace(case, shape=(512, 8, 4096)))
+    assert ((a != 0) & (a.abs() < 2**-110) | a.isinf()).any()
+    exact, bound = measure.reference(a, b, tf32=False)
+    assert measure.check(exact.float(), exact, bound)["check"] == "pass"
+    assert measure.check(-exact.float(), exact, bound)["check"] == "FAIL"
 
 
 def test_an_epilogue_that_loses_the_product_fails_the_run(tmp_path, monkeypatch, capsys):

@@ -65,7 +65,7 @@ def choose(problem: Problem, tuning: bool) -> Choice:
 
 def known(problem: Problem) -> Known | None:
     """The config that its bucket already has, if that is legal."""
-    stored = store.read(problem)
+    stored = store.read(problem) or _inherited(problem)
     for config, is_stored in (stored, True), (first_choices.get(store.name(problem)), False):
         if config and candidates.is_legal(problem, config) and candidates.is_lean(problem, config):
             # A strip's config follows its size. It gains too little to be worth a wait.
@@ -74,6 +74,12 @@ def known(problem: Problem) -> Known | None:
                 config = config if loading.is_compiled(problem, config) else whole
             return Known(config, is_stored)
     return None
+
+
+def _inherited(problem: Problem) -> Config | None:
+    config = store.read_inherited(problem)
+    is_usable = config and candidates.is_legal(problem, config)
+    return config if config and is_usable and not cost.is_hopeless(problem, config) else None
 
 
 def _modelled(problem: Problem) -> Known:

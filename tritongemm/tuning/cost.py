@@ -173,6 +173,10 @@ def for_strip(problem: Problem) -> Config:
     return min(configs, key=partial(gpu_seconds, problem))
 
 
+def is_hopeless(problem: Problem, config: Config) -> bool:
+    return _score(problem, config) > HOPELESS * _score(problem, ranked(problem)[0])
+
+
 def short_list(problem: Problem) -> list[Config]:
     """The configs that are worth timing."""
     configs, chosen = ranked(problem), list[Config]()

@@ -21,15 +21,18 @@ from tritongemm.spec.sizes import dtype_name, next_power_of_2
 from tritongemm.tuning import folder
 
 FORMAT = 1
+# An entry without this mark is from before thin and symmetric problems had entries of their own.
+MARK = {"revision": 2}
+SMALLEST_BUCKET = 16  # The narrowest MMA. Only a thin problem tells smaller sizes apart.
 ENTRY = re.compile(r"\w+_[\w.]+_\d+in\d+d_\d+x\d+x\d+\.json")  # The name of a file of ours.
 
 # What this process tuned, in case the folder cannot be written.
 _tuned: dict[Path, Config] = {}
 
 
-def bucket(size: int) -> int:
+def bucket(size: int, smallest: int = SMALLEST_BUCKET) -> int:
     """Round up to a power of two, or past 512 to a half octave, where partial waves matter."""
-    power = next_power_of_2(max(size, 16))
+    power = next_power_of_2(max(size, smallest))
     return power * 3 // 4 if 512 < size <= power * 3 // 4 else power
 
 
@@ -62,18 +65,32 @@ def family(problem: Problem) -> str:
 @lru_cache(64)
 def name(problem: Problem) -> Path:
     """Of its entry, which all the problems of a bucket share."""
+    kind = family(problem) + ".symmetric" * problem.is_symmetric
+    return _name(problem, kind, smallest=1 if problem.is_thin else SMALLEST_BUCKET)
+
+
+def _name(problem: Problem, kind: str, smallest: int) -> Path:
     batch = f"{next_power_of_2(problem.batch)}in{len(problem.out.shape) - 2}d"
-    sizes = "x".join(str(bucket(size)) for size in (problem.m, problem.n, problem.k))
+    sizes = "x".join(str(bucket(size, smallest)) for size in (problem.m, problem.n, problem.k))
     gpu, version = problem.device.file_name, f"triton-{triton.__version__}"
-    return Path("tuning", gpu, version, f"{family(problem)}_{batch}_{sizes}.json")
+    return Path("tuning", gpu, version, f"{kind}_{batch}_{sizes}.json")
 
 
 def read(problem: Problem) -> Config | None:
     """The stored winner. The caller must check that it is still legal."""
     file = name(problem)
-    if file in _tuned:
-        return _tuned[file]
-    entry = _entry(file)
+    return _tuned.get(file) or _config(_entry(file))
+
+
+def read_inherited(problem: Problem) -> Config | None:
+    """The winner of the wider bucket that a thin or symmetric problem used to be in."""
+    if not (problem.is_thin or problem.is_symmetric):
+        return None
+    entry = _entry(_name(problem, family(problem), SMALLEST_BUCKET))
+    return None if MARK.keys() & entry.keys() else _config(entry)
+
+
+def _config(entry: dict[str, Any]) -> Config | None:
     try:
         config = Config(**entry["config"])
     except (KeyError, TypeError):
@@ -89,7 +106,7 @@ def write(problem: Problem, config: Config) -> None:
     if isinstance(version, int) and version > FORMAT:
         folder.warn_not_saved(file, "a newer tritongemm wrote it")
     else:
-        entry = {"format": FORMAT, "config": dataclasses.asdict(config)}
+        entry = {"format": FORMAT, **MARK, "config": dataclasses.asdict(config)}
         folder.write(file, json.dumps(entry).encode())
 
 
