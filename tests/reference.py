@@ -39,17 +39,21 @@ class Guarded:
         if transposed:
             rows, columns = columns, rows
         padded = (*batch, rows + 2, (columns * step + 63) // 16 * 16)
-        self.poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
+        self.poison = (
+            torch.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
+        )
         self.buffer = torch.full(padded, self.poison, dtype=dtype, device=DEVICE)
         inside = self.buffer[..., 1:-1, 16 + shift : 16 + shift + columns * step : step]
         self.tensor = inside.mT if transposed else inside
-        if fill and dtype.is_floating_point:
+        if fill and dtype.is_complex:
+            self.tensor.normal_()
+        elif fill and dtype.is_floating_point:
             self.tensor.copy_(randn(*shape, dtype=torch.float64))
         elif fill:
             self.tensor.random_(-128, 127)
 
     def assert_intact(self):
-        wide = self.buffer.double()
+        wide = self.buffer.real.double()
         poisoned = wide.isnan() | (wide == self.poison)
         assert poisoned.sum() == self.buffer.numel() - self.tensor.numel()
 

@@ -14,8 +14,10 @@ from tritongemm import rewrites
 from tritongemm.compat import compiler
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.parsing import parse
+from tritongemm.kernels import KERNELS
 from tritongemm.ops import routing
 from tritongemm.ops.pointwise import Pointwise
+from tritongemm.rewrites import triangle
 from tritongemm.runtime import binaries
 from tritongemm.runtime.call import Call
 from tritongemm.tuning import cost
@@ -23,6 +25,7 @@ from tritongemm.tuning.candidates import candidates
 
 BF16, F32 = torch.bfloat16, torch.float32
 SIZE = 4096
+THIN_SHAPES = (3, SIZE), (SIZE, SIZE)
 
 
 def written(function, *args):
@@ -76,6 +79,19 @@ def cases(arch):
     case = described(arch, every_operator)
     yield case, min(candidates(case), key=lambda config: config.block_m * config.block_n)
 
+    # Each thin tile, with its matrices stacked and not; triangles; long sums; complex numbers.
+    for dtype, batch in (F32, ()), (BF16, (64,)):
+        case = described(arch, calls.dense(*(meta(*batch, *x, dtype=dtype) for x in THIN_SHAPES)))
+        for config in KERNELS["thin"].configs(case)[len(batch) :: 2]:
+            yield case, config
+    for case in (
+        triangle.recognised(plain(arch, *size)),
+        triangle.recognised(plain(arch, *size, F32, "bf16x6")),
+        described(arch, calls.dense(x, x.T, out_dtype=F32)),
+        described(arch, calls.dense(*[meta(256, 256, dtype=torch.complex64).conj()] * 3)),
+    ):
+        yield case, cost.ranked(case)[0]
+
     half = torch.float16
     operands = meta(4099, 4099, dtype=half), meta(1, 4099, dtype=half).T, meta(1, dtype=half)
     awkward = described(arch, calls.dense(*operands))
@@ -95,7 +111,8 @@ def main(arch):
             binary = compiler.compile_in_triton(wanted)
             used = binary.metadata.shared
             assert used <= case.device.shared_bytes, f"{case}: [{config}] needs {used} bytes"
-            if case.dtype.itemsize <= 2 and case.k and binary.name.endswith(config.kernel):
+            has_mma = case.dtype.itemsize <= 2 and case.k and config.kernel != "thin"
+            if has_mma and binary.name.endswith(config.kernel):
                 assert "mma" in binary.asm["ptx"], f"[{config}] has no tensor-core instruction"
             if {"gelu", "silu"} & set(case.features) and binary.name.endswith(config.kernel):
                 assert "tanh.approx" in binary.asm["ptx"], f"[{config}] has lost its activation"

@@ -41,7 +41,7 @@ NARROW_KERNELS = [name for name, kernel in KERNELS.items() if 2 in kernel.tiles]
 
 def every_tile():
     for name, kernel in KERNELS.items():
-        for kind, tiles in kernel.tiles.items() if kernel.multiplies else ():
+        for kind, tiles in kernel.tiles.items() if name not in ("pointwise", "thin") else ():
             for (index, tile), (dtype, precision) in product(enumerate(tiles), MODES[kind]):
                 layout = LAYOUTS[(index + (dtype == BF16)) % 4]
                 if name == "persistent" and kind in (1, 4):

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 
 from tests import calls
+from tests.ops.test_complex import assert_product
 from tests.ops.test_scaled import SCALINGS, scales
 from tests.reference import (
     ACTIVATIONS,
@@ -67,6 +68,27 @@ def dense(matrix, m, n, k, *, batches, bias_rows, factors, wide, precision):
     )
 
 
+def symmetric(matrix, m, _, k, *, batch, has_bias, precision):
+    x, bias = matrix(*batch, m, k), matrix(m, m) if has_bias else None
+    precision = precision if x.dtype == torch.float32 else None
+    call = calls.dense(x, x.mT, bias, precision=precision)
+    return call, lambda out: assert_like_a_gemm(out, x, x.mT, bias, precision=precision)
+
+
+def thin(matrix, m, n, k, *, short, batches, has_bias):
+    m, n, k = (side or size for side, size in zip(short, (m, n, k), strict=True))
+    a, b = matrix(*batches[0], m, k), matrix(*batches[1], k, n)
+    bias = matrix(1, n) if has_bias else None
+    return calls.dense(a, b, bias), lambda out: assert_like_a_gemm(out, a, b, bias)
+
+
+def complex64(matrix, m, n, k, *, batch, conjugated, factors):
+    a, b, bias = matrix(*batch, m, k), matrix(k, n), matrix(1, n) if factors else None
+    a, b = (x.conj() if flag else x for x, flag in zip((a, b), conjugated, strict=True))
+    args = a, b, bias, *(factors or (1, 1))
+    return calls.dense(*args), lambda out: assert_product(out, *args)
+
+
 def fused(matrix, m, n, k, *, batch, activation, extras):
     a, b = matrix(*batch, m, k), matrix(k, n)
     shapes = {"bias": (1, n), "up": (k, n), "residual": (m, n)}
@@ -102,6 +124,26 @@ OPERATORS = {
             "factors": among([(1, 1), (0.5, -3), (2, 0)]),
             "wide": st.booleans(),
             "precision": among(PRECISIONS),
+        },
+    ),
+    symmetric: (
+        DTYPES,
+        {"batch": among([(), (2,)]), "has_bias": st.booleans(), "precision": among(PRECISIONS)},
+    ),
+    thin: (
+        DTYPES,
+        {
+            "short": st.tuples(*[among([None, 1, 3, 8])] * 3).filter(any),
+            "batches": among([((), ()), ((37,), (37,)), ((), (5,)), ((3, 1), (3, 4))]),
+            "has_bias": st.booleans(),
+        },
+    ),
+    complex64: (
+        [torch.complex64],
+        {
+            "batch": among([(), (2,)]),
+            "conjugated": st.tuples(st.booleans(), st.booleans()),
+            "factors": among([None, (1, 1), (2 - 1j, 0.5j)]),
         },
     ),
     fused: (

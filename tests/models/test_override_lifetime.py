@@ -66,7 +66,7 @@ def who(function=torch.mm, x=a):
         return "theirs"
     assert (function(x, x) == 4).all()
     try:  # Under strict, ours refuse what torch's take.
-        function(x.cfloat(), x.cfloat())
+        function(x.cdouble(), x.cdouble())
     except RuntimeError as error:
         assert "strict" in str(error), error
         return "ours"
@@ -80,7 +80,7 @@ for _ in range(2):
     with tritongemm.override():
         assert (who(), who(torch.bmm, a[None])) == ("ours", "ours")
         with tritongemm.options(strict=False):
-            assert (torch.mm(a.cfloat(), a.cfloat()) == -1).all()
+            assert (torch.mm(a.cdouble(), a.cdouble()) == -1).all()
     assert (who(), who(torch.bmm, a[None])) == ("theirs", "torch")
 library._destroy()
 assert who() == "torch"

@@ -213,6 +213,7 @@ assert_right(result, a, b)
 
 def test_killed_workers_cost_one_warning_and_no_result(program):
     done = program("""
+workers.start(), time.sleep(0.2), os.kill(group(), signal.SIGSTOP)  # Before it can finish a job.
 assert not is_ours() and not is_ours(rows=5)
 os.killpg(group(), signal.SIGKILL)
 pool_thread().join()

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tritongemm as tg
 from tests.formulas.functions import capped
+from tests.ops.test_complex import assert_product
 from tests.ops.test_scaled import quantized
 from tests.reference import DEVICE, ON_GPU, assert_right, ones, randn
 from tests.runtime import interpreting_driver
@@ -62,6 +63,10 @@ def autocast(function):
     return lambda *args: torch.autocast(DEVICE, torch.float16)(function)(*(x.float() for x in args))
 
 
+def as_complex(x):
+    return torch.complex(x.float(), x.flip(-1).float())
+
+
 PRODUCTS = {
     "matmul": (lambda x, w, c: tg.matmul(x, w.T), lambda x, w, c: x @ w.T),
     "batches": (lambda x, w, c: tg.matmul(x.mT, x), lambda x, w, c: x.mT @ x),
@@ -81,6 +86,8 @@ CALLS = {
     "in place, override": overridden(lambda x, w, c: w.clone().addmm_(w, w, alpha=2)),
     "unaligned": lambda x, w, c: tg.matmul(x[..., 1:], w[1:, 3:]),
     "long": lambda x, w, c: tg.matmul(w.view(2, -1), w.view(-1, 2)),
+    "vectors, override": overridden(lambda x, w, c: torch.addmv(c, w, w @ c) @ c),
+    "complex": with_gradients(lambda x, w, c: tg.matmul(as_complex(x), as_complex(w).mH)),
     "fused": with_gradients(lambda x, w, c: tg.linear(x, w, c, activation="gelu", residual=x)),
     "gated": lambda x, w, c: tg.gated_linear(x, w, x[1]),
     "grouped": lambda x, w, c: tg.grouped_mm(w, x, offs=torch.tensor([3, 9], device=DEVICE)),
@@ -102,6 +109,15 @@ def test_a_warm_call_has_the_same_bits_and_no_planning(function, planned):
     planned.clear()
     assert_close(function(*args), expected, rtol=0, atol=0, check_stride=True)
     assert not planned
+
+
+def test_operands_that_differ_only_in_sharing_memory_or_in_conjugation():
+    (x, y), z = operands(torch.float32)[0], as_complex(operands()[1])
+    for _ in range(2):
+        for a, b in (x, x.T), (x, y.T):
+            assert_right(tg.mm(a, b), a, b)
+        for a in z, z.conj():
+            assert_product(tg.mm(a, z), a, z)
 
 
 def test_scaled_and_planned(planned):

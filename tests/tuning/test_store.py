@@ -1,6 +1,7 @@
 """The tuning store on disk: released formats, kills, and `python -m tritongemm`."""
 
 import dataclasses
+import json
 import os
 import signal
 
@@ -12,9 +13,10 @@ from tests import calls
 from tests.calls import described, meta, plain
 from tests.reference import ON_GPU, ROOT, python
 from tritongemm import __main__
+from tritongemm.rewrites import triangle
 from tritongemm.runtime import choosing, loading
 from tritongemm.spec.config import Config
-from tritongemm.tuning import folder, store, timing
+from tritongemm.tuning import cost, folder, store, timing
 
 BF16, F32 = torch.bfloat16, torch.float32
 CONFIG = Config("general", 64, 64, 64, 4, 4)
@@ -58,6 +60,23 @@ def test_a_store_of_format_1_opens_whole(monkeypatch):
     for case, config in FORMAT_1:
         choice = choosing.choose(case, tuning=True)
         assert (choice.config, choice.reason) == (config, "from the tuning store")
+
+
+def test_an_old_entry_serves_thin_and_symmetric_problems_unless_it_is_hopeless():
+    few_rows, dot = plain(90, 4, 64, 64, F32), plain(90, 1, 1, 2**24, F32)
+    gram = triangle.recognised(plain(90, 512, 512, 512, BF16))
+    for case, wider, is_served in [
+        (few_rows, plain(90, 16, 64, 64, F32), True),
+        (gram, plain(90, 512, 512, 512, BF16), True),
+        (dot, plain(90, 16, 16, 2**24, F32), False),
+    ]:
+        config = next(c for c in cost.ranked(wider) if c.kernel == "general")
+        assert store.name(case) != store.name(wider)
+        store.write(wider, config)
+        assert choosing.known(case) is None
+        file = folder.path() / store._name(case, store.family(case), store.SMALLEST_BUCKET)
+        file.write_text(json.dumps({"format": 1, "config": dataclasses.asdict(config)}))
+        assert choosing.known(case) == ((config, True) if is_served else None)
 
 
 def test_a_kill_in_mid_write_loses_nothing():

@@ -26,6 +26,15 @@ class Profile(NamedTuple):
     gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
 
 
+class Work(NamedTuple):
+    """The same for a loop with no MMA and no pipeline: what one block does in all."""
+
+    instructions: float  # Summed over its warps.
+    cache_lines: float  # That its loads and stores touch, each time anew.
+    l2_bytes: float
+    resident: int  # Such blocks on an SM at once.
+
+
 class Kernel(ABC):
     """Its methods get the problem that the rewrites leave: already repacked, split and swapped."""
 
@@ -47,7 +56,7 @@ class Kernel(ABC):
     def shared_bytes(self, problem: Problem, config: Config) -> int: ...
 
     @abstractmethod
-    def profile(self, problem: Problem, config: Config) -> Profile: ...
+    def profile(self, problem: Problem, config: Config) -> Profile | Work: ...
 
     @abstractmethod
     def program(self, problem: Problem, config: Config) -> Program: ...

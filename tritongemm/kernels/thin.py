@@ -5,6 +5,8 @@ threads spread along whichever dimension is long, and multiply in their own regi
 with fewer rows than a tile are stacked, many to a block.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -12,13 +14,13 @@ from tritongemm.kernels.device import arithmetic, epilogue, long_sums, overlap, 
 from tritongemm.kernels.device.arithmetic import INTERPRETING, widen
 from tritongemm.kernels.device.elementwise import fma
 from tritongemm.kernels.device.pointers import View
-from tritongemm.kernels.kernel import Kernel, Profile
+from tritongemm.kernels.kernel import Kernel, Work
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import KernelCosts
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer, Launch, Program
-from tritongemm.spec.sizes import ceil_div
+from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
 
 TILES = {
     "any": [
@@ -31,6 +33,9 @@ TILES = {
     ]
 }
 HIDE = True
+SECTOR_BYTES = 32
+INSTRUCTIONS_FOR_AN_ACCESS = 6
+INSTRUCTIONS_TO_START = 100
 
 
 @triton.jit
@@ -98,12 +103,32 @@ def _view(layout: Layout, config: Config, lines: int) -> View:
     return view
 
 
+def _accesses(x: Layout, rows: int, columns: int, copies: int, threads: int) -> float:
+    """Of each thread, to load or store a tile."""
+    run = rows if x.column_major else columns
+    width = min(run, VECTOR_BYTES // x.dtype.itemsize) if x.regular else 1
+    return max(rows * columns * copies / threads / width, min(rows, columns) / width, 1)
+
+
+def _touched(x: Layout, rows: int, columns: int, matrices: float, unit: int) -> float:
+    """The units of so many bytes that a tile touches, in each of `matrices`."""
+    sides = zip(x.strides[-2:], (min(rows, x.shape[-2]), min(columns, x.shape[-1])), strict=True)
+    count, run = 1.0, float(x.dtype.itemsize)
+    for stride, size in sorted([*sides, (x.strides[-3], matrices)]):
+        step = stride * x.dtype.itemsize
+        if step <= max(run, unit):
+            run += (size - 1) * step
+        else:
+            count *= size
+    return count * math.ceil(run / unit)
+
+
 class Thin(Kernel):
     name = "thin"
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=1.5e-6, load_rate=84e9, step_gap_seconds=0, tile_gap_seconds=0
+        launch_seconds=1.5e-6, load_rate=40e9, step_gap_seconds=0.6e-6, tile_gap_seconds=80e-9
     )
     gains_from_repacking = False
     can_mirror = False
@@ -123,8 +148,42 @@ class Thin(Kernel):
             return config.tiles(problem)
         return ceil_div(problem.batch * problem.m, config.block_m) * config.grid(problem)[1]
 
-    def profile(self, problem: Problem, config: Config) -> Profile:
-        return Profile(problem.a.layout, problem.b.layout, problem.device.costs.fma_rate)
+    def profile(self, problem: Problem, config: Config) -> Work:
+        rows, columns, lanes = config.block_m, config.block_n, config.block_k
+        threads, steps = 32 * config.warps, config.steps(problem)
+        stacked = is_stacked(problem, config)
+        matrices = rows / problem.m if stacked else 1
+        a, b, out = problem.a.layout, problem.b.layout.transposed(), problem.out
+        # How often each tile is moved: its layout, lines and depth, and the copies of it in a block.
+        tiles = [
+            (a, rows, lanes, config.unroll, matrices, 1),
+            (b, columns, lanes, config.unroll, matrices, rows if stacked else 1),
+        ]
+        loads = sum(u * _accesses(x, n, d, copies, threads) for x, n, d, u, _, copies in tiles)
+        lines = sum(u * _touched(x, n, d, count, LINE_BYTES) for x, n, d, u, count, _ in tiles)
+        sectors = sum(_touched(x, n, d * u, count, SECTOR_BYTES) for x, n, d, u, count, _ in tiles)
+        values = max(rows * columns * lanes // threads, 1)
+        in_a_step = values * config.unroll + INSTRUCTIONS_FOR_AN_ACCESS * loads
+        summing = (
+            2
+            * math.log2(min(lanes, threads))
+            * max(rows * columns * min(lanes, threads) / threads, 1)
+        )
+        ending = (
+            values
+            + summing
+            + INSTRUCTIONS_FOR_AN_ACCESS * _accesses(out, rows, columns, 1, threads)
+        )
+        starting = INSTRUCTIONS_TO_START * (1 + stacked * rows / threads)
+        registers = min(255, 32 + 2 * values)
+        return Work(
+            instructions=config.warps * (starting + steps * in_a_step + ending),
+            cache_lines=steps * max(lines, loads * config.warps)
+            + _touched(out, rows, columns, matrices, LINE_BYTES),
+            l2_bytes=SECTOR_BYTES
+            * (steps * sectors + _touched(out, rows, columns, matrices, SECTOR_BYTES)),
+            resident=min(32, 2**16 // (registers * threads)),
+        )
 
     def program(self, problem: Problem, config: Config) -> Program:
         longest = long_sums.MAX_ROUNDED_ADDITIONS * config.block_k * config.unroll

@@ -69,7 +69,7 @@ class Scaled(NamedTuple):
         checks.tensor(name, scale_a)
         checks.tensor(name, scale_b)
         checks.tensors(name, *tensors)
-        shape = checks.Shapes(name, a.shape, b.shape).product(rank=2)
+        shape = checks.Shapes(name, a.shape, b.shape).product(ranks=(2, 2))
         checks.addend(name, bias, shape)
         _are_blocks(a, b, scale_a, scale_b)
         checks.out_dtype(name, self.out_dtype)

@@ -19,8 +19,9 @@ import triton
 import triton.language as tl
 
 from tritongemm.formulas.expression import Expression, formula, number, tensor
-from tritongemm.kernels import KERNELS, copies
+from tritongemm.kernels import copies
 from tritongemm.kernels.device import overlap, pointers, tiles
+from tritongemm.kernels.pointwise import Pointwise
 from tritongemm.rewrites import swap
 from tritongemm.spec.layout import COLUMNS, ROWS, Address, Layout
 from tritongemm.spec.operand import Operand
@@ -218,5 +219,5 @@ def _last_pass(
         value = value.plus(scaled(read("addend", addend), factor=1))
     ending = Epilogue.of(formula(*signed(value, problem.out)), inputs, _parts(problem.out))
     ending = ending.map(Layout.transposed) if problem.out.column_major else ending
-    last, kernel = Problem.without_product(problem.device, ending), KERNELS["pointwise"]
+    last, kernel = Problem.without_product(problem.device, ending), Pointwise()
     return kernel.program(last, kernel.configs(last)[0])

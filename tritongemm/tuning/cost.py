@@ -11,7 +11,7 @@ import torch
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
-from tritongemm.kernels.kernel import Profile
+from tritongemm.kernels.kernel import Profile, Work
 from tritongemm.rewrites import peel, repack, split_k
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Costs, Device, KernelCosts
@@ -68,6 +68,10 @@ def _multiplying(problem: Problem, config: Config) -> float:
     kernel, costs = KERNELS[config.kernel], device.costs
     own, profile = kernel_costs(device, config.kernel), kernel.profile(inner, config)
     steps, per_sm = config.steps(problem), ceil_div(rewrites.tiles(problem, config), device.sms)
+    moved = sum(x.layout.nbytes for x in inner.operands) + inner.out.nbytes
+    if isinstance(profile, Work):
+        on_sms = _without_mma(profile, per_sm, steps, own, costs)
+        return own.launch_seconds + _larger(on_sms, moved / costs.dram_rate)
     most_resident = MAX_RESIDENT_WITHOUT_LOOP if steps == 1 else MAX_RESIDENT
     resident = min(most_resident, device.shared_bytes // kernel.shared_bytes(inner, config))
     waves = ceil_div(per_sm, resident)
@@ -86,12 +90,20 @@ def _multiplying(problem: Problem, config: Config) -> float:
     refilling = 0 if profile.overlaps_tiles else (waves - 1) * costs.dram_latency_seconds
     on_sms = max(per_sm * steps * busy, waves * steps * alone) + refilling
 
-    moved = sum(x.layout.nbytes for x in inner.operands) + inner.out.nbytes
     # Small tiles of a single step are all start and end, and many overlap on an SM.
     share = min(1, config.block_m * config.block_n / LARGE_TILE) if steps == 1 else 1
     gaps = 1 + (per_sm - 1) * share
     ending = waves * _storing(inner.out, config, costs) + gaps * own.tile_gap_seconds
     return starting + _larger(on_sms, moved / costs.dram_rate) + ending
+
+
+def _without_mma(work: Work, blocks: int, steps: int, own: KernelCosts, costs: Costs) -> float:
+    """Of one SM with so many blocks. They hide each other's waits, but only while resident."""
+    issuing = work.instructions / costs.instruction_rate
+    looking_up = work.cache_lines / costs.cache_line_rate
+    busy = _larger(issuing, looking_up, work.l2_bytes / own.load_rate, own.tile_gap_seconds)
+    waiting = ceil_div(blocks, work.resident) * (steps * own.step_gap_seconds + busy)
+    return _larger(blocks * busy, waiting)
 
 
 def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) -> float:
