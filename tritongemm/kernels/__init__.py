@@ -5,8 +5,10 @@ from tritongemm.kernels.kernel import Kernel
 from tritongemm.kernels.persistent import Persistent
 from tritongemm.kernels.pointwise import Pointwise
 from tritongemm.kernels.split_float32 import SplitFloat32
+from tritongemm.kernels.split_in_loop import SplitInLoop
 from tritongemm.kernels.thin import Thin
 
 KERNELS: dict[str, Kernel] = {
-    kernel.name: kernel for kernel in (General(), Persistent(), SplitFloat32(), Thin(), Pointwise())
+    kernel.name: kernel
+    for kernel in (General(), Persistent(), SplitFloat32(), SplitInLoop(), Thin(), Pointwise())
 }

@@ -22,7 +22,7 @@ from tritongemm.spec.device import KernelCosts
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.operand import SCALE_BLOCK
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.program import Launch, Program
+from tritongemm.spec.program import Integer, Launch, Program
 
 # By bytes in an element: block_m, block_n, block_k, stages, warps.
 TILES = {
@@ -74,6 +74,7 @@ def tritongemm_persistent(
     ending: epilogue.Epilogue,
     mirror: epilogue.Epilogue,
     schedule: tiles.Schedule,
+    last_row: tl.tensor,
     prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -96,6 +97,8 @@ def tritongemm_persistent(
     count, groups = tiles.count(schedule, BLOCK, SLOTS)
     for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
         tile = tiles.place(index, groups, schedule, BLOCK)
+        if last_row is not None:
+            tile = tiles.at_row(tile, tl.minimum(tile.row, last_row))
         left, right = tile.column, tile.column + BLOCK_N
         acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
         total = acc
@@ -159,6 +162,28 @@ def _is_flattened(problem: Problem, config: Config) -> bool:
     """
     is_one_sum = not (problem.promotes or long_sums.period(problem, config))
     return _widths(problem, config).extra == 0 and is_one_sum
+
+
+def _last_row(problem: Problem, config: Config) -> int | None:
+    """Where the last row of tiles starts, if it can move up to end at the edge.
+
+    TMA is slow to fill in zeros, so computing some rows twice is faster. They get the same bits
+    both times, unless an input that varies by row is the output itself.
+    """
+    ending = problem.epilogue
+    lines = problem.a.layout, *ending.outputs
+    if (
+        problem.groups
+        or problem.triangular
+        or problem.scales_each_step
+        or any(x.strides[-2] for x in ending.inputs)
+        or any(x.column_major for x in lines)
+    ):
+        return None
+    return max(problem.m - config.block_m, 0) if SHIFT else 2**30
+
+
+SHIFT = True
 
 
 class Persistent(Kernel):
@@ -230,6 +255,8 @@ class Persistent(Kernel):
         head_start = blocks == count and (overlap.is_short(problem) or min(grid) <= 2)
         is_large = config.block_m * config.block_n > MAX_PREFETCHING_TILE
 
+        last_row = _last_row(problem, config)
+
         def loads(layout: Layout, rows: int, columns: int) -> tma.Tiles:
             grouped, tf32 = problem.grouped == "k", problem.arithmetic == "tf32"
             return tma.tiles(layout, rows, columns, grouped=grouped, tf32=tf32)
@@ -247,6 +274,7 @@ class Persistent(Kernel):
             "ending": epilogue.argument(problem, tma_block=(config.block_m, widths.store)),
             "mirror": epilogue.mirrored(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
+            "last_row": None if last_row is None else Integer(last_row),
             "prefetches": None if is_large else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": widths.main,

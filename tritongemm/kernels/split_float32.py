@@ -1,10 +1,6 @@
 """float32 on the 16-bit tensor cores: sm_90 and later.
 
-A first pass writes each operand as pieces that add up to it.
-
-- "bf16x6": three bf16 pieces, which are exact. Of their nine products, the three smallest are
-  below float32's rounding, which leaves six.
-- "fp16x3": two fp16 pieces, which hold 22 bits, and three products.
+A first pass writes each operand as pieces that add up to it: see `device/pieces.py`.
 
 Each patch of an operand is first scaled by a power of two, into the pieces' range. A patch with a
 value that they still cannot hold, such as an infinity, gets the scale 0. Just the steps of K that
@@ -19,8 +15,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.kernels import copies
-from tritongemm.kernels.device import epilogue, overlap, pointers, tiles, tma
-from tritongemm.kernels.device.arithmetic import multiply, narrow, widen
+from tritongemm.kernels.device import epilogue, overlap, pieces, pointers, tiles, tma
 from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.kernel import Kernel, Profile
 from tritongemm.spec.config import Config
@@ -47,10 +42,6 @@ TILES = {
     "fp16x3": [(128, 128, 64, 3, 8), (64, 64, 64, 3, 4)],
 }
 PATCH, PATCH_K = tl.constexpr(128), tl.constexpr(64)  # What shares a scale: lines, by K.
-LIFT = tl.constexpr(2.0**11)  # The second fp16 piece is stored times this, clear of underflow.
-BITS_BELOW_BF16 = tl.constexpr(16)  # Those of a float32. So much lifts any into three pieces.
-SMALLEST_IN_THREE = tl.constexpr(2.0**-110)  # Its last bit is bf16's smallest value.
-LARGEST_BF16 = tl.constexpr(torch.finfo(torch.bfloat16).max)
 BARRIER_BYTES = 512  # More than the pipeline's barriers take.
 
 
@@ -70,58 +61,15 @@ def tritongemm_float32_pieces(
     overlap.await_inputs(PDL)
     x = pointers.load(tile, source)
     if target.base.dtype.element_ty == tl.bfloat16:
-        exponent, is_held = _fit_in_three(x)
-        rest = tl.where(is_held, x * _power_of_2(-exponent), 0.0)
-        for index in tl.static_range(3):
-            piece = narrow(rest, tl.bfloat16)
-            rest -= widen(piece, tl.float32)
-            pointers.store(target, 3 * matrix + index, row, column, piece)
+        exponent, is_held = pieces.fit_in_three(x)
+        cut = pieces.cut_in_three(tl.where(is_held, x * pieces.power_of_2(-exponent), 0.0))
     else:
-        exponent, is_held = _fit_in_two(x)
-        high, rest = _cut_in_two(tl.where(is_held, x * _power_of_2(-exponent), 0.0))
-        pointers.store(target, 2 * matrix, row, column, high)
-        pointers.store(target, 2 * matrix + 1, row, column, rest.to(tl.float16))
-    tl.store(_scale_of(scales, matrix, row, column), tl.where(is_held, _power_of_2(exponent), 0.0))
-
-
-@triton.jit
-def _power_of_2(exponent: tl.tensor) -> tl.tensor:
-    return (127 + exponent << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _largest(x: tl.tensor) -> tl.tensor:
-    """The bits of the largest magnitude. Among integers, a NaN is the largest of all."""
-    return tl.max(tl.abs(x).to(tl.int32, bitcast=True))
-
-
-@triton.jit
-def _fit_in_three(x: tl.tensor) -> tl.tuple:
-    """The exponent of a patch's scale, and whether bf16 pieces then hold it."""
-    is_tiny = (x != 0) & (tl.abs(x) < SMALLEST_IN_THREE)
-    exponent = tl.min(tl.where(is_tiny, -BITS_BELOW_BF16, 0))
-    largest = _largest(x).to(tl.float32, bitcast=True)
-    return exponent, largest * _power_of_2(-exponent) <= LARGEST_BF16
-
-
-@triton.jit
-def _fit_in_two(x: tl.tensor) -> tl.tuple:
-    """The same for fp16 pieces."""
-    # The largest value goes just below 2¹⁵. The limits keep a product of two scales normal.
-    exponent = tl.minimum(tl.maximum((_largest(x) >> 23) - 127 - 14, -57), 57)
-    lifted = x * _power_of_2(-exponent)
-    _, rest = _cut_in_two(lifted)
-    # Some 2³¹ times below the largest, the first piece underflows. What is dropped, the rest of
-    # the second piece and the product of two such, must stay under 2⁻¹⁸ of the value.
-    size, dropped = tl.abs(lifted) * LIFT, rest - rest.to(tl.float16).to(tl.float32)
-    is_held = (tl.abs(dropped) <= size * 2.0**-18) & (tl.abs(rest) <= size / 512)
-    return exponent, tl.min((is_held & ((lifted != 0) | (x == 0))).to(tl.int32)) > 0
-
-
-@triton.jit
-def _cut_in_two(x: tl.tensor) -> tl.tuple:
-    high = x.to(tl.float16)
-    return high, (x - high.to(tl.float32)) * LIFT
+        exponent, is_held = pieces.fit_in_two(x)
+        cut = pieces.cut_in_two(tl.where(is_held, x * pieces.power_of_2(-exponent), 0.0))
+    for index in tl.static_range(len(cut)):
+        pointers.store(target, len(cut) * matrix + index, row, column, cut[index])
+    scale = tl.where(is_held, pieces.power_of_2(exponent), 0.0)
+    tl.store(_scale_of(scales, matrix, row, column), scale)
 
 
 @triton.jit
@@ -157,56 +105,27 @@ def tritongemm_split_float32(
     first, last = tile.steps, -1  # Of the steps that have no pieces.
 
     overlap.await_inputs(PDL)
-    # The tensor cores truncate as they add. So each step starts from zero, takes its small
-    # products first, and joins the total outside them.
     for step in range(tile.steps):
         k = tile.k + step * BLOCK_K
         scale = tl.load(_scale_of(a_scales, i, row, k)) * tl.load(_scale_of(b_scales, j, column, k))
-        a0, a1 = tma.load(a_pieces, PIECES * i, row, k), tma.load(a_pieces, PIECES * i + 1, row, k)
-        b0 = tma.load(b_pieces, PIECES * j, k, column)
-        b1 = tma.load(b_pieces, PIECES * j + 1, k, column)
-        part = tl.zeros_like(acc)
-        if PIECES == 3:
-            a2 = tma.load(a_pieces, PIECES * i + 2, row, k)
-            b2 = tma.load(b_pieces, PIECES * j + 2, k, column)
-            part = multiply(a1, b1, multiply(a0, b2, multiply(a2, b0, part)))
-        part = multiply(a0, b1, multiply(a1, b0, part))
-        if PIECES == 2:
-            part *= 1 / LIFT
-        acc = tl.fma(multiply(a0, b0, part), scale, acc)
+        x, y = (), ()  # type: tuple, tuple
+        for index in tl.static_range(PIECES):
+            x += (tma.load(a_pieces, PIECES * i + index, row, k),)
+            y += (tma.load(b_pieces, PIECES * j + index, k, column),)
+        acc = tl.fma(pieces.product(x, y), scale, acc)
         first = tl.where(scale == 0, tl.minimum(first, step), first)
         last = tl.where(scale == 0, step, last)
 
     overlap.release(PDL)
-    has_overflowed = tl.sum(acc * 0) != 0  # A lifted sum may, where IEEE's would not.
+    has_overflowed = not pieces.is_finite(acc)  # A lifted sum may, where IEEE's would not.
     if has_overflowed:
         acc, first, last = tl.zeros_like(acc), 0, tile.steps - 1
     for step in tl.range(first, last + 1, num_stages=1):
         k = tile.k + step * BLOCK_K
         scale = tl.load(_scale_of(a_scales, i, row, k)) * tl.load(_scale_of(b_scales, j, column, k))
         if has_overflowed | (scale == 0):
-            acc = _add_in_ieee(acc, a, b, tile, k, BLOCK_K)
-
-    if mirror is None:
-        epilogue.finish((acc,), ending, tile, column, BLOCK_N)
-    else:
-        # On the diagonal, an element and its mirror image took their products in different orders.
-        below = row + tl.arange(0, BLOCK_M)[:, None] - column - tl.arange(0, BLOCK_N)[None, :]
-        below = tl.where(row // BLOCK_M == column // BLOCK_M, below, 1)
-        epilogue.finish((acc,), ending, tile, column, BLOCK_N, wanted=below >= 0)
-        epilogue.finish((acc,), mirror, tile, column, BLOCK_N, wanted=below > 0)
-
-
-@triton.jit
-def _add_in_ieee(
-    acc: tl.tensor, a: View, b: View, tile: tiles.Tile, k: tl.tensor, DEPTH: tl.constexpr
-) -> tl.tensor:
-    if tl.max((acc == acc).to(tl.int32)) > 0:  # Nothing would change a tile of NaNs.
-        for start in tl.range(k, k + DEPTH, 16, num_stages=1):
-            x = pointers.open_tile(a, tile.source, tile.row, start, acc.shape[0], 16)
-            y = pointers.open_tile(b, tile.source, start, tile.column, 16, acc.shape[1])
-            acc = multiply(pointers.load(x, a), pointers.load(y, b), acc, "stepwise")
-    return acc
+            acc = pieces.add_in_ieee(acc, a, b, tile, k, BLOCK_K)
+    epilogue.finish_symmetrically(acc, ending, mirror, tile)
 
 
 def _pieces(operand: Layout, scheme: Scheme, purpose: str) -> Layout:
@@ -225,14 +144,14 @@ def _both_pieces(problem: Problem) -> tuple[Layout, Layout]:
     return a, _pieces(problem.b.layout, scheme, "pieces of b")
 
 
-def _cutting(problem: Problem, operand: Layout, pieces: Layout) -> Launch:
+def _cutting(problem: Problem, operand: Layout, target: Layout) -> Launch:
     """Writes the pieces of a or bᵀ, and their scales."""
     patch, (batch, lines, depth) = (PATCH.value, PATCH_K.value), operand.distinct().shape
     shape = batch, ceil_div(lines, PATCH.value), ceil_div(depth, PATCH_K.value)
-    layout = Layout(torch.float32, shape, contiguous_strides(shape), pieces.address)
+    layout = Layout(torch.float32, shape, contiguous_strides(shape), target.address)
     scales = pointers.view(layout.in_workspace("scales"))
     function = tritongemm_float32_pieces
-    return copies.launch(function, problem.device, operand, pieces, patch, scales=scales)
+    return copies.launch(function, problem.device, operand, target, patch, scales=scales)
 
 
 class SplitFloat32(Kernel):
@@ -259,11 +178,11 @@ class SplitFloat32(Kernel):
 
     def passes(self, problem: Problem) -> list[int]:
         pairs = zip(problem.operands, _both_pieces(problem), strict=True)
-        moved = [operand.layout.nbytes + pieces.nbytes for operand, pieces in pairs]
+        moved = [operand.layout.nbytes + cut.nbytes for operand, cut in pairs]
         return moved[:1] if problem.is_symmetric else moved
 
     def workspace_bytes(self, problem: Problem) -> int:
-        return sum(pieces.nbytes for pieces in _both_pieces(problem))
+        return sum(cut.nbytes for cut in _both_pieces(problem))
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         scheme = SCHEMES[problem.arithmetic]

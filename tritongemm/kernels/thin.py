@@ -22,17 +22,28 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer, Launch, Program
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
 
+# block_m, block_n, lanes, stages, warps, unroll.
 TILES = {
     "any": [
-        (1, 1, 1024, 1, 4, 4),
-        (1, 4, 512, 1, 4, 2),
-        (4, 4, 128, 1, 4, 4),
-        (1, 512, 1, 1, 4, 8),
+        # For a long K.
+        (1, 1, 512, 1, 4, 4),
+        (1, 4, 1024, 1, 4, 1),
+        (1, 16, 128, 1, 4, 2),
+        (2, 8, 256, 1, 2, 1),
+        (4, 4, 256, 1, 2, 1),
+        (8, 4, 128, 1, 1, 1),
+        (8, 16, 128, 3, 4, 1),
+        # For a K of tens.
+        (1, 64, 32, 1, 4, 1),
+        (8, 8, 16, 1, 4, 4),
+        (128, 1, 8, 1, 4, 1),
+        # For a tiny K, or an operand that is contiguous across K.
         (128, 4, 1, 1, 4, 4),
-        (32, 1, 128, 1, 4, 1),
+        (512, 4, 1, 1, 4, 4),
+        (128, 8, 1, 1, 4, 8),
+        (8, 512, 1, 1, 4, 1),
     ]
 }
-HIDE = True
 SECTOR_BYTES = 32
 INSTRUCTIONS_FOR_AN_ACCESS = 6
 INSTRUCTIONS_TO_START = 100
@@ -95,14 +106,6 @@ def is_stacked(problem: Problem, config: Config) -> bool:
     return problem.a.layout.shape[0] > 1 and problem.m < config.block_m
 
 
-def _view(layout: Layout, config: Config, lines: int) -> View:
-    view = pointers.view(layout)
-    if HIDE and config.block_k >= 32 * config.warps and not layout.regular:
-        strides = tuple(Integer(1) if x == 1 else x for x in view.strides)
-        return view._replace(strides=strides)
-    return view
-
-
 def _accesses(x: Layout, rows: int, columns: int, copies: int, threads: int) -> float:
     """Of each thread, to load or store a tile."""
     run = rows if x.column_major else columns
@@ -128,7 +131,7 @@ class Thin(Kernel):
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=1.5e-6, load_rate=40e9, step_gap_seconds=0.6e-6, tile_gap_seconds=80e-9
+        launch_seconds=0.7e-6, load_rate=47e9, step_gap_seconds=0.5e-6, tile_gap_seconds=0
     )
     gains_from_repacking = False
     can_mirror = False
@@ -188,8 +191,8 @@ class Thin(Kernel):
     def program(self, problem: Problem, config: Config) -> Program:
         longest = long_sums.MAX_ROUNDED_ADDITIONS * config.block_k * config.unroll
         arguments = {
-            "a": _view(problem.a.layout, config, config.block_m),
-            "b": _view(problem.b.layout, config, config.block_n),
+            "a": pointers.view(problem.a.layout),
+            "b": pointers.view(problem.b.layout),
             "ending": epilogue.argument(problem),
             "schedule": tiles.schedule(problem, config),
             "matrices": Integer(problem.batch) if is_stacked(problem, config) else None,

@@ -27,8 +27,9 @@ class Costs(NamedTuple):
     shared_memory_rate: float = 250e9
     zero_fill_rate: float = 240e9  # Of TMA, past the edge of an operand.
     store_rate: float = 72e9
-    instruction_rate: float = 5e9  # Of warps.
-    cache_line_rate: float = 1.2e9  # Of L1, which looks up one line at a time.
+    instruction_rate: float = 4e9  # Of all its warps.
+    warp_instruction_rate: float = 1.35e9  # Of one alone.
+    cache_line_rate: float = 1.9e9  # Of L1, which looks up one line at a time.
     dram_latency_seconds: float = 0.96e-6  # Of a load. The pipeline's stages share it.
     l2_latency_seconds: float = 0.3e-6
     barrier_gap_seconds: float = 0.078e-6  # In each step, where two warp groups meet.

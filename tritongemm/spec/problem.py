@@ -158,7 +158,11 @@ class Problem:
         """Whether it is a plain product that may be faster without tensor cores."""
         is_plain = not (self.groups or self.second_b or self.a.format.name or self.b.format.name)
         is_float = self.dtype.is_floating_point and self.dtype.itemsize > 1
-        return is_plain and is_float and 0 < min(self.m, self.n, self.k) <= THIN
+        short, long = sorted((self.m, self.n))
+        # Tensor cores read these as fast as DRAM gives them, however empty their tiles.
+        is_streamed = self.dtype.itemsize == 2 and all(x.layout.regular for x in self.operands)
+        is_streamed &= short > 1 and long >= 64 and self.k > THIN
+        return is_plain and is_float and not is_streamed and 0 < min(short, self.k) <= THIN
 
     def most_tiles(self, rows: int, columns: int) -> int:
         """If so many cover one matrix. Each group may add a row, or a column, of partial tiles."""

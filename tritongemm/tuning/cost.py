@@ -70,8 +70,8 @@ def _multiplying(problem: Problem, config: Config) -> float:
     steps, per_sm = config.steps(problem), ceil_div(rewrites.tiles(problem, config), device.sms)
     moved = sum(x.layout.nbytes for x in inner.operands) + inner.out.nbytes
     if isinstance(profile, Work):
-        on_sms = _without_mma(profile, per_sm, steps, own, costs)
-        return own.launch_seconds + _larger(on_sms, moved / costs.dram_rate)
+        limits = _without_mma(profile, config, per_sm, steps, own, costs)
+        return own.launch_seconds + _larger(*limits, moved / costs.dram_rate, softness=3)
     most_resident = MAX_RESIDENT_WITHOUT_LOOP if steps == 1 else MAX_RESIDENT
     resident = min(most_resident, device.shared_bytes // kernel.shared_bytes(inner, config))
     waves = ceil_div(per_sm, resident)
@@ -97,13 +97,17 @@ def _multiplying(problem: Problem, config: Config) -> float:
     return starting + _larger(on_sms, moved / costs.dram_rate) + ending
 
 
-def _without_mma(work: Work, blocks: int, steps: int, own: KernelCosts, costs: Costs) -> float:
-    """Of one SM with so many blocks. They hide each other's waits, but only while resident."""
-    issuing = work.instructions / costs.instruction_rate
+def _without_mma(
+    work: Work, config: Config, blocks: int, steps: int, own: KernelCosts, costs: Costs
+) -> tuple[float, float]:
+    """Two limits of an SM with so many blocks: its throughput, and their waits for memory."""
     looking_up = work.cache_lines / costs.cache_line_rate
-    busy = _larger(issuing, looking_up, work.l2_bytes / own.load_rate, own.tile_gap_seconds)
-    waiting = ceil_div(blocks, work.resident) * (steps * own.step_gap_seconds + busy)
-    return _larger(blocks * busy, waiting)
+    busy = _larger(
+        work.instructions / costs.instruction_rate, looking_up, work.l2_bytes / own.load_rate
+    )
+    issuing = work.instructions / config.warps / costs.warp_instruction_rate
+    alone = steps * own.step_gap_seconds / max(config.stages - 1, 1) + issuing + looking_up
+    return blocks * busy, ceil_div(blocks, work.resident) * alone
 
 
 def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) -> float:
@@ -129,9 +133,9 @@ def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) 
     return _larger(multiplying, loading, shared / costs.shared_memory_rate)
 
 
-def _larger(*times: float) -> float:
+def _larger(*times: float, softness: int = SOFTNESS) -> float:
     """A soft maximum: limits that are nearly level get in each other's way."""
-    return sum(time**SOFTNESS for time in times) ** (1 / SOFTNESS)
+    return sum(time**softness for time in times) ** (1 / softness)
 
 
 def _load_slowdown(layout: Layout, lines: int, depth: int, costs: Costs) -> float:

@@ -10,7 +10,7 @@ import triton.language as tl
 from tritongemm.kernels.device import elementwise, pointers, tma
 from tritongemm.kernels.device.arithmetic import narrow
 from tritongemm.kernels.device.pointers import View
-from tritongemm.kernels.device.tiles import Tile
+from tritongemm.kernels.device.tiles import Tile, at_row
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Number
@@ -68,8 +68,26 @@ def finish_mirrored(
     if mirror is not None:
         SIDE: tl.constexpr = acc.shape[0] if acc.shape[0] > acc.shape[1] else acc.shape[1]
         row = tl.where(tile.row // SIDE == tile.column // SIDE, tl.cdiv(m, SIDE) * SIDE, tile.row)
-        image = Tile(tile.matrix, tile.source, row, tile.column, 0, 0, 0)
-        finish((acc,), mirror, image, tile.column, WIDTH)
+        finish((acc,), mirror, at_row(tile, row), tile.column, WIDTH)
+
+
+@triton.jit
+def finish_symmetrically(acc: tl.tensor, epilogue: Epilogue, mirror: Epilogue, tile: Tile) -> None:
+    """`finish` and `finish_mirrored`, where an element and its image sum in different orders.
+
+    Of a square on the diagonal, the lower half is stored in both places. No tile may be wider than
+    it is tall.
+    """
+    ROWS: tl.constexpr = acc.shape[0]
+    COLUMNS: tl.constexpr = acc.shape[1]
+    if mirror is None:
+        finish((acc,), epilogue, tile, tile.column, COLUMNS)
+    else:
+        rows = tile.row + tl.arange(0, ROWS)[:, None]
+        columns = tile.column + tl.arange(0, COLUMNS)[None, :]
+        below = tl.where(tile.row // ROWS == tile.column // ROWS, rows - columns, 1)
+        finish((acc,), epilogue, tile, tile.column, COLUMNS, wanted=below >= 0)
+        finish((acc,), mirror, tile, tile.column, COLUMNS, wanted=below > 0)
 
 
 @triton.jit

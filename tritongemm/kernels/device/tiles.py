@@ -178,6 +178,11 @@ def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.cons
 
 
 @triton.jit
+def at_row(tile: Tile, row: tl.tensor) -> Tile:
+    return Tile(tile.matrix, tile.source, row, tile.column, tile.k, tile.steps, tile.end)
+
+
+@triton.jit
 def place_stacked(
     index: tl.tensor, matrices: tl.tensor, schedule: Schedule, BLOCK: tl.constexpr
 ) -> Tile:

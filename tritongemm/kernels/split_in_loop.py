@@ -1,0 +1,96 @@
+"""float32 on the 16-bit tensor cores, cut into bf16 pieces as each tile is loaded.
+
+That is done again for every tile of the result that reads a value, but needs no pass and no
+workspace. So it suits products with a short side, where `split_float32` would spend most of its
+time writing the long operand's pieces.
+
+Every value is lifted, so that even a subnormal is cut exactly. A tile whose sum is then not finite
+is computed again in IEEE arithmetic.
+"""
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import epilogue, overlap, pieces, pointers, tiles
+from tritongemm.kernels.device.pointers import View
+from tritongemm.kernels.kernel import Kernel, Profile, stage_bytes
+from tritongemm.spec.config import Config
+from tritongemm.spec.device import KernelCosts
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Launch, Program
+
+# block_m, block_n, block_k, stages, warps. None is wider than it is tall.
+TILES = dict.fromkeys(
+    ("bf16x6", "fp16x3"), ((64, 16, 32, 4, 4), (64, 32, 32, 4, 4), (64, 64, 32, 3, 4))
+)
+LIFT = tl.constexpr(2.0**pieces.BITS_BELOW_BF16.value)
+
+
+@triton.jit
+def tritongemm_split_in_loop(
+    a: View,
+    b: View,
+    ending: epilogue.Epilogue,
+    mirror: epilogue.Epilogue,
+    schedule: tiles.Schedule,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K
+    tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)
+    a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    b_tile = pointers.open_tile(b, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+
+    overlap.await_inputs(PDL)
+    for _ in range(tile.steps):
+        x = pieces.cut_in_three(pointers.load(a_tile, a) * LIFT)
+        y = pieces.cut_in_three(pointers.load(b_tile, b) * LIFT)
+        acc = tl.fma(pieces.product(x, y), 1 / (LIFT * LIFT), acc)
+        a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
+        b_tile = pointers.advance(b_tile, b, BLOCK_K, 0)
+
+    overlap.release(PDL)
+    if not pieces.is_finite(acc):
+        acc = tl.zeros_like(acc)
+        for step in tl.range(tile.steps, num_stages=1):
+            acc = pieces.add_in_ieee(acc, a, b, tile, tile.k + step * BLOCK_K, BLOCK_K)
+    epilogue.finish_symmetrically(acc, ending, mirror, tile)
+
+
+class SplitInLoop(Kernel):
+    name = "split_in_loop"
+    min_arch = 80
+    tiles = TILES
+    costs = KernelCosts(
+        launch_seconds=2e-6, load_rate=84e9, step_gap_seconds=0.2e-6, tile_gap_seconds=0.5e-6
+    )
+    gains_from_repacking = False
+    sums_symmetrically = False
+
+    def configs(self, problem: Problem) -> list[Config]:
+        return [] if problem.groups or problem.second_b else self._listed(problem.arithmetic)
+
+    def shared_bytes(self, problem: Problem, config: Config) -> int:
+        """The stage that is being multiplied is held as pieces, which are half as large again."""
+        return (2 * config.stages + 1) * stage_bytes(problem, config) // 2
+
+    def profile(self, problem: Problem, config: Config) -> Profile:
+        return Profile(problem.a.layout, problem.b.layout, problem.device.costs.mma_rate / 6)
+
+    def program(self, problem: Problem, config: Config) -> Program:
+        arguments = {
+            "a": pointers.view(problem.a.layout),
+            "b": pointers.view(problem.b.layout),
+            "ending": epilogue.argument(problem),
+            "mirror": epilogue.mirrored(problem),
+            "schedule": tiles.schedule(problem, config),
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
+            "PDL": overlap.is_available(problem.device),
+        }
+        blocks = config.most_tiles(problem)
+        return [Launch(tritongemm_split_in_loop, arguments, blocks, config.warps, config.stages)]
