@@ -142,6 +142,18 @@ def test_only_the_operand_that_needs_it_is_repacked(launches):
     assert launches == ["repack", "persistent"]
 
 
+@pytest.mark.parametrize("rows", [40, 65, 127, 200])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_last_row_of_tiles_that_moves_up_adds_nothing_twice(rows, in_place):
+    a, b = operands(rows, 72, 72)
+    out = Guarded(rows, 72, dtype=BF16)
+    bias = out.tensor if in_place else randn(72, dtype=BF16)
+    before = bias.clone()
+    run(calls.dense(a, b, bias), config=pick(a, b, "persistent", block_m=64), out=out.tensor)
+    assert_right(out.tensor, a, b, before)
+    out.assert_intact()
+
+
 def with_bias(m, n):
     (a, b), bias = operands(m, n, 72), randn(m, n, dtype=BF16)
     return calls.dense(a, b, bias), lambda out: assert_right(out, a, b, bias)

@@ -10,7 +10,8 @@ import tritongemm
 from tests import calls
 from tests.calls import run
 from tests.forcing import LAYOUTS, check, operands, pick
-from tests.reference import DEVICE, assert_right, randn
+from tests.reference import DEVICE, ON_GPU, assert_right, randn
+from tritongemm.kernels.device import pieces
 
 F32 = torch.float32
 
@@ -18,8 +19,11 @@ F32 = torch.float32
 SCHEMES = pytest.mark.parametrize("precision", ["bf16x6", "fp16x3"])
 
 
-def split_product(a, b, precision="bf16x6", **kind):
-    config = pick(a, b, "split_float32", precision=precision, **kind)
+EXACT_KERNELS = pytest.mark.parametrize("kernel", ["split_float32", "split_in_loop"])
+
+
+def split_product(a, b, precision="bf16x6", kernel="split_float32", **kind):
+    config = pick(a, b, kernel, precision=precision, **kind)
     return tritongemm.plan(a, b, precision=precision, config=config)(a, b)
 
 
@@ -59,23 +63,54 @@ def test_fp16x3_keeps_22_bits_and_is_not_ieee_in_disguise():
     assert (result != x).float().mean() > 0.1
 
 
-def test_identity_is_exact():
-    x = randn(72, 72) * 2.0 ** torch.randint(-60, 60, (72, 72), device=DEVICE)
+@EXACT_KERNELS
+@pytest.mark.parametrize("exponents", [(-60, 60), (-149, -100), (-149, 125)], ids=str)
+def test_identity_is_exact(kernel, exponents):
+    x = randn(72, 72) * 2.0 ** torch.randint(*exponents, (72, 72), device=DEVICE)
     identity = torch.eye(72, device=DEVICE)
-    assert torch.equal(split_product(x, identity), x)
-    assert torch.equal(split_product(identity, x), x)
+    assert torch.equal(split_product(x, identity, kernel=kernel), x)
+    assert torch.equal(split_product(identity, x, kernel=kernel), x)
+
+
+@EXACT_KERNELS
+@pytest.mark.parametrize("scale", [1e-30, 1e-42, 1e30])
+def test_at_any_scale(kernel, scale):
+    a, b = randn(72, 136) * scale, randn(136, 72) * (1e6 if scale < 1e-40 else 1)
+    assert_right(split_product(a, b, kernel=kernel), a, b)
+
+
+@EXACT_KERNELS
+def test_a_lifted_sum_that_overflows_is_computed_again(kernel):
+    a, b = randn(72, 136), randn(136, 72) * 1e35
+    a[:, 3] = 1e-40
+    assert_right(split_product(a, b, kernel=kernel), a, b)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it counts the interpreter's calls")
+@pytest.mark.parametrize(("value", "ieee_steps"), [(1e-36, 0), (1e-44, 0), (-math.inf, 1)])
+def test_only_the_steps_that_need_it_are_left_to_ieee(value, ieee_steps, monkeypatch):
+    steps, add = [], pieces.add_in_ieee
+    monkeypatch.setattr(pieces, "add_in_ieee", lambda *args: steps.append(args) or add(*args))
+    a, b = randn(64, 512), randn(512, 64)
+    a[:, 200] = value
+    result = split_product(a, b, block_m=64, block_k=64)
+    torch.testing.assert_close(result, (a.double() @ b.double()).float(), rtol=1e-5, atol=1e-4)
+    assert len(steps) == ieee_steps
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3.4e38, 1e-38, 1e-45])
 @pytest.mark.parametrize("splits", [1, 2])
-@SCHEMES
-def test_values_with_no_exact_split(value, splits, precision):
+@pytest.mark.parametrize(
+    ("precision", "kernel"),
+    [("bf16x6", "split_float32"), ("fp16x3", "split_float32"), ("bf16x6", "split_in_loop")],
+)
+def test_values_with_no_exact_split(value, splits, precision, kernel):
     x = randn(136, 72).half().float()
     x[130, 70] = value
     weights = torch.eye(72, device=DEVICE)
     for a, b in (x, weights), (weights, x.T):
         expected = (a.double()[:, :, None] * b.double()).sum(1).float()
-        result = split_product(a, b, precision, splits=splits)
+        result = split_product(a, b, precision, kernel, splits=splits)
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -24,6 +24,7 @@ MIRRORING = [
     (Config("persistent", 64, 64, 64, 6, 4, repack=True), F32, "tf32"),
     (Config("split_float32", 128, 64, 32, 3, 4), F32, "bf16x6"),
     (Config("split_float32", 64, 64, 64, 3, 4), F32, "fp16x3"),
+    (Config("split_in_loop", 64, 32, 32, 4, 4), F32, "bf16x6"),
 ]
 
 

@@ -80,6 +80,13 @@ def multiply(
         # NumPy's order of summing varies across a tile. In float64 that does not show.
         product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
         acc = tl.fma(product.to(tl.float32), scale, acc)
+    elif SUMMING == "stepwise" and a.dtype.primitive_bitwidth == 8 and not INTERPRETING:
+        # An instruction with side effects stays before the next MMA. Otherwise the compiler keeps
+        # both products until the step ends, which spills, and leaves the tensor cores idle.
+        part = tl.dot(a, b).to(tl.float32)
+        acc = tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], tl.float32, is_pure=False, pack=1
+        )
     elif SUMMING == "stepwise":  # Triton would fold a plain addition back into the dot.
         acc = tl.fma(tl.dot(a, b, input_precision=PRECISION).to(tl.float32), scale, acc)
     else:
