@@ -55,6 +55,7 @@ TILES = {
     8: [(64, 64, 16, 3, 2, 1), (64, 32, 16, 4, 2, 1), (32, 32, 32, 3, 4, 1)],
 }
 MIN_WIDTH = 16  # Of a tile that `tl.dot` takes.
+MAX_PREFETCHING_FLOAT64_WIDTH = 32  # A wider tile has no registers to spare for the code.
 INVARIANT_BLOCK_K = 32  # The FMA loop sums each step apart, so its steps must be of one length.
 
 
@@ -172,6 +173,7 @@ class General(Kernel):
     def program(self, problem: Problem, config: Config) -> Program:
         blocks = config.most_tiles(problem)
         head_start = blocks <= problem.device.sms and overlap.is_short(problem)
+        is_full = problem.dtype.itemsize == 8 and config.block_n > MAX_PREFETCHING_FLOAT64_WIDTH
         arguments = {
             "a": pointers.view(problem.a.layout),
             "b": pointers.view(problem.b.layout),
@@ -180,7 +182,7 @@ class General(Kernel):
             "ending": epilogue.argument(problem),
             "mirror": epilogue.mirrored(problem),
             **tiles.arguments(problem, config),
-            "prefetches": overlap.prefetches(problem, head_start),
+            "prefetches": None if is_full else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n // problem.products,
             "BLOCK_K": config.block_k,

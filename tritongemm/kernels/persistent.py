@@ -80,7 +80,6 @@ def tritongemm_persistent(
     BLOCK_N: tl.constexpr,
     EXTRA_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    UNROLL: tl.constexpr,
     STORE_N: tl.constexpr,
     FLATTEN: tl.constexpr,
     STAGES: tl.constexpr,
@@ -92,7 +91,7 @@ def tritongemm_persistent(
 ) -> None:
     """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two."""
     PAIRED: tl.constexpr = flipped is not None
-    BLOCK: tl.constexpr = BLOCK_M, BLOCK_N // 2 if PAIRED else BLOCK_N + EXTRA_N, BLOCK_K * UNROLL
+    BLOCK: tl.constexpr = BLOCK_M, BLOCK_N // 2 if PAIRED else BLOCK_N + EXTRA_N, BLOCK_K
     overlap.prefetch(prefetches, PDL)
     overlap.await_inputs(PDL)
     count, groups = tiles.count(schedule, BLOCK, SLOTS)
@@ -108,17 +107,16 @@ def tritongemm_persistent(
             extra_total = extra
         tl.assume(tile.steps > 0)
         for step in tl.range(tile.steps, num_stages=STAGES):
-            for part in tl.static_range(UNROLL):
-                k = tile.k + (step * UNROLL + part) * BLOCK_K
-                x = formats.decode(tma.load(a, tile.source, tile.row, k, tile.end), a_format)
-                y = formats.decode(tma.load(b, tile.source, k, left, tile.end), b_format)
-                if EXTRA_N > 0:
-                    z = formats.decode(tma.load(b_extra, tile.source, k, right, tile.end), b_format)
-                    scale = formats.scale(a_format, b_format, tile.row, right, k, extra)
-                    extra = arithmetic.multiply(x, z, extra, SUMMING, scale)
-                # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
-                scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
-                acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
+            k = tile.k + step * BLOCK_K
+            x = formats.decode(tma.load(a, tile.source, tile.row, k, tile.end), a_format)
+            y = formats.decode(tma.load(b, tile.source, k, left, tile.end), b_format)
+            if EXTRA_N > 0:
+                z = formats.decode(tma.load(b_extra, tile.source, k, right, tile.end), b_format)
+                scale = formats.scale(a_format, b_format, tile.row, right, k, extra)
+                extra = arithmetic.multiply(x, z, extra, SUMMING, scale)
+            # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
+            scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
+            acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
             if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
                 if long_sums.is_due(step, tile.steps, CARRY):
                     total, acc = long_sums.carry(total, acc)
@@ -282,7 +280,6 @@ class Persistent(Kernel):
             "BLOCK_N": widths.main,
             "EXTRA_N": widths.extra,
             "BLOCK_K": config.block_k,
-            "UNROLL": config.unroll,
             "STORE_N": widths.store,
             "FLATTEN": _is_flattened(problem, config),
             "CARRY": long_sums.period(problem, config),

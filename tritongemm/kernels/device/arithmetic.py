@@ -20,6 +20,7 @@ def arguments(problem: Problem) -> dict[str, Any]:
     # cores keep only about 14 bits of an fp8 sum.
     stepwise = problem.promotes or problem.dtype == torch.float32
     summing = "tf32" if problem.arithmetic == "tf32" else "stepwise" if stepwise else "whole"
+    summing = "scaled" if problem.scales_each_step else summing
     return {"ACCUMULATOR": _ACCUMULATORS[problem.accumulator], "SUMMING": summing}
 
 
@@ -72,7 +73,7 @@ def multiply(
     SUMMING: tl.constexpr = WHOLE,
     scale: tl.tensor = 1.0,
 ) -> tl.tensor:
-    """acc + a @ b. A "stepwise" sum adds the product outside the tensor cores, times `scale`."""
+    """acc + a @ b. A "stepwise" or "scaled" sum adds outside the tensor cores, times `scale`."""
     PRECISION: tl.constexpr = "tf32" if SUMMING == "tf32" else "ieee"
     if INTERPRETING:
         a, b = _widen(a), _widen(b)
@@ -80,14 +81,14 @@ def multiply(
         # NumPy's order of summing varies across a tile. In float64 that does not show.
         product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
         acc = tl.fma(product.to(tl.float32), scale, acc)
-    elif SUMMING == "stepwise" and a.dtype.primitive_bitwidth == 8 and not INTERPRETING:
+    elif SUMMING == "scaled" and not INTERPRETING:
         # An instruction with side effects stays before the next MMA. Otherwise the compiler keeps
-        # both products until the step ends, which spills, and leaves the tensor cores idle.
+        # both of a step's products until it ends, and spills registers.
         part = tl.dot(a, b).to(tl.float32)
         acc = tl.inline_asm_elementwise(
             "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], tl.float32, is_pure=False, pack=1
         )
-    elif SUMMING == "stepwise":  # Triton would fold a plain addition back into the dot.
+    elif SUMMING == "stepwise" or SUMMING == "scaled":  # Triton would fold a plain addition back into the dot.
         acc = tl.fma(tl.dot(a, b, input_precision=PRECISION).to(tl.float32), scale, acc)
     else:
         acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
