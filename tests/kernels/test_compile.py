@@ -11,7 +11,15 @@ from tritongemm.tuning.candidates import candidates
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_configs_compile_and_fit(arch):
     done = python("-W", "error", "-m", "tests.kernels.compile_for", arch, TRITON_INTERPRET=None)
-    expected = ["general", "repack", "split_k_sum", "pointwise", "thin", "split_in_loop", "complex_copy"]
+    expected = [
+        "general",
+        "repack",
+        "split_k_sum",
+        "pointwise",
+        "thin",
+        "split_in_loop",
+        "complex_copy",
+    ]
     expected += ["persistent", "split_float32", "float32_pieces"] * (arch >= 90)
     assert set(done.stdout.split()) == {f"tritongemm_{name}" for name in expected}
 

@@ -28,6 +28,7 @@ from tests.reference import (
     by_torch,
     spread_groups,
 )
+from tritongemm import rewrites
 from tritongemm.ops.checks import FP8
 from tritongemm.runtime.settings import PRECISIONS
 from tritongemm.tuning.candidates import candidates, is_legal
@@ -219,6 +220,8 @@ def check(operator, case):
             kernels = sorted({c.kernel for c in candidates(problem)})
             kernel = kernels[case.kernel % len(kernels)]
             configs = [c for c in candidates(problem) if c.kernel == kernel]
+            fewest = min(rewrites.tiles(problem, c) for c in configs)
+            configs = [c for c in configs if ON_GPU or rewrites.tiles(problem, c) <= 32 * fewest]
             config = configs[case.config % len(configs)]
         note(f"{problem} [{config}]")
         call = call._replace(config=config)

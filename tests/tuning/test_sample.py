@@ -31,7 +31,7 @@ def test_small_and_alike(call):
     problem = described(90, call)
     timed = sample.of(problem)
     assert sample.input_bytes(timed) <= sample.MAX_INPUT_BYTES
-    assert timed.k <= sample.MAX_K
+    assert timed.k * min(timed.m * timed.n, 64) <= sample.MAX_K * 64
     layouts = ([*sample.inputs(x), *x.epilogue.outputs] for x in (problem, timed))
     for x, y in zip(*layouts, strict=True):
         assert y.nbytes <= x.nbytes

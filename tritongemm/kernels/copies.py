@@ -65,6 +65,17 @@ def tile_to_read(source: Layout) -> tuple[int, int]:
     return TRANSPOSING_TILE if source.column_major else STRAIGHT_TILE
 
 
+def bytes_worth(source: Layout, target: Layout, tile: tuple[int, int] | None = None) -> int:
+    """What a pass costs: the bytes it moves, and one for each place in its tiles, filled or not."""
+    if target.column_major and not tile:
+        source, target = source.transposed(), target.transposed()
+    rows, columns = tile or tile_to_read(source)
+    *batch, m, n = source.distinct().shape
+    return (
+        source.nbytes + target.nbytes + math.prod(batch) * round_up(m, rows) * round_up(n, columns)
+    )
+
+
 def launch(
     function: Any,
     device: Device,

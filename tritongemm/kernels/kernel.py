@@ -20,7 +20,9 @@ class Profile(NamedTuple):
     b: Layout
     flops_rate: float  # Of the problem's own arithmetic, on one SM.
     pieces: int = 1  # Tiles of each operand that one step loads.
+    preparing_seconds: float = 0  # Of one step's tiles, between their load and the MMA.
     uses_tma: bool = False
+    moves_last_row: bool = False  # Of tiles, up to end at the edge.
     stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
     overlaps_tiles: bool = False  # The next tile loads while this one is stored.
     gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
@@ -32,7 +34,7 @@ class Work(NamedTuple):
     instructions: float  # Summed over its warps.
     cache_lines: float  # That its loads and stores touch, each time anew.
     l2_bytes: float
-    resident: int  # Such blocks on an SM at once.
+    values: int  # Of the sum, that each thread holds.
 
 
 class Kernel(ABC):

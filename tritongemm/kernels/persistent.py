@@ -180,10 +180,7 @@ def _last_row(problem: Problem, config: Config) -> int | None:
         or any(x.column_major for x in lines)
     ):
         return None
-    return max(problem.m - config.block_m, 0) if SHIFT else 2**30
-
-
-SHIFT = True
+    return max(problem.m - config.block_m, 0)
 
 
 class Persistent(Kernel):
@@ -241,6 +238,7 @@ class Persistent(Kernel):
             problem.b.layout,
             flops_rate(problem, tf32_from_shared_memory=True),
             uses_tma=True,
+            moves_last_row=_last_row(problem, config) is not None,
             stays_resident=True,
             overlaps_tiles=_is_flattened(problem, config),
         )

@@ -177,8 +177,9 @@ class SplitFloat32(Kernel):
         return stages * values * scheme.dtype.itemsize + BARRIER_BYTES
 
     def passes(self, problem: Problem) -> list[int]:
-        pairs = zip(problem.operands, _both_pieces(problem), strict=True)
-        moved = [operand.layout.nbytes + cut.nbytes for operand, cut in pairs]
+        sources = problem.a.layout, problem.b.layout.transposed()
+        pairs = zip(sources, _both_pieces(problem), strict=True)
+        moved = [copies.bytes_worth(*pair, tile=(PATCH.value, PATCH_K.value)) for pair in pairs]
         return moved[:1] if problem.is_symmetric else moved
 
     def workspace_bytes(self, problem: Problem) -> int:

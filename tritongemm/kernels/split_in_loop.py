@@ -23,6 +23,7 @@ from tritongemm.spec.program import Launch, Program
 TILES = dict.fromkeys(
     ("bf16x6", "fp16x3"), ((64, 16, 32, 4, 4), (64, 32, 32, 4, 4), (64, 64, 32, 3, 4))
 )
+PRODUCTS = 6
 LIFT = tl.constexpr(2.0**pieces.BITS_BELOW_BF16.value)
 
 
@@ -68,6 +69,7 @@ class SplitInLoop(Kernel):
         launch_seconds=2e-6, load_rate=84e9, step_gap_seconds=0.2e-6, tile_gap_seconds=0.5e-6
     )
     gains_from_repacking = False
+    blocks_to_fill_an_sm = 4
     sums_symmetrically = False
 
     def configs(self, problem: Problem) -> list[Config]:
@@ -78,7 +80,10 @@ class SplitInLoop(Kernel):
         return (2 * config.stages + 1) * stage_bytes(problem, config) // 2
 
     def profile(self, problem: Problem, config: Config) -> Profile:
-        return Profile(problem.a.layout, problem.b.layout, problem.device.costs.mma_rate / 6)
+        costs = problem.device.costs
+        cutting = (config.block_m + config.block_n) * config.block_k / costs.cutting_rate
+        rate = costs.mma_rate / PRODUCTS
+        return Profile(problem.a.layout, problem.b.layout, rate, preparing_seconds=cutting)
 
     def program(self, problem: Problem, config: Config) -> Program:
         arguments = {

@@ -10,6 +10,7 @@ import math
 import triton
 import triton.language as tl
 
+from tritongemm.kernels import thin_work
 from tritongemm.kernels.device import arithmetic, epilogue, long_sums, overlap, pointers, tiles
 from tritongemm.kernels.device.arithmetic import INTERPRETING, widen
 from tritongemm.kernels.device.elementwise import fma
@@ -17,10 +18,9 @@ from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.kernel import Kernel, Work
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import KernelCosts
-from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer, Launch, Program
-from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
+from tritongemm.spec.sizes import MAX_INDEX, ceil_div
 
 # block_m, block_n, lanes, stages, warps, unroll.
 TILES = {
@@ -28,25 +28,21 @@ TILES = {
         # For a long K.
         (1, 1, 512, 1, 4, 4),
         (1, 4, 1024, 1, 4, 1),
-        (1, 16, 128, 1, 4, 2),
         (2, 8, 256, 1, 2, 1),
         (4, 4, 256, 1, 2, 1),
         (8, 4, 128, 1, 1, 1),
-        (8, 16, 128, 3, 4, 1),
         # For a K of tens.
         (1, 64, 32, 1, 4, 1),
-        (8, 8, 16, 1, 4, 4),
         (128, 1, 8, 1, 4, 1),
         # For a tiny K, or an operand that is contiguous across K.
         (128, 4, 1, 1, 4, 4),
         (512, 4, 1, 1, 4, 4),
         (128, 8, 1, 1, 4, 8),
+        (32, 32, 1, 1, 4, 4),
+        (16, 256, 1, 1, 4, 1),
         (8, 512, 1, 1, 4, 1),
     ]
 }
-SECTOR_BYTES = 32
-INSTRUCTIONS_FOR_AN_ACCESS = 6
-INSTRUCTIONS_TO_START = 100
 
 
 @triton.jit
@@ -106,39 +102,28 @@ def is_stacked(problem: Problem, config: Config) -> bool:
     return problem.a.layout.shape[0] > 1 and problem.m < config.block_m
 
 
-def _accesses(x: Layout, rows: int, columns: int, copies: int, threads: int) -> float:
-    """Of each thread, to load or store a tile."""
-    run = rows if x.column_major else columns
-    width = min(run, VECTOR_BYTES // x.dtype.itemsize) if x.regular else 1
-    return max(rows * columns * copies / threads / width, min(rows, columns) / width, 1)
-
-
-def _touched(x: Layout, rows: int, columns: int, matrices: float, unit: int) -> float:
-    """The units of so many bytes that a tile touches, in each of `matrices`."""
-    sides = zip(x.strides[-2:], (min(rows, x.shape[-2]), min(columns, x.shape[-1])), strict=True)
-    count, run = 1.0, float(x.dtype.itemsize)
-    for stride, size in sorted([*sides, (x.strides[-3], matrices)]):
-        step = stride * x.dtype.itemsize
-        if step <= max(run, unit):
-            run += (size - 1) * step
-        else:
-            count *= size
-    return count * math.ceil(run / unit)
-
-
 class Thin(Kernel):
     name = "thin"
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=0.7e-6, load_rate=47e9, step_gap_seconds=0.5e-6, tile_gap_seconds=0
+        launch_seconds=0.7e-6,
+        load_rate=47e9,
+        step_gap_seconds=0.5e-6,
+        tile_gap_seconds=5e-9,
+        softness=3,
     )
     gains_from_repacking = False
     can_mirror = False
     blocks_to_fill_an_sm = 16
 
     def configs(self, problem: Problem) -> list[Config]:
-        return self._listed("any") if problem.is_thin else []
+        # Rows are counted through the whole batch in 32 bits, and so are tiles.
+        return [
+            config
+            for config in (self._listed("any") if problem.is_thin else [])
+            if problem.batch * max(problem.m, math.prod(config.grid(problem))) <= MAX_INDEX
+        ]
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
         return False
@@ -152,41 +137,7 @@ class Thin(Kernel):
         return ceil_div(problem.batch * problem.m, config.block_m) * config.grid(problem)[1]
 
     def profile(self, problem: Problem, config: Config) -> Work:
-        rows, columns, lanes = config.block_m, config.block_n, config.block_k
-        threads, steps = 32 * config.warps, config.steps(problem)
-        stacked = is_stacked(problem, config)
-        matrices = rows / problem.m if stacked else 1
-        a, b, out = problem.a.layout, problem.b.layout.transposed(), problem.out
-        # How often each tile is moved: its layout, lines and depth, and the copies of it in a block.
-        tiles = [
-            (a, rows, lanes, config.unroll, matrices, 1),
-            (b, columns, lanes, config.unroll, matrices, rows if stacked else 1),
-        ]
-        loads = sum(u * _accesses(x, n, d, copies, threads) for x, n, d, u, _, copies in tiles)
-        lines = sum(u * _touched(x, n, d, count, LINE_BYTES) for x, n, d, u, count, _ in tiles)
-        sectors = sum(_touched(x, n, d * u, count, SECTOR_BYTES) for x, n, d, u, count, _ in tiles)
-        values = max(rows * columns * lanes // threads, 1)
-        in_a_step = values * config.unroll + INSTRUCTIONS_FOR_AN_ACCESS * loads
-        summing = (
-            2
-            * math.log2(min(lanes, threads))
-            * max(rows * columns * min(lanes, threads) / threads, 1)
-        )
-        ending = (
-            values
-            + summing
-            + INSTRUCTIONS_FOR_AN_ACCESS * _accesses(out, rows, columns, 1, threads)
-        )
-        starting = INSTRUCTIONS_TO_START * (1 + stacked * rows / threads)
-        registers = min(255, 32 + 2 * values)
-        return Work(
-            instructions=config.warps * (starting + steps * in_a_step + ending),
-            cache_lines=steps * max(lines, loads * config.warps)
-            + _touched(out, rows, columns, matrices, LINE_BYTES),
-            l2_bytes=SECTOR_BYTES
-            * (steps * sectors + _touched(out, rows, columns, matrices, SECTOR_BYTES)),
-            resident=min(32, 2**16 // (registers * threads)),
-        )
+        return thin_work.count(problem, config, is_stacked(problem, config))
 
     def program(self, problem: Problem, config: Config) -> Program:
         longest = long_sums.MAX_ROUNDED_ADDITIONS * config.block_k * config.unroll

@@ -16,11 +16,10 @@ from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div
+from tritongemm.spec.sizes import MAX_INDEX, VECTOR_BYTES, ceil_div
 from tritongemm.tuning import candidates, sample
 
 MAX_CACHED = 4096  # Of about 15 KB each.
-MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
 SMALLEST_TILE = 16
 _HAVE_PRECISIONS = torch.float32, torch.complex64
 

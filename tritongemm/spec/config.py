@@ -28,6 +28,10 @@ class Config:
         return ceil_div(problem.m, m), ceil_div(problem.n * problem.products, n)
 
     @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
     def square_side(self) -> int:
         """Of the squares that a triangular problem is divided into."""
         return max(self.block_m, self.block_n)

@@ -12,6 +12,8 @@ class KernelCosts(NamedTuple):
     load_rate: float  # Bytes a second, from L2 into one SM.
     step_gap_seconds: float  # Idle time in each step along K.
     tile_gap_seconds: float  # Idle time between two tiles.
+    softness: float = 6  # Of the maximum of its limits. At 6, two level ones take 12% longer.
+    wide_element_slowdown: float = 3  # Of irregular loads, which take 4 or 8 bytes at a time.
 
 
 class Costs(NamedTuple):
@@ -27,6 +29,14 @@ class Costs(NamedTuple):
     shared_memory_rate: float = 250e9
     zero_fill_rate: float = 240e9  # Of TMA, past the edge of an operand.
     store_rate: float = 72e9
+    element_store_rate: float = 12e9  # Elements a second, of an irregular result.
+    cutting_rate: float = 12e9  # Values a second, into three bf16 pieces.
+    element_address_seconds: float = 0.03e-9  # To set up the load of each irregular element.
+    narrow_load_seconds: float = (
+        0.5e-6  # Waited in each step, for irregular 8-bit and 16-bit loads.
+    )
+    refill_seconds: float = 0.96e-6  # Of an empty pipeline, for the next tile.
+    shared_store_share: float = 0.5  # Of a tile's store, the part that other blocks cannot hide.
     instruction_rate: float = 4e9  # Of all its warps.
     warp_instruction_rate: float = 1.35e9  # Of one alone.
     cache_line_rate: float = 1.9e9  # Of L1, which looks up one line at a time.
@@ -35,10 +45,9 @@ class Costs(NamedTuple):
     barrier_gap_seconds: float = 0.078e-6  # In each step, where two warp groups meet.
     mma_wait_seconds: float = 0.074e-6  # In each step that waits for its own MMA.
 
-    irregular_load_slowdown: float = 5.6  # They go an element at a time.
-    irregular_store_slowdown: float = 2.5
+    irregular_load_slowdown: float = 5.6  # They go a byte or two at a time.
     straddled_line_slowdown: float = 1.4  # Rows that do not start on a cache line.
-    short_run_slowdown: float = 1.9  # A tile that takes less than half a cache line at a time.
+    spill_slowdown: float = 1.8  # Of a loop or a store whose addresses do not fit the registers.
     transposed_store_slowdown: float = 1.5
     register_operand_slowdown: float = 3.0  # They reach the tensor cores through registers.
     promotion_slowdown: float = 1.2  # Adding each step of an fp8 sum outside the tensor cores.

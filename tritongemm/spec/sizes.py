@@ -7,6 +7,7 @@ import torch
 
 VECTOR_BYTES = 16  # The widest load, and the alignment that TMA demands.
 LINE_BYTES = 128  # Of the caches.
+MAX_INDEX = 2**31 - 2**20  # Rows, columns and tiles are counted in 32 bits, rounded up to a tile.
 
 
 def ceil_div(x: int, y: int) -> int:

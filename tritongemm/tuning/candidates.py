@@ -12,6 +12,8 @@ from tritongemm.spec.problem import Problem
 
 # With twice the operands, the most that a call's workspaces may take.
 SPARE_WORKSPACE_BYTES = 64_000_000
+MAX_PADDING = 8  # What an MMA of 64 rows adds to the eight of a thin problem.
+MIN_LAYER_TILE = 64  # Rows. Smaller tiles are for small matrices.
 
 
 def candidates(problem: Problem) -> list[Config]:
@@ -23,7 +25,16 @@ def candidates(problem: Problem) -> list[Config]:
         counts = {replace(config, swap=True): count(config) for config in straight}
         swapped = _tiles(problem, repacked, swapped=True)
         whole += straight + [c for c in swapped if c not in counts or count(c) < counts[c]]
-    split = [replace(c, splits=s) for c in whole for s in split_k.worthwhile(problem, c, count(c))]
+
+    # A tile that is mostly padding, where its kernel has a better fit, is not worth splitting too.
+    padded = {c: count(c) * c.block_m * c.block_n for c in whole}
+    least = {c.kernel: padded[c] for c in sorted(whole, key=padded.__getitem__, reverse=True)}
+    split = [
+        replace(config, splits=splits)
+        for config in whole
+        if padded[config] <= MAX_PADDING * least[config.kernel]
+        for splits in split_k.worthwhile(problem, config, count(config))
+    ]
     peeled = [
         replace(config, peel=True)
         for config in whole
@@ -53,6 +64,7 @@ def with_other_sizes(problem: Problem) -> list[Config]:
     """One config for each binary that a problem laid out like this one is likely to need."""
     repacked = repack.is_needed(problem)
     tiles = _tiles(problem, repacked, swapped=False) + _tiles(problem, repacked, swapped=True)
+    tiles = [config for config in tiles if config.block_m >= MIN_LAYER_TILE]
     configs = [replace(config, splits=2) for config in tiles] + tiles
     # The kernel that sums the slices has a binary for each power of two.
     configs += [replace(config, splits=splits) for config in tiles[:1] for splits in (4, 8, 16)]

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tritongemm.kernels import KERNELS
 from tritongemm.spec.device import Costs, Device, KernelCosts
-from tritongemm.tuning import cost, folder
+from tritongemm.tuning import folder, loop_time
 
 
 def constants(device: Device) -> dict[str, float]:
     """All of them, by name. A kernel's own are named `kernel.constant`."""
     named = device.costs._asdict()
     for kernel in KERNELS:
-        own = cost.kernel_costs(device, kernel)._asdict()
+        own = loop_time.kernel_costs(device, kernel)._asdict()
         named |= {f"{kernel}.{name}": value for name, value in own.items()}
     return named
 

@@ -13,7 +13,8 @@ from tritongemm.tuning import store
 
 # Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
 MAX_INPUT_BYTES = 120 << 20
-MAX_K = 2**17  # Up to here, float32 sums the check's small integers exactly.
+# The check sums K terms on the host, for each element of a grid. A smaller result affords more.
+MAX_K, CHECKED_ELEMENTS = 2**17, 64
 LONG_K = 1024  # From here on, a tile's time is mostly its loop.
 TILE = 256  # The widest. Sizes shrink by multiples of it, so that their last tiles stay alike.
 MANY_WAVES = 8  # With so many, the last one's waste no longer ranks configs.
@@ -32,7 +33,7 @@ def of(problem: Problem) -> Problem:
     while True:
         sample = _resized(problem, sizes)
         smaller = _halved(problem, sizes)
-        if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and sizes.k <= MAX_K):
+        if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and not _is_too_long(sizes)):
             return sample
         sizes = smaller
 
@@ -62,6 +63,10 @@ def input_bytes(problem: Problem) -> int:
     return sum(x.span * x.dtype.itemsize for x in inputs(problem))
 
 
+def _is_too_long(sizes: Sizes) -> bool:
+    return sizes.k * min(sizes.m * sizes.n, CHECKED_ELEMENTS) > MAX_K * CHECKED_ELEMENTS
+
+
 def _halved(problem: Problem, sizes: Sizes) -> Sizes:
     def half(size: int) -> int:
         return size - size // 2 // TILE * TILE
@@ -69,7 +74,7 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
     batch, m, n, k = sizes
     matrices = 1 if problem.grouped in ("m", "n") else math.prod(batch)
     waves = matrices * ceil_div(m, TILE // 2) * ceil_div(n, TILE) / problem.device.sms
-    if k > MAX_K or (k > LONG_K and (waves < MANY_WAVES or max(batch) == 1)):
+    if _is_too_long(sizes) or (k > LONG_K and (waves < MANY_WAVES or max(batch) == 1)):
         return sizes._replace(k=half(k))
     if max(batch) == 1 and problem.is_symmetric:
         return sizes._replace(m=half(m), n=half(n))

@@ -21,7 +21,7 @@ log = logging.getLogger("tritongemm")
 ROUNDS = 5  # Their median outlasts two that something else disturbed.
 READING_SECONDS = 400e-6  # Long against the microsecond that an event is good to.
 MAX_CALLS = 16  # In one reading.
-HOST_SECONDS = 100e-6  # More than it takes to queue one call.
+HOST_SECONDS = 50e-6  # More than it takes to queue one call.
 
 
 def is_meaningful() -> bool:

@@ -86,9 +86,16 @@ def multiply(
         # both of a step's products until it ends, and spills registers.
         part = tl.dot(a, b).to(tl.float32)
         acc = tl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, acc], tl.float32, is_pure=False, pack=1
+            "fma.rn.f32 $0, $1, $2, $3;",
+            "=f,f,f,f",
+            [part, scale, acc],
+            tl.float32,
+            is_pure=False,
+            pack=1,
         )
-    elif SUMMING == "stepwise" or SUMMING == "scaled":  # Triton would fold a plain addition back into the dot.
+    elif (
+        SUMMING == "stepwise" or SUMMING == "scaled"
+    ):  # Triton would fold a plain addition back into the dot.
         acc = tl.fma(tl.dot(a, b, input_precision=PRECISION).to(tl.float32), scale, acc)
     else:
         acc = tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)

@@ -40,7 +40,7 @@ def period(problem: Problem, config: Config, longest: int | None = None) -> int 
 
 def spills(problem: Problem, config: Config) -> bool:
     """Whether a tile needs a total, and has no registers for one."""
-    values = config.block_m * config.block_n // (32 * config.warps)
+    values = config.block_m * config.block_n // config.threads
     return values > MAX_VALUES_FOR_A_THREAD and period(problem, config) is not None
 
 

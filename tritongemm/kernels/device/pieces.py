@@ -5,18 +5,17 @@
 - "fp16x3": two fp16 pieces, which hold 22 bits, and three products.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from tritongemm.kernels.device import pointers
-from tritongemm.kernels.device.arithmetic import multiply, narrow, widen
+from tritongemm.kernels.device.arithmetic import multiply, narrow
 from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.device.tiles import Tile
 
 BITS_BELOW_BF16 = tl.constexpr(16)  # Those of a float32. So much lifts any into three pieces.
 SMALLEST_IN_THREE = tl.constexpr(2.0**-110)  # Its last bit is bf16's smallest value.
-LARGEST_BF16 = tl.constexpr(torch.finfo(torch.bfloat16).max)
+LARGEST_IN_THREE = tl.constexpr(2.0**111)  # The split multiplies it by 2¹⁶.
 LIFT = tl.constexpr(2.0**11)  # The second fp16 piece is stored times this, clear of underflow.
 IEEE_STEP = tl.constexpr(16)  # The least that `tl.dot` takes, and so the fewest registers.
 
@@ -33,11 +32,18 @@ def _largest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _leading_bits(x: tl.tensor) -> tl.tensor:
+    """The eight that bf16 holds, by Veltkamp's split. A cast there and back is far slower."""
+    return tl.fma(x, -(2.0**16), x * (2.0**16 + 1))
+
+
+@triton.jit
 def cut_in_three(x: tl.tensor) -> tl.tuple:
-    high = narrow(x, tl.bfloat16)
-    rest = x - widen(high, tl.float32)
-    middle = narrow(rest, tl.bfloat16)
-    return high, middle, narrow(rest - widen(middle, tl.float32), tl.bfloat16)
+    """Beyond LARGEST_IN_THREE, the pieces are not finite."""
+    high = _leading_bits(x)
+    middle = _leading_bits(x - high)
+    low = x - high - middle
+    return narrow(high, tl.bfloat16), narrow(middle, tl.bfloat16), narrow(low, tl.bfloat16)
 
 
 @triton.jit
@@ -46,7 +52,7 @@ def fit_in_three(x: tl.tensor) -> tl.tuple:
     is_tiny = (x != 0) & (tl.abs(x) < SMALLEST_IN_THREE)
     exponent = tl.min(tl.where(is_tiny, -BITS_BELOW_BF16, 0))
     largest = _largest(x).to(tl.float32, bitcast=True)
-    return exponent, largest * power_of_2(-exponent) <= LARGEST_BF16
+    return exponent, largest * power_of_2(-exponent) <= LARGEST_IN_THREE
 
 
 @triton.jit
