@@ -37,8 +37,13 @@ def tritongemm_split_in_loop(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    B_AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With B_AHEAD, b's tile is loaded into registers a step early, and not by Triton's pipeline.
+
+    That would stage an irregular one across the banks of shared memory, with 32-way conflicts.
+    """
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K
     tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)
     a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
@@ -46,12 +51,16 @@ def tritongemm_split_in_loop(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     overlap.await_inputs(PDL)
+    if B_AHEAD:
+        ahead = pointers.load(b_tile, b)
     for _ in range(tile.steps):
         x = pieces.cut_in_three(pointers.load(a_tile, a) * LIFT)
-        y = pieces.cut_in_three(pointers.load(b_tile, b) * LIFT)
-        acc = tl.fma(pieces.product(x, y), 1 / (LIFT * LIFT), acc)
+        y = pieces.cut_in_three((ahead if B_AHEAD else pointers.load(b_tile, b)) * LIFT)
         a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
         b_tile = pointers.advance(b_tile, b, BLOCK_K, 0)
+        if B_AHEAD:
+            ahead = pointers.load(b_tile, b)
+        acc = tl.fma(pieces.product(x, y), 1 / (LIFT * LIFT), acc)
 
     overlap.release(PDL)
     if not pieces.is_finite(acc):
@@ -95,6 +104,7 @@ class SplitInLoop(Kernel):
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
             "BLOCK_K": config.block_k,
+            "B_AHEAD": not problem.b.layout.regular,
             "PDL": overlap.is_available(problem.device),
         }
         blocks = config.most_tiles(problem)
