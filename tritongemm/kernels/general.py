@@ -141,7 +141,12 @@ class General(Kernel):
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=1.5e-6, load_rate=84e9, step_gap_seconds=8.8e-9, tile_gap_seconds=0.49e-6
+        launch_seconds=0.92e-6,
+        load_rate=88e9,
+        step_gap_seconds=9.2e-9,
+        tile_gap_seconds=82e-9,
+        softness=3.4,
+        wide_element_slowdown=4.6,
     )
 
     def configs(self, problem: Problem) -> list[Config]:

@@ -159,7 +159,11 @@ class SplitFloat32(Kernel):
     min_arch = 90
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=3e-6, load_rate=110e9, step_gap_seconds=0.2e-6, tile_gap_seconds=0.3e-6
+        launch_seconds=3.2e-6,
+        load_rate=76e9,
+        step_gap_seconds=0.21e-6,
+        tile_gap_seconds=0.59e-6,
+        softness=3.6,
     )
     gains_from_repacking = False  # It makes copies of its own.
     sums_symmetrically = False

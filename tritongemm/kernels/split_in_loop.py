@@ -20,9 +20,14 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch, Program
 
 # block_m, block_n, block_k, stages, warps. None is wider than it is tall.
-TILES = dict.fromkeys(
-    ("bf16x6", "fp16x3"), ((64, 16, 32, 4, 4), (64, 32, 32, 4, 4), (64, 64, 32, 3, 4))
-)
+_TILES = [
+    (64, 16, 64, 3, 4),
+    (64, 32, 32, 4, 4),
+    (64, 64, 32, 3, 4),
+    (128, 64, 32, 3, 4),
+    (128, 64, 16, 3, 8),  # It has the registers for irregular operands.
+]
+TILES = {"bf16x6": _TILES, "fp16x3": _TILES}  # A call may always be more accurate than it asked.
 PRODUCTS = 6
 LIFT = tl.constexpr(2.0**pieces.BITS_BELOW_BF16.value)
 
@@ -75,7 +80,12 @@ class SplitInLoop(Kernel):
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=2e-6, load_rate=84e9, step_gap_seconds=0.2e-6, tile_gap_seconds=0.5e-6
+        launch_seconds=1.3e-6,
+        load_rate=100e9,
+        step_gap_seconds=0.33e-6,
+        tile_gap_seconds=0.3e-6,
+        softness=2.8,
+        wide_element_slowdown=5,
     )
     gains_from_repacking = False
     blocks_to_fill_an_sm = 4

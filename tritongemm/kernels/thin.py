@@ -107,11 +107,11 @@ class Thin(Kernel):
     min_arch = 80
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=0.7e-6,
-        load_rate=47e9,
-        step_gap_seconds=0.5e-6,
-        tile_gap_seconds=5e-9,
-        softness=3,
+        launch_seconds=0.85e-6,
+        load_rate=90e9,
+        step_gap_seconds=0.34e-6,
+        tile_gap_seconds=5.2e-9,
+        softness=1.9,
     )
     gains_from_repacking = False
     can_mirror = False

@@ -24,40 +24,37 @@ class Costs(NamedTuple):
 
     # Of one SM.
     mma_rate: float = 7.6e12  # With 16-bit inputs.
-    fma_rate: float = 0.37e12
-    float64_rate: float = 0.45e12
-    shared_memory_rate: float = 250e9
-    zero_fill_rate: float = 240e9  # Of TMA, past the edge of an operand.
-    store_rate: float = 72e9
-    element_store_rate: float = 12e9  # Elements a second, of an irregular result.
-    cutting_rate: float = 12e9  # Values a second, into three bf16 pieces.
-    element_address_seconds: float = 0.03e-9  # To set up the load of each irregular element.
-    narrow_load_seconds: float = (
-        0.5e-6  # Waited in each step, for irregular 8-bit and 16-bit loads.
-    )
-    refill_seconds: float = 0.96e-6  # Of an empty pipeline, for the next tile.
-    shared_store_share: float = 0.5  # Of a tile's store, the part that other blocks cannot hide.
-    instruction_rate: float = 4e9  # Of all its warps.
-    warp_instruction_rate: float = 1.35e9  # Of one alone.
-    cache_line_rate: float = 1.9e9  # Of L1, which looks up one line at a time.
-    dram_latency_seconds: float = 0.96e-6  # Of a load. The pipeline's stages share it.
-    l2_latency_seconds: float = 0.3e-6
-    barrier_gap_seconds: float = 0.078e-6  # In each step, where two warp groups meet.
-    mma_wait_seconds: float = 0.074e-6  # In each step that waits for its own MMA.
+    fma_rate: float = 280e9
+    float64_rate: float = 450e9
+    shared_memory_rate: float = 310e9
+    zero_fill_rate: float = 190e9  # Of TMA, past the edge of an operand.
+    store_rate: float = 49e9
+    element_store_rate: float = 11e9  # Elements a second, of an irregular result.
+    cutting_rate: float = 15e9  # Values a second, into three bf16 pieces.
+    element_address_seconds: float = 12e-12  # To set up the load of each irregular element.
+    narrow_load_seconds: float = 0.37e-6  # Waited in each step, by irregular 16-bit loads.
+    refill_seconds: float = 0.58e-6  # Of an empty pipeline, for the next tile.
+    instruction_rate: float = 5.5e9  # Of all its warps.
+    warp_instruction_rate: float = 2e9  # Of one alone.
+    cache_line_rate: float = 1.7e9  # Of L1, which looks up one line at a time.
+    dram_latency_seconds: float = 0.85e-6  # Of a load. The pipeline's stages share it.
+    l2_latency_seconds: float = 0.35e-6
+    barrier_gap_seconds: float = 80e-9  # In each step, where two warp groups meet.
+    mma_wait_seconds: float = 74e-9  # In each step that waits for its own MMA.
 
-    irregular_load_slowdown: float = 5.6  # They go a byte or two at a time.
-    straddled_line_slowdown: float = 1.4  # Rows that do not start on a cache line.
-    spill_slowdown: float = 1.8  # Of a loop or a store whose addresses do not fit the registers.
-    transposed_store_slowdown: float = 1.5
-    register_operand_slowdown: float = 3.0  # They reach the tensor cores through registers.
+    irregular_load_slowdown: float = 4.8  # They go a byte or two at a time.
+    straddled_line_slowdown: float = 2.3  # Rows that do not start on a cache line.
+    spill_slowdown: float = 1.4  # Of a loop or a store whose addresses do not fit the registers.
+    transposed_store_slowdown: float = 1.6
+    register_operand_slowdown: float = 3  # They reach the tensor cores through registers.
     promotion_slowdown: float = 1.2  # Adding each step of an fp8 sum outside the tensor cores.
-    bank_conflict_slowdown: float = 3.0  # The FMA loop on a column-major b.
+    bank_conflict_slowdown: float = 7  # The FMA loop on a column-major b.
 
     # Of the whole GPU.
     dram_rate: float = 3.3e12
-    copy_rate: float = 2.6e12
+    copy_rate: float = 3.2e12
     pass_launch_seconds: float = 2e-6  # For each launch before or after the product.
-    head_start_seconds: float = 0.3e-6  # What a prefetching launch saves.
+    head_start_seconds: float = 0.2e-6  # What a prefetching launch saves.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ traffic rightly, and timing the short list does the rest.
 
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import takewhile
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS, copies
@@ -83,10 +84,11 @@ def short_list(problem: Problem) -> list[Config]:
     """The configs that are worth timing."""
     configs, chosen = ranked(problem), list[Config]()
     hopeless = HOPELESS * _score(problem, configs[0])
-    for config in configs:
-        if len(chosen) == SHORT_LIST or _score(problem, config) > hopeless:
-            break
+    hopeful = list(takewhile(lambda config: _score(problem, config) <= hopeless, configs))
+    # The model errs most between kernels, so the best of each goes first.
+    best_of = {config.kernel: config for config in reversed(hopeful)}
+    for config in sorted(hopeful, key=lambda config: config != best_of[config.kernel]):
         twins = [c for c in chosen if replace(c, splits=config.splits) == config]
-        if len(twins) < MAX_SPLITS_OF_A_TILE:
+        if len(chosen) < SHORT_LIST and len(twins) < MAX_SPLITS_OF_A_TILE:
             chosen.append(config)
     return chosen

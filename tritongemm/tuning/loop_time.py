@@ -110,7 +110,7 @@ def _tiled(
     if profile.stays_resident:
         tiles = waves * min(resident, tiles)
     return Limits(
-        working=tiles * steps * busy + (tiles - 1) * (opening + storing * costs.shared_store_share),
+        working=tiles * steps * busy + (tiles - 1) * (opening + storing),
         waiting=waves * steps * alone + (waves - 1) * (refilling + opening + storing),
         exposed=starting + opening + storing,
     )
