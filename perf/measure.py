@@ -51,7 +51,11 @@ def _products(suite: Suite, case: Case, providers: dict[str, Provider]) -> list[
         if provider.cpu_only and _too_slow(multiply, *inputs[0]):
             rows[name]["detail"] = f"over {HOST_LIMIT_SECONDS} s"
             continue
-        rows[name] |= check(torch.from_dlpack(multiply(*inputs[0])).to(DEVICE), exact, bound)
+        result = torch.from_dlpack(multiply(*inputs[0])).to(DEVICE)
+        # Where cuBLAS splits K, torch lets it round each slice's sum to 16 bits.
+        is_rough = name == BASELINE and dtype.itemsize == 2
+        slack = torch.finfo(dtype).eps * exact.abs().max() if is_rough else 0
+        rows[name] |= check(result, exact, bound + slack)
         rows[name]["detail"] = provider.detail(*inputs[0])
         if rows[name]["check"] == "FAIL":
             continue

@@ -180,6 +180,13 @@ def test_products_with_vectors(call, launches):
     assert_close(result, call(a, x, c))
 
 
+def test_forward_mode_through_a_dot_with_one_tangent():
+    x, y, tangent = randn(7), randn(7), randn(7)
+    with tritongemm.override():
+        _, result = torch.func.jvp(lambda x: x @ y, (x,), (tangent,))
+    assert_close(result, tangent @ y)
+
+
 def test_vectors_of_the_wrong_shape_are_refused():
     a, x = randn(5, 9), randn(9)
     with tritongemm.override():

@@ -135,6 +135,35 @@ def test_under_override(launches):
         assert_close(result, function())
 
 
+def test_rows_do_not_depend_on_their_number_under_batch_invariance():
+    a, b = random(64, 48), random(48, 32)
+    with tritongemm.options(batch_invariant=True):
+        whole = tritongemm.mm(a, b)
+        assert all(torch.equal(tritongemm.mm(a[:rows], b), whole[:rows]) for rows in (1, 8))
+
+
+def test_a_factor_that_changes_compiles():
+    a, b, bias = random(4, 6), random(6, 5), random(5)
+    scaled = torch.compile(
+        lambda alpha: tritongemm.addmm(bias, a, b, alpha=alpha), backend="aot_eager", fullgraph=True
+    )
+    for alpha in 2.0, 3.0:
+        assert_product(scaled(alpha), a, b, bias, alpha)
+
+
+def test_factors_make_no_nan_of_their_own():
+    a, b, bias = random(4, 6), random(6, 5), random(4, 5)
+    assert torch.equal(tritongemm.addmm(bias, a[:, :0], b[:0], alpha=math.nan), bias)
+    bias[0, 0] = math.inf
+    assert not tritongemm.addmm(bias, a, b, alpha=2).isnan().any()
+
+
+def test_an_addend_that_is_not_read_has_a_gradient_of_zeros():
+    a, b, bias = random(4, 6), random(6, 5), random(5, grad=True)
+    result = tritongemm.addmm(bias, a, b, alpha=1j, beta=0)
+    assert not torch.autograd.grad(result, bias, result.detach())[0].any()
+
+
 def test_fused_and_grouped_products_have_no_kernel():
     x = random(2, 4, 4)
     with pytest.raises(RuntimeError, match=r"no kernel for torch\.complex64"):

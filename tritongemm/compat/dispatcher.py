@@ -61,6 +61,11 @@ def is_plain(tensors: Iterable[Any]) -> bool:
     return True
 
 
+def has_zero_tensor(args: Iterable[Any]) -> bool:
+    """Forward mode passes one, which has no memory, for a missing tangent."""
+    return any(isinstance(x, Tensor) and x._is_zerotensor() for x in args)
+
+
 def _only_a_default_device() -> bool:
     """`torch.set_default_device` is a function mode too."""
     modes = torch.overrides._get_current_function_mode_stack()

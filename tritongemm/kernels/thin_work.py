@@ -9,6 +9,7 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES
 
 SECTOR_BYTES = 32  # The least that L2 moves.
+L1_BYTES = 32 << 10  # An operand this small stays there, beside the one that streams through.
 INSTRUCTIONS_TO_START = 100  # Of a thread, to find its tile: mostly divisions.
 INSTRUCTIONS_FOR_AN_ACCESS = 6  # Its address, its mask and any cast.
 
@@ -19,9 +20,9 @@ def count(problem: Problem, config: Config, is_stacked: bool) -> Work:
     a, b, out = problem.a.layout, problem.b.layout.transposed(), problem.out
     matrices = rows / problem.m if is_stacked else 1
 
-    def loaded(depth: int, unit: int) -> float:
-        of_a = _touched(a, rows, depth, matrices, unit)
-        return of_a + _touched(b, columns, depth, matrices, unit)
+    def loaded(depth: int, unit: int, cached_bytes: int = 0) -> float:
+        sides = [(x, lines) for x, lines in ((a, rows), (b, columns)) if x.nbytes > cached_bytes]
+        return sum(_touched(x, lines, depth, matrices, unit) for x, lines in sides)
 
     def stored(unit: int) -> float:
         return _touched(out, rows, columns, matrices, unit)
@@ -42,7 +43,7 @@ def count(problem: Problem, config: Config, is_stacked: bool) -> Work:
         instructions=config.warps * (starting + multiplying + summing + storing),
         cache_lines=steps * unroll * lines + stored(LINE_BYTES),
         l2_bytes=SECTOR_BYTES
-        * (steps * loaded(lanes * unroll, SECTOR_BYTES) + stored(SECTOR_BYTES)),
+        * (steps * loaded(lanes * unroll, SECTOR_BYTES, L1_BYTES) + stored(SECTOR_BYTES)),
         values=values,
     )
 

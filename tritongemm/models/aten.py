@@ -118,7 +118,8 @@ def _kernel(
     op: Any, ours: Callable[..., Tensor], keys: Any, /, *args: Any, **kwargs: Any
 ) -> Tensor:
     below, backend = dispatcher.below_backend_select(keys)
-    if _is_on and backend in BACKENDS and not (passing_by and _is_still_torchs(ours, args)):
+    is_ours = _is_on and backend in BACKENDS and not dispatcher.has_zero_tensor(args)
+    if is_ours and not (passing_by and _is_still_torchs(ours, args)):
         try:
             return ours(*args, **kwargs)
         except StandInError as error:

@@ -124,7 +124,9 @@ def scaled_call(
         reads_bias=bool(beta != 0),
     )
     if isinstance(tensors[0], Tensor) and tensors[0].dtype == torch.complex64:
-        return Call(scaled, tensors, (alpha.real, beta.real, alpha.imag, beta.imag), out)
+        parts = [(x.real, x.imag) if isinstance(x, complex) else (x, 0.0) for x in (alpha, beta)]
+        real, imaginary = zip(*parts, strict=True)
+        return Call(scaled, tensors, (*real, *imaginary), out)
     return Call(scaled, tensors, (alpha, beta), out)
 
 
@@ -142,7 +144,7 @@ def _number(name: str, label: str, value: Any, operand: Any) -> Any:
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name}: {label} must be a number, not {value!r}")
     if isinstance(operand, Tensor) and operand.dtype == torch.complex64:
-        return complex(value)
+        return value if isinstance(value, complex) else float(value)
     if not (isinstance(operand, Tensor) and operand.dtype in checks.FLOATS):
         return value  # It is torch's to judge.
     if isinstance(value, complex) and value.imag:
@@ -236,10 +238,9 @@ class Dense(NamedTuple):
         offsets = call.tensors[3] if len(call.tensors) > 3 else None
         routing.check(call, (a, b, bias, *call.tensors[3:]))
         alpha, beta = factors(call)
-        if isinstance(alpha, complex):  # The operator's factors are real.
-            a, b = (a, b) if self.reads_product else (a[..., :0], b[..., :0, :])
-            product = matmul(a, b, precision=self.precision) * alpha
-            return [product + bias * beta if self.reads_bias else product]
+        if isinstance(alpha, complex):  # The operator's factors are real, so these go before it.
+            a, alpha = (a * alpha, 1.0) if self.reads_product else (a, 0.0)
+            bias, beta = (bias * beta, 1.0) if self.reads_bias else (bias, 0.0)
         if bias is not None and not checks.broadcasts(bias, self.shape((a, b, bias, offsets))):
             bias = None  # With beta=0.
 

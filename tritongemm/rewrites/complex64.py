@@ -18,7 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.formulas.expression import Expression, formula, number, tensor
+from tritongemm.formulas.expression import Expression, apply, formula, number, tensor, where
 from tritongemm.kernels import copies
 from tritongemm.kernels.device import overlap, pointers, tiles
 from tritongemm.kernels.pointwise import Pointwise
@@ -67,9 +67,11 @@ class Complex(NamedTuple):
     def plus(self, other: "Complex") -> "Complex":
         return Complex(self.real + other.real, self.imag + other.imag)
 
-    def times(self, other: "Complex") -> "Complex":
-        real = self.real * other.real - self.imag * other.imag
-        return Complex(real, self.real * other.imag + self.imag * other.real)
+    def times(self, factor: "Complex") -> "Complex":
+        """A real factor does not turn an infinity in one part into a NaN in the other."""
+        is_real = apply("eq", factor.imag, 0.0)
+        real = self.real * factor.real - where(is_real, 0.0, self.imag * factor.imag)
+        return Complex(real, self.imag * factor.real + where(is_real, 0.0, self.real * factor.imag))
 
 
 def as_real(problem: Problem, conjugated: Container[int]) -> Problem:
@@ -78,6 +80,8 @@ def as_real(problem: Problem, conjugated: Container[int]) -> Problem:
     Its epilogue is that of `addmm`. The call's numbers are the real parts of alpha and beta, and
     then their imaginary parts.
     """
+    if problem.invariant:  # The forms sum in different orders, so M must not choose among them.
+        return _by_rows(problem, conjugated)
     forms = [
         form(oriented, conjugated)
         for oriented in (problem, swap.transposed(problem))
@@ -214,7 +218,7 @@ def _last_pass(
         z = read("by_imag", by_imag)
         is_conjugated = problem.a.layout.address.buffer in conjugated
         value = value.plus(Complex(z.imag, -z.real) if is_conjugated else Complex(-z.imag, z.real))
-    value = scaled(value, factor=0)
+    value = scaled(value, factor=0) if problem.k else value
     for addend in problem.epilogue.inputs:
         value = value.plus(scaled(read("addend", addend), factor=1))
     ending = Epilogue.of(formula(*signed(value, problem.out)), inputs, _parts(problem.out))

@@ -29,11 +29,12 @@ def candidates(problem: Problem) -> list[Config]:
     # A tile that is mostly padding, where its kernel has a better fit, is not worth splitting too.
     padded = {c: count(c) * c.block_m * c.block_n for c in whole}
     least = {c.kernel: padded[c] for c in sorted(whole, key=padded.__getitem__, reverse=True)}
+    halving = 2 if problem.is_symmetric else 1  # A triangle may pay only once K is split.
     split = [
         replace(config, splits=splits)
         for config in whole
         if padded[config] <= MAX_PADDING * least[config.kernel]
-        for splits in split_k.worthwhile(problem, config, count(config))
+        for splits in split_k.worthwhile(problem, config, count(config) // halving)
     ]
     peeled = [
         replace(config, peel=True)
