@@ -109,10 +109,10 @@ class Thin(Kernel):
     tiles = TILES
     costs = KernelCosts(
         launch_seconds=0.85e-6,
-        load_rate=90e9,
-        step_gap_seconds=0.34e-6,
+        load_rate=100e9,
+        step_gap_seconds=0.32e-6,
         tile_gap_seconds=5.2e-9,
-        softness=1.9,
+        softness=1.8,
     )
     gains_from_repacking = False
     can_mirror = False

@@ -34,8 +34,8 @@ class Costs(NamedTuple):
     element_address_seconds: float = 12e-12  # To set up the load of each irregular element.
     narrow_load_seconds: float = 0.37e-6  # Waited in each step, by irregular 16-bit loads.
     refill_seconds: float = 0.58e-6  # Of an empty pipeline, for the next tile.
-    instruction_rate: float = 5.5e9  # Of all its warps.
-    warp_instruction_rate: float = 2e9  # Of one alone.
+    instruction_rate: float = 5.8e9  # Of all its warps.
+    warp_instruction_rate: float = 2.2e9  # Of one alone.
     cache_line_rate: float = 1.7e9  # Of L1, which looks up one line at a time.
     dram_latency_seconds: float = 0.85e-6  # Of a load. The pipeline's stages share it.
     l2_latency_seconds: float = 0.35e-6

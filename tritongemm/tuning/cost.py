@@ -4,9 +4,10 @@ On a GPU that its constants were not fitted to, the model still counts waves, wa
 traffic rightly, and timing the short list does the rest.
 """
 
+from collections import Counter
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import takewhile
+from typing import Any
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS, copies
@@ -18,6 +19,8 @@ from tritongemm.tuning.candidates import candidates
 
 SHORT_LIST = 8
 MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with near twins.
+LEADERS_OF_A_KERNEL = 3  # Two kernels then leave room for a third, or for more of the best.
+CLOSE = 1.3  # Times the best estimate: about twice the model's usual error.
 HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
 
 # The host's time for a call, and for each launch of it with its workspace.
@@ -81,14 +84,19 @@ def is_hopeless(problem: Problem, config: Config) -> bool:
 
 
 def short_list(problem: Problem) -> list[Config]:
-    """The configs that are worth timing."""
-    configs, chosen = ranked(problem), list[Config]()
-    hopeless = HOPELESS * _score(problem, configs[0])
-    hopeful = list(takewhile(lambda config: _score(problem, config) <= hopeless, configs))
-    # The model errs most between kernels, so the best of each goes first.
-    best_of = {config.kernel: config for config in reversed(hopeful)}
-    for config in sorted(hopeful, key=lambda config: config != best_of[config.kernel]):
-        twins = [c for c in chosen if replace(c, splits=config.splits) == config]
-        if len(chosen) < SHORT_LIST and len(twins) < MAX_SPLITS_OF_A_TILE:
-            chosen.append(config)
-    return chosen
+    """The configs that are worth timing.
+
+    The model errs most between kernels, so the best few of each that come close go first.
+    """
+    scores = {config: _score(problem, config) for config in candidates(problem)}
+    best, seen = min(scores.values()), Counter[Any]()
+    leaders, others = [], []
+    for config in sorted(scores, key=scores.__getitem__):
+        tile = replace(config, splits=1)
+        if scores[config] <= HOPELESS * best and seen[tile] < MAX_SPLITS_OF_A_TILE:
+            if scores[config] <= CLOSE * best and seen[config.kernel] < LEADERS_OF_A_KERNEL:
+                leaders.append(config)
+            else:
+                others.append(config)
+            seen.update([tile, config.kernel])
+    return (leaders + others)[:SHORT_LIST]
