@@ -28,7 +28,7 @@ def _invariant():
 
 @MODES
 def test_k_is_never_split(dtype, precision):
-    a, b = randn(4, 4096, dtype=dtype), randn(4096, 16, dtype=dtype)
+    a, b = randn(12, 4096, dtype=dtype), randn(4096, 16, dtype=dtype)
     plan = tritongemm.plan(a, b, precision=precision)
     assert {config.splits for config in plan.candidates} == {1}
     assert_right(plan(a, b), a, b, precision=precision)

@@ -188,7 +188,7 @@ class Persistent(Kernel):
     min_arch = 90
     tiles = TILES
     costs = KernelCosts(
-        launch_seconds=2.4e-6, load_rate=120e9, step_gap_seconds=9e-9, tile_gap_seconds=8.7e-9
+        launch_seconds=2.4e-6, load_rate=100e9, step_gap_seconds=9e-9, tile_gap_seconds=8.7e-9
     )
 
     def configs(self, problem: Problem) -> list[Config]:
