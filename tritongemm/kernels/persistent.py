@@ -110,12 +110,12 @@ def tritongemm_persistent(
             k = tile.k + step * BLOCK_K
             x = formats.decode(tma.load(a, tile.source, tile.row, k, tile.end), a_format)
             y = formats.decode(tma.load(b, tile.source, k, left, tile.end), b_format)
+            scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
             if EXTRA_N > 0:
                 z = formats.decode(tma.load(b_extra, tile.source, k, right, tile.end), b_format)
-                scale = formats.scale(a_format, b_format, tile.row, right, k, extra)
-                extra = arithmetic.multiply(x, z, extra, SUMMING, scale)
+                extra_scale = formats.scale(a_format, b_format, tile.row, right, k, extra)
+                extra = arithmetic.multiply(x, z, extra, SUMMING, extra_scale)
             # The wide MMA goes last: it keeps the tensor cores busy while the next loads issue.
-            scale = formats.scale(a_format, b_format, tile.row, left, k, acc)
             acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
             if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
                 if long_sums.is_due(step, tile.steps, CARRY):

@@ -39,7 +39,7 @@ def seconds(problem: Problem, config: Config) -> float:
     """Of the problem that the kernel is given, with a config that no longer swaps."""
     kernel, device = KERNELS[config.kernel], problem.device
     own, profile = kernel_costs(device, config.kernel), kernel.profile(problem, config)
-    tiles = ceil_div(kernel.tile_count(problem, config), device.sms)
+    tiles = max(ceil_div(kernel.tile_count(problem, config), device.sms), 1)
     if isinstance(profile, Work):
         limits = _without_mma(problem, config, profile, own, tiles)
     else:
