@@ -31,6 +31,7 @@ SHAPES = [
     (4096, 4096, 2048),
 ]
 ODD_SHAPE = (1023, 1025, 1027)
+THIN_SHAPES = [(1, 4096, 4096), (2**20, 3, 3), (4, 4, 2**18), (33, 4097, 2049)]  # In float32.
 CONFIGS_FOR_A_PROBLEM = 10  # The model's best half of them, and a random half of the others.
 ROUNDS = 12  # Of Gauss-Newton. It has settled by then.
 # The weight that keeps a constant where it was, against 1 for each timing. One that no timing
@@ -55,6 +56,8 @@ def calls(device: torch.device) -> Iterator[Call]:
 
     for shape, by_rows in itertools.product([*SHAPES, ODD_SHAPE], (False, True)):
         yield Call(Dense("mm"), (*operands(shape, torch.bfloat16, by_rows), None))
+    for shape in THIN_SHAPES:
+        yield Call(Dense("mm"), (*operands(shape, torch.float32, False), None))
     for shape in SHAPES[2:4]:
         for precision in "ieee", "bf16x6", "tf32":
             yield Call(Dense("mm", None, precision), (*operands(shape, torch.float32, False), None))

@@ -57,7 +57,6 @@ def tritongemm_thin(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     UNROLL: tl.constexpr,
-    STAGES: tl.constexpr,
     CARRY: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     PDL: tl.constexpr,
@@ -78,7 +77,7 @@ def tritongemm_thin(
     total = tl.zeros_like(acc)
 
     overlap.await_inputs(PDL)
-    for step in tl.range(tile.steps, num_stages=STAGES):
+    for step in range(tile.steps):
         summed = acc if UNROLL == 1 else tl.zeros_like(acc)  # Summing apart cuts the error.
         for part in tl.static_range(UNROLL):
             k = lanes + (step * UNROLL + part) * BLOCK_K
@@ -152,7 +151,6 @@ class Thin(Kernel):
             "BLOCK_N": config.block_n,
             "BLOCK_K": config.block_k,
             "UNROLL": config.unroll,
-            "STAGES": config.stages,
             "CARRY": long_sums.period(problem, config, longest),
             "ACCUMULATOR": arithmetic.arguments(problem)["ACCUMULATOR"],
             "PDL": overlap.is_available(problem.device),

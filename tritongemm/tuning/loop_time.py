@@ -72,7 +72,7 @@ def _without_mma(
     looking_up = work.cache_lines / costs.cache_line_rate
     issuing, loading = work.instructions / costs.instruction_rate, work.l2_bytes / own.load_rate
     busy = _larger(issuing, looking_up, loading, softness=own.softness)
-    alone = config.steps(problem) * own.step_gap_seconds / max(config.stages - 1, 1)
+    alone = config.steps(problem) * own.step_gap_seconds
     alone += looking_up + work.instructions / config.warps / costs.warp_instruction_rate
     waves = ceil_div(tiles, _resident(config, 2 * work.values))
     return Limits(tiles * (busy + own.tile_gap_seconds), waves * alone, own.launch_seconds)
