@@ -18,7 +18,7 @@ from tritongemm.tuning import loop_time
 from tritongemm.tuning.candidates import candidates
 
 SHORT_LIST = 8
-MAX_SPLITS_OF_A_TILE = 2  # In the short list, which would otherwise fill with near twins.
+MAX_TWINS = 2  # Configs in the short list that differ only in splits, stages or warps.
 LEADERS_OF_A_KERNEL = 3  # Two kernels then leave room for a third, or for more of the best.
 CLOSE = 1.3  # Times the best estimate: about twice the model's usual error.
 HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
@@ -92,8 +92,8 @@ def short_list(problem: Problem) -> list[Config]:
     best, seen = min(scores.values()), Counter[Any]()
     leaders, others = [], []
     for config in sorted(scores, key=scores.__getitem__):
-        tile = replace(config, splits=1)
-        if scores[config] <= HOPELESS * best and seen[tile] < MAX_SPLITS_OF_A_TILE:
+        tile = replace(config, splits=1, stages=1, warps=1)
+        if scores[config] <= HOPELESS * best and seen[tile] < MAX_TWINS:
             if scores[config] <= CLOSE * best and seen[config.kernel] < LEADERS_OF_A_KERNEL:
                 leaders.append(config)
             else:
