@@ -22,7 +22,7 @@ EDITS = {
     "a constant's source": ("spec/sizes.py", "LINE_BYTES = 128", "LINE_BYTES = 64", True),
     "an operator": ("formulas/operators.py", '"{0} + {1}"', '"{1} + {0}"', True),
     "an activation": ("kernels/device/elementwise.py", "1.59565839", "1.5956", True),
-    "another kernel": ("kernels/general.py", "tl.zeros_like(acc)", "acc * 0", False),
+    "another kernel": ("kernels/general.py", "total + acc", "acc + total", False),
 }
 
 

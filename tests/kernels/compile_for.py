@@ -95,7 +95,7 @@ def cases(arch):
     half = torch.float16
     operands = meta(4099, 4099, dtype=half), meta(1, 4099, dtype=half).T, meta(1, dtype=half)
     awkward = described(arch, calls.dense(*operands))
-    for kernel in {config.kernel for config in candidates(awkward)}:
+    for kernel in {config.kernel for config in candidates(awkward) if config.repack}:
         best = [c for c in candidates(awkward) if c.kernel == kernel and c.repack]
         yield awkward, dataclasses.replace(best[-1], splits=2)
 

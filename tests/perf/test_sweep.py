@@ -159,12 +159,12 @@ def test_a_wrong_layer_fails_the_run(tmp_path, monkeypatch, capsys):
 
 
 def test_a_shape_that_does_not_fit_is_reported_and_the_rest_are_kept(tmp_path, monkeypatch, capsys):
-    def operands(case, dtype, real=measure.operands):
+    def draw(case, real=operands.draw):
         if case.shape[0] == 24:
             raise torch.OutOfMemoryError
-        return real(case, dtype)
+        return real(case)
 
-    monkeypatch.setattr(measure, "operands", operands)
+    monkeypatch.setattr(operands, "draw", draw)
     assert sweep.main(["--shape", "16x16x16", "24x16x16", "32x16x16", "--out", str(tmp_path)]) == 0
     assert "24×16×16 bfloat16: does not fit in memory" in capsys.readouterr().out
     assert set(pd.read_csv(tmp_path / "custom.csv")["M"]) == {16, 32}
