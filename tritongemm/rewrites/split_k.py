@@ -21,7 +21,7 @@ from tritongemm.spec.sizes import ceil_div, contiguous_strides, next_power_of_2
 SPLITS = (2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
 MAX_WORKSPACE_BYTES = 64_000_000  # Partial sums that leave L2 cost more than the split gains.
 VALUES_FOR_A_BLOCK = 2048  # Few enough that a small result still spreads over many SMs.
-SMALLEST_BLOCK = 16  # Smaller sizes are in one bucket, and so share this binary.
+SMALLEST_BLOCK = 16  # So that all smaller results share one binary.
 
 
 @triton.jit
@@ -50,7 +50,7 @@ def tritongemm_split_k_sum(
 
 
 def worthwhile(problem: Problem, config: Config, tiles: int) -> list[int]:
-    """The splits of so many tiles that do not overfill the GPU, and leave few slices empty."""
+    """The splits of so many tiles that fit the GPU, and leave at most one slice in 16 empty."""
     steps = config.steps(problem)
     room = KERNELS[config.kernel].blocks_to_fill_an_sm * problem.device.sms
     return [

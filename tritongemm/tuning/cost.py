@@ -7,7 +7,6 @@ traffic rightly, and timing the short list does the rest.
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS, copies
@@ -89,14 +88,16 @@ def short_list(problem: Problem) -> list[Config]:
     The model errs most between kernels, so the best few of each that come close go first.
     """
     scores = {config: _score(problem, config) for config in candidates(problem)}
-    best, seen = min(scores.values()), Counter[Any]()
+    best = min(scores.values())
+    of_tile, of_kernel = Counter[Config](), Counter[str]()
     leaders, others = [], []
     for config in sorted(scores, key=scores.__getitem__):
         tile = replace(config, splits=1, stages=1, warps=1)
-        if scores[config] <= HOPELESS * best and seen[tile] < MAX_TWINS:
-            if scores[config] <= CLOSE * best and seen[config.kernel] < LEADERS_OF_A_KERNEL:
+        if scores[config] <= HOPELESS * best and of_tile[tile] < MAX_TWINS:
+            if scores[config] <= CLOSE * best and of_kernel[config.kernel] < LEADERS_OF_A_KERNEL:
                 leaders.append(config)
             else:
                 others.append(config)
-            seen.update([tile, config.kernel])
+            of_tile[tile] += 1
+            of_kernel[config.kernel] += 1
     return (leaders + others)[:SHORT_LIST]
