@@ -1,4 +1,4 @@
-"""Print Nsight Compute's hardware counters for the ladder's rungs and for cuBLAS.
+"""Print Nsight Compute's hardware counters for the ladder's rungs and their peers.
 
 Needs ``ncu`` on PATH, and permission to read the GPU's performance counters.
 """
@@ -15,10 +15,12 @@ from typing import NamedTuple
 import pandas as pd
 import torch
 
+import tritongemm
 from cuda_reference import HOPPER_KERNELS, gemm
 from cuda_reference.gpu import VECTOR_BYTES
 from cuda_reference.rungs import HOPPER
 from perf import sweep
+from tritongemm.spec.config import Config
 
 Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -50,15 +52,22 @@ COUNTERS = {
 }
 
 
+def in_triton(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """tritongemm's kernel with the tile of the Hopper rungs."""
+    config = Config("persistent", block_m=128, block_n=256, block_k=64, stages=4, warps=8)
+    return tritongemm.plan(a, b, config=config)(a, b)
+
+
 def providers(dtype: str) -> dict[str, Multiply]:
     """The scalar rungs in float32, and those on tensor cores in float16."""
 
     def rungs(*names: str) -> dict[str, Multiply]:
         return {name: partial(gemm, kernel=name) for name in names}
 
+    if dtype == "float16" and torch.cuda.get_device_capability() == HOPPER:
+        return {**rungs("tensor_core", *HOPPER_KERNELS), "Triton": in_triton, "cuBLAS": torch.mm}
     if dtype == "float16":
-        on_hopper = torch.cuda.get_device_capability() == HOPPER
-        return {**rungs("tensor_core", *(HOPPER_KERNELS if on_hopper else ())), "cuBLAS": torch.mm}
+        return {**rungs("tensor_core"), "cuBLAS": torch.mm}
     return {
         **rungs("naive"),
         **{f"shared {tile}": partial(gemm, kernel="shared", tile=tile) for tile in (16, 32)},

@@ -7,6 +7,8 @@ import torch
 
 from cuda_reference import HOPPER_KERNELS
 from perf import counters
+from tests.cuda_reference.test_kernels import ON_HOPPER
+from tests.reference import ON_GPU, assert_right, randn
 
 
 def report(*kernels):
@@ -29,10 +31,19 @@ def test_a_provider_with_two_kernels_is_not_mistaken_for_two():
         counters.tabulate(report("split", "sum"), names=["cuBLAS"])
 
 
-@pytest.mark.parametrize(("capability", "rungs"), [((9, 0), HOPPER_KERNELS), ((10, 0), ())])
-def test_float16_has_the_rungs_that_the_gpu_runs(capability, rungs, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "more"), [((9, 0), [*HOPPER_KERNELS, "Triton"]), ((10, 0), [])]
+)
+def test_float16_has_the_rungs_that_the_gpu_runs(capability, more, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    assert list(counters.providers("float16")) == ["tensor_core", *rungs, "cuBLAS"]
+    assert list(counters.providers("float16")) == ["tensor_core", *more, "cuBLAS"]
+
+
+@pytest.mark.skipif(ON_GPU and not ON_HOPPER, reason="needs a Hopper GPU")
+def test_the_triton_column_is_one_launch(launches):
+    a, b = randn(2, 72, 72, dtype=torch.float16)
+    assert_right(counters.in_triton(a, b), a, b)
+    assert launches == ["persistent"]
 
 
 def test_a_size_that_would_be_padded_is_refused(monkeypatch, capsys):
