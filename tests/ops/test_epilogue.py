@@ -14,6 +14,7 @@ from tests.forcing import forced, operands
 from tests.formulas import functions
 from tests.kernels.compile_for import specialisations, written
 from tests.kernels.test_configs import a_wave_and_a_bit, peeled
+from tests.memory import with_peak
 from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, assert_within, randn
 from tritongemm import epilogue
 from tritongemm.runtime import choosing
@@ -320,9 +321,7 @@ def test_in_a_graph_and_with_no_memory_but_its_result():
         captured = capped(a, b, bias, 30.0)
     a.neg_()
     graph.replay()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = capped(a, b, bias, 30.0)
-    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+    result, peak = with_peak(lambda: capped(a, b, bias, 30.0))
+    assert peak == result.nbytes
     assert torch.equal(captured, result)
     assert_rounded_once(result, functions.capped, a, b, bias, 30.0)

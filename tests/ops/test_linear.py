@@ -11,6 +11,7 @@ import tritongemm
 from tests import calls
 from tests.calls import run
 from tests.forcing import forced, operands
+from tests.memory import with_peak
 from tests.reference import ACTIVATIONS, DEVICE, DTYPES, Guarded, assert_fused, assert_right, randn
 from tritongemm import gated_linear, linear
 from tritongemm.runtime import cache, linking
@@ -242,10 +243,7 @@ def test_memory(gated):
 
     def peak(function):
         function()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
+        return with_peak(function)[1]
 
     def ours():
         return gated_linear(x, gate, up) if gated else linear(x, gate, activation="gelu")

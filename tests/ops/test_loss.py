@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tritongemm
+from tests.memory import with_peak
 from tests.ops.loss_reference import assert_as_good_as_torch, draw, in_torch, step
 from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, python, randn
 from tritongemm import linear_cross_entropy
@@ -454,10 +455,10 @@ def test_a_graph_replays_on_new_data_and_nothing_waits_for_the_gpu(reduction, co
 def test_memory_stays_under_the_logits_past_two_billion_of_them(reduction):
     tokens, vocabulary = 2**16, 2**16
     input, weight, target = draw(tokens, vocabulary=vocabulary, width=64)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    _, grad_input, _ = step(linear_cross_entropy, input, weight, target, reduction=reduction)
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * chunks.MAX_CHUNK_BYTES
+    (_, grad_input, _), peak = with_peak(
+        lambda: step(linear_cross_entropy, input, weight, target, reduction=reduction)
+    )
+    assert peak < 1.1 * chunks.MAX_CHUNK_BYTES
     _, last, _ = step(in_torch, input[-64:].float(), weight.float(), target[-64:], reduction="sum")
     last = last / tokens if reduction == "mean" else last
     assert (grad_input[-64:] - last).norm() < 2**-8 * last.norm()

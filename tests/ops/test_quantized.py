@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tritongemm
+from tests.memory import with_peak
 from tests.reference import (
     DEVICE,
     assert_fused,
@@ -328,9 +329,7 @@ def test_in_a_graph(options):
 def test_the_workspace_is_bounded(options):
     x, w = randn(10240, 14336, dtype=BF16), weight(8192, 14336, **options)
     F.linear(x, w)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = F.linear(x, w)
-    assert torch.cuda.max_memory_allocated() - before <= result.nbytes + 128_000_000
+    result, peak = with_peak(lambda: F.linear(x, w))
+    assert peak <= result.nbytes + 128_000_000
     expected = x[-9:].float() @ w.dequantize().float().T
     assert (result[-9:] - expected).norm() < (0.04 if options else 0.004) * expected.norm()

@@ -13,6 +13,7 @@ import torch
 import tritongemm
 from tests import calls
 from tests.calls import SHARED_KB, plain
+from tests.memory import with_peak
 from tests.reference import DEVICE, assert_right, python, randn
 from tritongemm import matmul
 from tritongemm.compat import cuda
@@ -230,8 +231,8 @@ for _ in range(2):
         a, b = pair(*shape)
         workspace = 64e6 if tritongemm.plan(a, b).config.splits > 1 else 0
         matmul(a, b)
-        torch.cuda.reset_peak_memory_stats()
+        result, peak = with_peak(lambda: matmul(a, b))
+        assert peak <= result.nbytes + workspace
         before = torch.cuda.memory_allocated()
-        result = matmul(a, b)
-        assert torch.cuda.max_memory_allocated() - before <= result.nbytes + workspace
-        assert torch.cuda.memory_allocated() - before == result.nbytes
+        matmul(a, b)
+        assert torch.cuda.memory_allocated() == before

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tritongemm
+from tests.memory import with_peak
 from tests.reference import python
 
 pytestmark = pytest.mark.gpu
@@ -31,13 +32,6 @@ def experts():
     x, weights = torch.ones(512, 4096, **BF16), torch.ones(32, 4096, 4096, **BF16)
     ends = torch.arange(16, 513, 16, dtype=torch.int32, device="cuda")
     return lambda: tritongemm.grouped_mm(x, weights.mT, offs=ends)
-
-
-def with_peak(call):
-    """The result, and the most that was allocated for it at once."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    return call(), torch.cuda.max_memory_allocated() - before
 
 
 @pytest.mark.parametrize("make", [last_token, few_columns, strided_out, experts])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritongemm
+from tests.memory import with_peak
 from tests.models.accelerate.tools import (
     VOCABULARY,
     assert_same,
@@ -241,8 +242,6 @@ def test_a_step_never_holds_all_the_logits():
     _, model, _ = twins(tiny("llama", dtype=torch.bfloat16, vocab_size=2**16))
     x = tokens(1024, 32)
     for _ in range(2):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        model(x, labels=x).loss.backward()
+        _, peak = with_peak(lambda: model(x, labels=x).loss.backward())
     logits_bytes = x.numel() * model.config.vocab_size * model.dtype.itemsize
-    assert torch.cuda.max_memory_allocated() - before < logits_bytes
+    assert peak < logits_bytes
