@@ -11,7 +11,9 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer
 from tritongemm.spec.sizes import next_power_of_2
 
-BAND = tl.constexpr(8)  # Rows of tiles. With 132 SMs, a wave is then about as wide as it is tall.
+# Rows of tiles. With 132 SMs a wave is then 8 × 16 tiles, or 16 × 8 of the wide ones.
+BAND, BAND_OF_WIDE_TILES = tl.constexpr(8), tl.constexpr(16)
+LARGE_SIDE = tl.constexpr(128)  # Smaller tiles are for a few rows, or for operands that fit in L2.
 
 
 class Ends(NamedTuple):
@@ -74,13 +76,15 @@ def arguments(problem: Problem, config: Config) -> dict[str, Any]:
 
 
 @triton.jit
-def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Tiles run down a band of rows before moving right.
 
     Those in flight then cover a squarish patch, which shares its panels of A and B in L2.
     """
-    top = index // (BAND * columns) * BAND
-    height = tl.minimum(rows - top, BAND)
+    IS_WIDE: tl.constexpr = BLOCK[0] >= LARGE_SIDE and BLOCK[1] > BLOCK[0]
+    ROWS: tl.constexpr = BAND_OF_WIDE_TILES if IS_WIDE else BAND
+    top = index // (ROWS * columns) * ROWS
+    height = tl.minimum(rows - top, ROWS)
     offset = index - top * columns
     return top + offset % height, offset // height
 
@@ -91,7 +95,7 @@ def locate(
 ) -> tl.tuple:
     """The matrix of the batch, first row and first column of a tile."""
     rows, columns = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
-    row, column = _order(index % (rows * columns), rows, columns)
+    row, column = _order(index % (rows * columns), rows, columns, (BLOCK_M, BLOCK_N))
     return index // (rows * columns), row * BLOCK_M, column * BLOCK_N
 
 
@@ -110,7 +114,7 @@ def _locate_in_triangle(
     squares, half = across * (across + 1) // 2, (across + 1) // 2
     square, part = index // TILES % squares, index % TILES
     is_last = square >= across * half
-    row, distance = _order(tl.where(is_last, 0, square), across, half)
+    row, distance = _order(tl.where(is_last, 0, square), across, half, (SIDE, SIDE))
     row = tl.where(is_last, square - across * half, row)
     distance = tl.where(is_last, half, distance)
     row, column = row * SIDE, (row + distance) % across * SIDE
@@ -158,7 +162,7 @@ def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.cons
         source, first = tl.sum(done.to(tl.int32)), tl.max(tl.where(done, totals, 0))
         start, end = tl.max(tl.where(done, ends, 0)), tl.min(tl.where(done, schedule.m, ends))
         rows, columns = tl.cdiv(end - start, BLOCK[0]), tl.cdiv(schedule.n, BLOCK[1])
-        row, column = _order(index - first, rows, columns)
+        row, column = _order(index - first, rows, columns, BLOCK)
         matrix, row, column = source, start + row * BLOCK[0], column * BLOCK[1]
         # The rows after the last group read past the end of K, and so come out as zeros.
         k = tl.where(source < schedule.ends.groups, 0, steps * BLOCK[2])
