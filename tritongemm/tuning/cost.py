@@ -19,7 +19,9 @@ from tritongemm.tuning.candidates import candidates
 SHORT_LIST = 8
 MAX_TWINS = 2  # Configs in the short list that differ only in splits, stages or warps.
 LEADERS_OF_A_KERNEL = 3  # Two kernels then leave room for a third, or for more of the best.
-CLOSE = 1.3  # Times the best estimate: about twice the model's usual error.
+# Times the best estimate: twice the model's usual error for a kernel's first config, and once for
+# its others, which would otherwise crowd out the near ties of a better kernel.
+FIRST_IS_CLOSE, NEXT_IS_CLOSE = 1.3, 1.15
 HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
 
 # The host's time for a call, and for each launch of it with its workspace.
@@ -96,7 +98,8 @@ def short_list(problem: Problem) -> list[Config]:
     for config in sorted(scores, key=scores.__getitem__):
         tile = replace(config, splits=1, stages=1, warps=1)
         if scores[config] <= HOPELESS * best and of_tile[tile] < MAX_TWINS:
-            if scores[config] <= CLOSE * best and of_kernel[config.kernel] < LEADERS_OF_A_KERNEL:
+            close = NEXT_IS_CLOSE if of_kernel[config.kernel] else FIRST_IS_CLOSE
+            if scores[config] <= close * best and of_kernel[config.kernel] < LEADERS_OF_A_KERNEL:
                 leaders.append(config)
             else:
                 others.append(config)
