@@ -24,6 +24,7 @@ from tests.reference import (
 )
 from tritongemm.kernels import KERNELS, persistent
 from tritongemm.kernels.device import overlap
+from tritongemm.kernels.device.tiles import BAND_OF_WIDE_TILES
 from tritongemm.runtime import devices
 from tritongemm.spec.config import Config
 from tritongemm.tuning.candidates import candidates
@@ -76,6 +77,17 @@ def test_every_tile(config, dtype, precision, layout, launches):
         pytest.skip("not legal on this GPU")
     check(config, a, b, **arguments)
     assert launches[-1] == config.kernel
+
+
+@pytest.mark.parametrize("kernel", NARROW_KERNELS)
+@pytest.mark.parametrize("width", [128, 256])
+def test_no_tile_is_missed_in_a_ragged_last_band(kernel, width):
+    a, b = operands(128 * (BAND_OF_WIDE_TILES.value + 1) + 8, width + 8, 8)
+    configs = candidates(problem_of(calls.dense(a, b)))
+    wanted = [c for c in configs if (c.kernel, c.block_m, c.block_n) == (kernel, 128, width)]
+    if not wanted:
+        pytest.skip("not legal on this GPU")
+    check(replace(wanted[0], swap=False, peel=False), a, b)
 
 
 @KINDS
