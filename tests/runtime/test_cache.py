@@ -234,5 +234,5 @@ for _ in range(2):
         result, peak = with_peak(lambda: matmul(a, b))
         assert peak <= result.nbytes + workspace
         before = torch.cuda.memory_allocated()
-        matmul(a, b)
-        assert torch.cuda.memory_allocated() == before
+        second = matmul(a, b)
+        assert torch.cuda.memory_allocated() - before == second.nbytes
