@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 ON_GPU = torch.cuda.is_available()
+ON_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 ROOT = Path(__file__).parent.parent

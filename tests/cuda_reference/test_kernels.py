@@ -11,7 +11,8 @@ from cuda_reference import HOPPER_KERNELS, KERNELS, cpu_gemm, gemm, streamed_gem
 from cuda_reference.checks import check_gpu, check_kernel
 from cuda_reference.cpu import python_gemm
 from cuda_reference.gpu import launch_geometry
-from cuda_reference.rungs import HOPPER, RUNGS
+from cuda_reference.rungs import RUNGS
+from tests.reference import ON_HOPPER
 
 NAN = float("nan")
 DTYPES = [torch.float32, torch.float16]
@@ -27,8 +28,6 @@ SHAPES = [
     (300, 1, 17),
     (33, 40, 2051),
 ]
-
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == HOPPER
 
 
 def runnable(name):

@@ -15,6 +15,7 @@ from tests.ops.test_scaled import quantized
 from tests.reference import (
     DEVICE,
     ON_GPU,
+    ON_HOPPER,
     Guarded,
     assert_fused,
     assert_right,
@@ -79,15 +80,12 @@ def test_every_tile(config, dtype, precision, layout, launches):
     assert launches[-1] == config.kernel
 
 
+@pytest.mark.skipif(ON_GPU and not ON_HOPPER, reason="the tiles may not fit another GPU")
 @pytest.mark.parametrize("kernel", NARROW_KERNELS)
 @pytest.mark.parametrize("width", [128, 256])
 def test_no_tile_is_missed_in_a_ragged_last_band(kernel, width):
     a, b = operands(128 * (BAND_OF_WIDE_TILES.value + 1) + 8, width + 8, 8)
-    configs = candidates(problem_of(calls.dense(a, b)))
-    wanted = [c for c in configs if (c.kernel, c.block_m, c.block_n) == (kernel, 128, width)]
-    if not wanted:
-        pytest.skip("not legal on this GPU")
-    check(replace(wanted[0], swap=False, peel=False), a, b)
+    check(pick(a, b, kernel, block_m=128, block_n=width, peel=False), a, b)
 
 
 @KINDS

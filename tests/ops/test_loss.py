@@ -11,14 +11,14 @@ from torch.testing import assert_close
 import tritongemm
 from tests.memory import with_peak
 from tests.ops.loss_reference import assert_as_good_as_torch, draw, in_torch, step
-from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, python, randn
+from tests.reference import DEVICE, DTYPES, ON_GPU, ON_HOPPER, Guarded, python, randn
 from tritongemm import linear_cross_entropy
 from tritongemm.ops.loss import chunks, steps
 from tritongemm.runtime import binaries, cache, fixed
 from tritongemm.runtime.call import StandInError
 
 F16, BF16, F32, F64 = DTYPES
-FUSES = not ON_GPU or torch.cuda.get_device_capability() == (9, 0)
+FUSES = not ON_GPU or ON_HOPPER
 
 
 @pytest.fixture(params=["one chunk", "many chunks"])

@@ -7,8 +7,7 @@ import torch
 
 from cuda_reference import HOPPER_KERNELS
 from perf import counters
-from tests.cuda_reference.test_kernels import ON_HOPPER
-from tests.reference import ON_GPU, assert_right, randn
+from tests.reference import ON_GPU, ON_HOPPER, assert_right, randn
 
 
 def report(*kernels):
