@@ -271,7 +271,7 @@ SUITES = {
             *with_weights("mxfp4", 5760, 2880, rows=(4, 256, 16384), experts=(32,)),
         ],
         small=[
-            *with_weights("int4", 32, 128, rows=(1,)),
+            *with_weights("int4", 256, 128, rows=(1,)),  # Humming needs whole tiles.
             *with_weights("fp8 activations", 32, 128, rows=(32,)),
             *with_weights("mxfp4", 32, 64, rows=(8,), experts=(5,)),
         ],
