@@ -1,8 +1,9 @@
 """Triton's interpreter, which runs kernels on the CPU, and what it lacks."""
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,36 @@ _lock = threading.RLock()  # The interpreter keeps the running block's id in a g
 
 
 def run(function: Any, blocks: int, arguments: dict[str, Any]) -> None:
-    with _lock, warnings.catch_warnings():
+    with _lock, warnings.catch_warnings(), _patching_once():
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
         warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
         function[blocks,](**arguments)
+
+
+@contextlib.contextmanager
+def _patching_once() -> Iterator[None]:
+    """Within one launch, have the interpreter patch each module of Triton's language only once.
+
+    Left alone, it patches them again on every call of a jitted helper, which is half of its time.
+    """
+    from triton.runtime import interpreter
+
+    patch, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function: Any) -> Any:
+        names = function.__globals__.values()
+        modules = frozenset(x for x in names if x is tl or x is tl.core)
+        if modules not in scopes:
+            scope = scopes[modules] = patch(function)
+            # Triton 3.6 reads a loop's bound with `int(array)`, which NumPy 2.4 refuses.
+            scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        return scopes[modules]
+
+    interpreter._patch_lang = patch_once
+    try:
+        yield
+    finally:
+        interpreter._patch_lang = patch
 
 
 def _tile(values: torch.Tensor, dtype: Any) -> Any:
@@ -58,20 +85,3 @@ def _cast_to_fp8(x: Any, dtype: Any) -> Any:
 
 # The compiler refuses a kernel that names a Python function, even in a branch that it skips.
 cast_to_fp8: Any = _cast_to_fp8 if INTERPRETING else None
-
-
-def _mend_loop_bounds() -> None:
-    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang_tensor
-
-    def mended(tensor: Any, scope: Any) -> None:
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = mended
-
-
-if INTERPRETING and TRITON_VERSION == (3, 6):
-    _mend_loop_bounds()
