@@ -1,7 +1,6 @@
 """What a Python function does, read from its bytecode, which each version spells differently."""
 
 import dis
-from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -66,35 +65,3 @@ def globals_read(function: FunctionType) -> dict[str, Any]:
                 value = getattr(value, following.argument, None)
             found[name] = value
     return found
-
-
-def calls_on_one_variable(function: FunctionType) -> Iterator[list[str]]:
-    """Each run of `self.a(x)`, `self.b(x)` and so on, as ["a", "b"].
-
-    Within a run there is no branch, no other use of `x`, and nothing that works in place.
-    """
-    keywords = [x for x in function.__code__.co_consts if isinstance(x, tuple)]
-    if any("inplace" in names or "out" in names for names in keywords):
-        return
-    instructions, index = _instructions(function.__code__), 0
-    run: list[str] = []
-    variable = None
-    while index < len(instructions):
-        match instructions[index : index + 4]:
-            case [("LOAD_FAST", "self"), ("LOAD_ATTR", child), ("LOAD_FAST", given), ("CALL", 1)]:
-                if given != variable and run:
-                    yield run
-                    run = []
-                run, variable, index = [*run, child], given, index + 4
-            case [x, *_]:
-                if run and (_may_write(x) or "JUMP" in x.name or x.argument == variable):
-                    yield run
-                    run = []
-                index += 1
-    if run:
-        yield run
-
-
-def _may_write(x: Instruction) -> bool:
-    is_torchs = x.name == "LOAD_ATTR" and x.argument.endswith("_")  # As `mul_` is.
-    return is_torchs or x.name in ("IN_PLACE", "STORE_SUBSCR", "STORE_SLICE")

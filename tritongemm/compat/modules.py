@@ -5,6 +5,9 @@ from typing import Any
 from torch.nn import Linear, Module
 from torch.nn.modules import module as every_module
 
+# The method by which `DataParallel` makes a shallow copy of a module for each GPU.
+REPLICATE = "_replicate_for_data_parallel"
+
 
 def has_hooks(module: Module) -> bool:
     """Whether calling it runs anything besides its `forward`."""
@@ -41,6 +44,16 @@ def parameters(module: Module) -> dict[str, Any]:
 
 def buffers(module: Module) -> dict[str, Any]:
     return module._buffers
+
+
+def stored(module: Module, name: str) -> Any:
+    """A tensor that the module holds, or None. Unlike `getattr`, this runs no parametrisation.
+
+    `DataParallel`'s replicas and pruned modules hold their weights as plain attributes.
+    """
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._buffers[name] if name in module._buffers else module.__dict__.get(name)
 
 
 def tensor(module: Module, name: str) -> Any:

@@ -39,9 +39,8 @@ def accelerate(
 ) -> Acceleration:
     """Put our kernels into `model`, in place, wherever they provably compute what it does.
 
-    That is its linear layers, each with the activation after it, gated MLPs, projections that share
-    an input, experts, and the output head with its loss. The result prints as a report, and has
-    `undo()`.
+    That is its linear layers, each with the activation after it, gated MLPs, experts, and the
+    output head with its loss. The result prints as a report, and has `undo()`.
 
     weights: a format of `quantize`, for the linear layers and experts other than the head.
     activations: "fp8", to quantise those layers' inputs too.

@@ -3,7 +3,7 @@ import torch
 
 import tritongemm
 from tritongemm.compat.tracing import TorchDispatchMode
-from tritongemm.models.replacements import logits, projections
+from tritongemm.models.replacements import logits
 
 
 @pytest.fixture(autouse=True)
@@ -11,11 +11,6 @@ def _ieee():
     """In the interpreter, splitting float32 takes several times as long."""
     with tritongemm.options(precision="ieee"):
         yield
-
-
-@pytest.fixture(autouse=True)
-def _pairs_of_any_size(monkeypatch):
-    monkeypatch.setattr(projections, "FEW_ROWS", 0)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ T5 = {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 1, "decoder_start_token_id": 
 # Each family's settings, and something that must be found in it besides its head.
 FAMILIES = {
     "llama": ({"tie_word_embeddings": True}, "gated layers with silu"),
-    "qwen2": ({}, "k_proj with v_proj"),
+    "qwen2": ({}, "gated layers with silu"),
     "gemma": ({}, "gated layers with gelu_tanh"),
     "gemma2": ({"final_logit_softcapping": 2.0}, "gated layers with gelu_tanh"),
     "phi": ({}, "layer with gelu_tanh"),
@@ -31,7 +31,7 @@ FAMILIES = {
     "granite": ({"logits_scaling": 3.0}, "gated layers with silu"),
     "cohere": ({"logit_scale": 0.3}, "gated layers with silu"),
     "gpt_oss": ({"swiglu_limit": 0.5}, "  experts"),
-    "t5": ({"kind": "Seq2SeqLM", **T5}, "k with v"),
+    "t5": ({"kind": "Seq2SeqLM", **T5}, "linear layer"),
 }
 MORE = "mistral", "qwen3", "gemma3_text", "olmo2", "gpt_neox", "falcon", "qwen2_moe", "olmoe"
 
@@ -69,12 +69,12 @@ def test_no_layer_is_left_to_torch(family, torch_products):
     assert theirs and not ours
 
 
-def test_a_decoder_layer_takes_five_launches_for_its_seven_products(launches):
+def test_a_decoder_layer_takes_six_launches_for_its_seven_products(launches):
     _, model, _ = twins(tiny("qwen2", dtype=torch.bfloat16))
     assert not launches  # The checks compile nothing.
     with torch.no_grad():
         model.model(tokens())
-    assert len(launches) == 5
+    assert len(launches) == 6
 
 
 def test_experts_take_two_launches(launches):

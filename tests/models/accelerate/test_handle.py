@@ -69,7 +69,7 @@ def test_report():
     handle = tritongemm.accelerate(model, loss=False)
     lines = [" ".join(line.split()) for line in str(handle).splitlines()]
     assert "model.layers.*.mlp (3) gated layers with silu" in lines
-    assert lines[-2:] == ["Left:", "lm_head its loss is not fused: loss=False"]
+    assert lines[-1] == "lm_head its loss is not fused: loss=False"
     model.model.layers[1].mlp.up_proj.register_forward_hook(print)
     assert "model.layers.1.mlp" in left(handle)
     assert "up_proj has hooks" in left(handle)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn import Module
 
 from tritongemm.compat import dispatcher, modules
@@ -69,11 +70,9 @@ def children(names: Path) -> Assumption:
 
 
 def tensor(name: str) -> Assumption:
-    def holds(module: Module) -> bool:
-        parameter = modules.parameters(module).get(name)
-        return parameter is not None or modules.buffers(module).get(name) is not None
-
-    return Assumption(holds, f"has no `{name}` of its own")
+    return Assumption(
+        lambda x: isinstance(modules.stored(x, name), Tensor), f"has no `{name}` of its own"
+    )
 
 
 def no_parameter(name: str) -> Assumption:
@@ -82,7 +81,7 @@ def no_parameter(name: str) -> Assumption:
 
 def plain_weight() -> Assumption:
     return Assumption(
-        lambda x: type(modules.parameters(x).get("weight")) in dispatcher.PLAIN_TYPES,
+        lambda x: type(modules.stored(x, "weight")) in dispatcher.PLAIN_TYPES,
         "has a quantised, sharded or parametrised weight",
     )
 

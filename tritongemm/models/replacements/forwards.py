@@ -1,5 +1,6 @@
 """Giving a module another `forward`. Its class, children and parameters stay as they are."""
 
+import copyreg
 import functools
 import inspect
 import weakref
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from tritongemm.compat import modules
 from tritongemm.models.replacements.assumptions import Assumption, first_broken
 
 Takes = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # Of a call's arguments and keywords.
@@ -45,13 +47,14 @@ class Forward:
                         return run(self, *args, **kwargs)
             return type(self).forward(self, *args, **kwargs)
 
-        # A deep copy binds the function to the copy. A pickle looks this name up in the class.
+        # If another library keeps the method, a pickle looks this name up in the class.
         forward.__name__ = "forward"
         self.function = forward
         _ours[forward] = replacements
 
     def install(self) -> None:
         self.module.forward = MethodType(self.function, self.module)
+        _bind(self.module, _COPYING)
 
     def remove(self) -> None:
         if installed(self.module) is self.function:
@@ -59,6 +62,53 @@ class Forward:
         elif "forward" in vars(self.module):  # Another library has wrapped it, and still calls it.
             self.replacements.clear()
             _ours.pop(self.function, None)
+        if not installed(self.module):
+            for name in _COPYING:
+                vars(self.module).pop(name, None)
+
+
+def _reduce_ex(module: Module, protocol: int) -> Any:
+    """Tell `copy` and `pickle` how to rebuild the module, without the methods bound to it.
+
+    Both are given a function that makes the empty object, and ours also binds the methods to that
+    object. `pickle` never stores a function named `__newobj__` (PEP 307), so what it loads is the
+    plain module.
+    """
+    recipe = type(module).__reduce_ex__(module, protocol)
+    if len(recipe) < 3 or not isinstance(recipe[2], dict):  # The class has a way of its own.
+        return recipe
+    make, arguments, state, *rest = recipe
+    methods = _methods(module)
+
+    def __newobj__(*arguments: Any) -> Module:
+        return _bind(make(*arguments), methods)
+
+    is_usual = make is copyreg.__newobj__  # type: ignore[attr-defined]
+    state = {name: x for name, x in state.items() if name not in methods}
+    return __newobj__ if is_usual else make, arguments, state, *rest
+
+
+def _replicate(module: Module) -> Module:
+    """Make one of `DataParallel`'s replicas."""
+    return _bind(getattr(type(module), modules.REPLICATE)(module), _methods(module))
+
+
+# A forward that is set on a module is bound to it. A shallow copy would take it along, and compute
+# with the first module's weights. So the module also gets these methods, by which it is copied.
+_COPYING: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduce_ex,
+    modules.REPLICATE: _replicate,
+}
+
+
+def _methods(module: Module) -> dict[str, Callable[..., Any]]:
+    """The functions of ours that are bound to the module, by name."""
+    return _COPYING | {"forward": function} if (function := installed(module)) else _COPYING
+
+
+def _bind(module: Module, functions: dict[str, Callable[..., Any]]) -> Module:
+    vars(module).update({name: MethodType(x, module) for name, x in functions.items()})
+    return module
 
 
 def installed(module: Module) -> Any:
@@ -78,6 +128,8 @@ def require_usual_call(module: Module) -> None:
     function = getattr(module.forward, "__func__", None)
     if function is not type(module).forward and not installed(module):
         raise UnprovenError("another library has replaced its forward")
+    if hasattr(type(module), "__copy__"):  # It could hand a copy the forward of the original.
+        raise UnprovenError("its class makes its own shallow copies")
 
 
 def parameter_names(module: Module, *, required: bool = False) -> list[str]:

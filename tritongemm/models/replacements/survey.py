@@ -13,7 +13,6 @@ from tritongemm.models.replacements import (
     heads,
     layers,
     mlps,
-    projections,
     samples,
 )
 from tritongemm.models.replacements.assumptions import Assumption
@@ -85,18 +84,10 @@ class Survey:
         return any(x in self.layers for x in inside) and type(module).forward != nn.Module.forward
 
     def _add_fusions(self, module: nn.Module) -> None:
-        pairs = projections.replacement(module, self.layers, self._skippable)
-        try:
-            fused = mlps.replacements(module, self.layers, self._skippable)
-        except UnprovenError:
-            if not pairs:
-                raise
-            return self._add(module, pairs)  # Attention, which has no activation to miss.
-        if fused:
-            return self._add(module, *fused)
-        if pairs:
-            self._add(module, pairs)
-        raise UnprovenError("none leads only to one of our activations")
+        fused = mlps.replacements(module, self.layers, self._skippable)
+        if not fused:
+            raise UnprovenError("none leads only to one of our activations")
+        self._add(module, *fused)
 
     def _add_loss(self, model: nn.Module, head: nn.Module, loss: bool) -> None:
         if not loss:
