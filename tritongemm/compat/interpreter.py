@@ -1,10 +1,12 @@
 """Triton's interpreter, which runs kernels on the CPU, and what it lacks."""
 
 import contextlib
+import dataclasses
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy
@@ -20,6 +22,7 @@ _lock = threading.RLock()  # The interpreter keeps the running block's id in a g
 
 
 def run(function: Any, blocks: int, arguments: dict[str, Any]) -> None:
+    """Launch a Triton function in the interpreter, and wait for it to end."""
     with _lock, warnings.catch_warnings(), _patching_once():
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
         warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # From NumPy.
@@ -37,12 +40,14 @@ def _patching_once() -> Iterator[None]:
     patch, scopes = interpreter._patch_lang, {}
 
     def patch_once(function: Any) -> Any:
-        names = function.__globals__.values()
-        modules = frozenset(x for x in names if x is tl or x is tl.core)
+        modules = _language_modules(function)
         if modules not in scopes:
-            scope = scopes[modules] = patch(function)
+            scope = patch(function)
+            if not scopes:  # This is the launch's own scope, which Triton undoes at its end.
+                _skip_needless_work(scope)
             # Triton 3.6 reads a loop's bound with `int(array)`, which NumPy 2.4 refuses.
             scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+            scopes[modules] = scope
         return scopes[modules]
 
     interpreter._patch_lang = patch_once
@@ -50,6 +55,51 @@ def _patching_once() -> Iterator[None]:
         yield
     finally:
         interpreter._patch_lang = patch
+
+
+@lru_cache(1024)  # More than one program has Triton functions.
+def _language_modules(function: Any) -> frozenset[Any]:
+    return frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
+
+
+def _skip_needless_work(scope: Any) -> None:
+    """Spare the interpreter the work that changes no value, until `scope` is undone."""
+    from triton.runtime import interpreter
+
+    # It would test each integer operation for overflow, and then drop the answer unless debugging.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    scope.set_attr(builder, "options", options)
+
+    # It would build a table of all dtypes for each look-up.
+    look_up, numpy_dtypes = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype: Any) -> Any:
+        if dtype.name not in numpy_dtypes:
+            numpy_dtypes[dtype.name] = look_up(dtype)
+        return numpy_dtypes[dtype.name]
+
+    scope.set_attr(interpreter, "_get_np_dtype", numpy_dtype)
+
+    # It would check a shape and derive its attributes again for each new type and each new tensor.
+    make_type, types = tl.block_type.__init__, {}
+    make_tensor, tensors = tl.tensor.__init__, {}
+
+    def initialise_type(self: Any, element_ty: Any, shape: Any) -> None:
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def initialise_tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            make_tensor(self, handle, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    scope.set_attr(tl.block_type, "__init__", initialise_type)
+    scope.set_attr(tl.tensor, "__init__", initialise_tensor)
 
 
 def _tile(values: torch.Tensor, dtype: Any) -> Any:
