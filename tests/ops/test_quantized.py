@@ -19,6 +19,7 @@ from tests.reference import (
 from tests.weights.making import BF16, FORMATS, FP16, dense, shuffled, weight
 from tritongemm.ops import strips
 from tritongemm.rewrites import fp8_input
+from tritongemm.runtime import cache
 
 OURS = {"packed", "unpack"}
 PRODUCTS = {
@@ -224,9 +225,16 @@ def test_fp8_activations_on_ragged_shapes(k, dtype, launches):
     assert (fp8_input.in_torch(x) - x).norm() < 2**-4 * x.float().norm()
 
 
-def test_fp8_activations_of_a_few_rows_are_summed_accurately():
-    w = tritongemm.quantize(torch.full((16, 8192), 3.0, device=DEVICE), "fp8", activations="fp8")
-    assert (F.linear(torch.full((16, 8192), 1 / 32, device=DEVICE).bfloat16(), w) == 768).all()
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("rows", [16, 129])
+def test_fp8_activations_of_one_sign_are_summed_accurately(rows, is_invariant):
+    """Only a GPU's tensor cores fall short, so the interpreter looks at what is asked of them."""
+    k = 8192 if DEVICE == "cuda" else 256
+    w = tritongemm.quantize(torch.full((16, k), 3.0, device=DEVICE), "fp8", activations="fp8")
+    x = torch.full((rows, k), 1 / 32, device=DEVICE, dtype=BF16)
+    with tritongemm.options(batch_invariant=is_invariant):
+        assert (F.linear(x, w) == 3 * k / 32).all()
+        assert cache.executables()[-1].problem.promotes
 
 
 def test_fp8_activations_keep_a_bad_row_to_itself():

@@ -12,7 +12,7 @@ from tritongemm.ops import operators, routing, strips
 from tritongemm.ops.grouped import Grouped
 from tritongemm.ops.linear import Linear
 from tritongemm.rewrites import fp8_input
-from tritongemm.runtime import devices, settings
+from tritongemm.runtime import devices
 from tritongemm.runtime.call import Call, Operation, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
@@ -92,7 +92,7 @@ class Quantized(NamedTuple):
         problem = replace(problem.map_b(packed), max_workspace_bytes=MAX_WORKSPACE_BYTES)
         if not self.quantizes_input:
             return problem
-        return fp8_input.with_input_quantized(problem, invariant=settings.current.batch_invariant)
+        return fp8_input.with_input_quantized(problem)
 
     def reference(self, call: Call) -> list[Tensor]:
         self.results(call.tensors)

@@ -24,7 +24,6 @@ from tritongemm.weights import fp8
 
 LARGEST = tl.constexpr(fp8.LARGEST)
 FLOOR = tl.constexpr(2.0**-100)  # Of a row's largest value, so that its inverse is finite.
-FEW_ROWS = 128  # Up to so many the tensor cores have time to spare, and so the sum is accurate.
 BLOCK = 2048  # Sixteen values for each thread, which it puts in order by itself.
 
 
@@ -62,7 +61,7 @@ def in_torch(x: Tensor) -> Tensor:
     return codes.float() * (largest * (1 / fp8.LARGEST))
 
 
-def with_input_quantized(problem: Problem, *, invariant: bool) -> Problem:
+def with_input_quantized(problem: Problem) -> Problem:
     """For a problem that is not yet folded. Its weights have a scale for each row."""
     source = problem.a.layout
     *lines, k = source.shape
@@ -93,7 +92,6 @@ def with_input_quantized(problem: Problem, *, invariant: bool) -> Problem:
         problem.map_b(lambda b: Operand(_as_bytes(b.layout))),
         a=Operand(codes),
         epilogue=ending,
-        arithmetic="fast" if invariant or math.prod(lines) > FEW_ROWS else "ieee",
         max_workspace_bytes=max(room, 0),
         features=(*problem.features, "fp8input"),
         before=(launch,),
