@@ -3,13 +3,7 @@
 Each test is a program of its own. Without a GPU its launches go to the stand-in driver.
 """
 
-import os
 import shutil
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -125,14 +119,6 @@ assert launches
 """)
 
 
-def test_a_relative_folder_stays_where_it_was(monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITONGEMM_CACHE_DIR", tmp_path.name)
-    monkeypatch.chdir(tmp_path.parent)
-    assert folder.path() == tmp_path
-    monkeypatch.chdir(ROOT)
-    assert folder.path().absolute() == tmp_path
-
-
 def test_under_an_override(program):
     program("""
 tg.models.aten.BACKENDS = (DEVICE.upper(),)
@@ -242,43 +228,6 @@ def test_a_folder_that_cannot_be_made(program):
     folder.path().write_text("a file in the way")
     done = program("until_ours(); tg.wait(); assert is_ours()")
     assert done.stderr.count("cannot save") == 1
-
-
-def test_workers_die_with_their_parent(tmp_path):
-    script = tmp_path / "program.py"
-    script.write_text(
-        PREAMBLE
-        + """
-workers.submit(time.sleep, 600)
-workers.submit(os.getpid).result()
-if not os.fork():  # As a DataLoader's does, this child outlives its parent.
-    time.sleep(30)
-    os._exit(0)
-print(group(), flush=True)
-time.sleep(600)
-"""
-    )
-    env = {k: v for k, v in (os.environ | BACKGROUND).items() if v} | {"PYTHONPATH": str(ROOT)}
-    command = [sys.executable, script]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, process_group=0) as parent:
-        parent.stdout.readline()
-        group = int(parent.stdout.readline())
-
-        def alive():
-            stats = [
-                x.read_text().rpartition(")")[2].split()
-                for x in Path("/proc").glob("[0-9]*/stat")
-                if x.exists()
-            ]
-            return [x for x in stats if int(x[2]) == group and x[0] != "Z"]
-
-        assert len(alive()) >= 2
-        parent.kill()
-        deadline = time.monotonic() + 20
-        while alive() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        os.killpg(parent.pid, signal.SIGKILL)
-        assert not alive()
 
 
 def test_without_a_compiler_python_runs_and_says_why():

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import subprocess
+import tempfile
 import threading
 import warnings
 from typing import Any, NamedTuple
@@ -99,7 +100,15 @@ class _Source(ASTSource):
 
 def compile_in_triton(wanted: Specialisation) -> CompiledKernel:
     options = {"num_warps": wanted.warps, "num_stages": wanted.stages, **_OPTIONS}
-    return triton.compile(_Source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
+    try:
+        return triton.compile(_Source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
+    except OSError as error:
+        places = f"Triton's cache, {triton.knobs.cache.dir}, and to {tempfile.gettempdir()}"
+        raise OSError(
+            error.errno,
+            f"tritongemm cannot compile a kernel ({error}). That writes to {places}. "
+            "Make room there, or name other folders in TRITON_CACHE_DIR and TMPDIR",
+        ) from error
 
 
 def compile(wanted: Specialisation) -> Binary:

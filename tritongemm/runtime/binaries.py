@@ -74,7 +74,7 @@ def add(compiled: dict[str, Binary]) -> None:
     for name, binary in compiled.items():
         if name not in _binaries:
             fields = json.dumps(binary._replace(cubin=None))  # type: ignore[arg-type]
-            folder.write_intact(_file(name), b"%s\n%s" % (fields.encode(), binary.cubin))
+            folder.write_code(_file(name), b"%s\n%s" % (fields.encode(), binary.cubin))
             _binaries[name] = binary
 
 
@@ -82,7 +82,7 @@ def find(name: str) -> Binary | None:
     """If it needs no compiling."""
     if (job := _jobs.get(name)) and job.done():
         _save(name, job)
-    if name not in _binaries and (content := folder.read_intact(_file(name))):
+    if name not in _binaries and (content := folder.read_code(_file(name))):
         fields, _, cubin = content.partition(b"\n")
         binary = Binary(*json.loads(fields))
         maps = tuple(

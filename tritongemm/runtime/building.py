@@ -7,12 +7,15 @@ import importlib.util
 import os
 import platform
 import shutil
+import subprocess
 import sysconfig
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 
 import torch
+from filelock import FileLock
 
 from tritongemm.tuning import folder
 
@@ -29,36 +32,51 @@ def file() -> Path:
     return Path("runners", hashlib.sha256(recipe.encode()).hexdigest()[:16])
 
 
+def _compiler() -> str:
+    return os.environ.get("CXX", "c++")
+
+
 def why_impossible() -> str | None:
-    compiler = os.environ.get("CXX", "c++")
-    if shutil.which(compiler):
+    if shutil.which(_compiler()):
         return None
-    return f"there is no C++ compiler named {compiler}; install g++, or set CXX"
+    return f"there is no C++ compiler named {_compiler()}; install g++, or set CXX"
 
 
 def build() -> bytes:
-    """The library. This is for a worker process: it takes many seconds, and changes PATH."""
-    import ninja
-    from filelock import FileLock
-    from torch.utils.cpp_extension import load_inline
-
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
-    # Of several ranks, one builds. The system releases this lock when its holder dies.
-    with FileLock(Path(tempfile.gettempdir(), f"{NAME}-{os.getuid()}-{file().name}.lock")):
-        if library := folder.read_intact(file()):
-            return library
-        with tempfile.TemporaryDirectory(prefix=f"{NAME}-") as scratch:
-            load_inline(
-                NAME,
-                cpp_sources=['#include "module.cpp"'],
-                extra_cflags=["-O2", "-std=c++20", "-fvisibility=hidden"],
-                extra_include_paths=[str(SOURCES)],
-                build_directory=scratch,
-                no_implicit_headers=True,
-            )
-            library = Path(scratch, f"{NAME}.so").read_bytes()
-        folder.write_intact(file(), library)
+    """The library. This takes many seconds, so it is for a worker process."""
+    with ExitStack() as stack:
+        # Of several ranks, one builds. With no folder to share its work through, each does.
+        with suppress(OSError):
+            lock = (folder.path() / file()).with_suffix(".lock")
+            folder.make_private(lock.parent)
+            stack.enter_context(FileLock(lock, mode=folder.PRIVATE_FILE))
+        if not (library := folder.read_code(file())):
+            library = _compile()
+            folder.write_code(file(), library)
         return library
+
+
+def _compile() -> bytes:
+    """Not through ninja, whose compilers leave the workers' process group and so outlive it."""
+    from torch.utils import cpp_extension
+
+    headers = *cpp_extension.include_paths(), sysconfig.get_path("include", "posix_prefix")
+    with tempfile.TemporaryDirectory(prefix=f"{NAME}-") as scratch:
+        library = Path(scratch, f"{NAME}.so")
+        command = [
+            _compiler(),
+            *("-O2", "-std=c++20", "-fvisibility=hidden", "-fPIC", "-shared"),
+            f"-DTORCH_EXTENSION_NAME={NAME}",
+            *(f"-isystem{place}" for place in headers),
+            str(SOURCES / "module.cpp"),
+            *(f"-L{place}" for place in cpp_extension.library_paths()),
+            *("-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"),
+            f"-o{library}",
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise RuntimeError(f"{_compiler()} failed: {done.stderr}")
+        return library.read_bytes()
 
 
 def load(library: bytes) -> ModuleType:

@@ -43,7 +43,7 @@ def number(value: Any) -> int:
 def why_not_in_use() -> str | None:
     if module:
         return None
-    if _failure or folder.read_intact(building.file()):
+    if _failure or folder.read_code(building.file()):
         return _failure
     return building.why_impossible() or "the C++ runner has not been built yet"
 
@@ -55,7 +55,7 @@ def start(*, build: bool) -> Future[bytes] | None:
         if module or _failure:
             return None
         try:
-            if _build is None and (library := folder.read_intact(building.file())):
+            if _build is None and (library := folder.read_code(building.file())):
                 _connect(building.load(library))
             elif _build is None and build and not (_failure := building.why_impossible()):
                 _build = workers.submit(building.build)

@@ -1,4 +1,4 @@
-"""`python -m tritongemm.runtime.worker SOCKET`: the process that workers are forked from.
+"""`python -m tritongemm.runtime.worker SOCKET SCRATCH`: the process that workers are forked from.
 
 It imports torch and Triton once. It forks a worker only for a job that finds none free, so there
 are never more workers than there have been jobs at once.
@@ -7,6 +7,7 @@ are never more workers than there have been jobs at once.
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sys
 from multiprocessing.connection import Connection, wait
@@ -15,6 +16,7 @@ from typing import Any
 from tritongemm.compat import compiler
 
 NICENESS = 10  # The user's own threads come first.
+ENDING_SECONDS = 1  # Far more than a process takes to die.
 
 
 def _work(jobs: Connection, parent: Connection) -> None:
@@ -62,9 +64,19 @@ def serve(parent: Connection) -> None:
                 parent.send((number, *outcome))
 
 
+def _end(scratch: str) -> None:
+    """The parent has gone. So do the workers, the compilers that they started, and their files."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # This process has to outlast the others.
+    os.killpg(0, signal.SIGTERM)
+    for worker in multiprocessing.active_children():
+        worker.join(ENDING_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
 if __name__ == "__main__":
     try:
         compiler.warm_up()
         serve(Connection(int(sys.argv[1])))
-    finally:  # The parent has gone. So do the workers, and the compilers that they started.
-        os.killpg(0, signal.SIGKILL)
+    finally:
+        _end(scratch=sys.argv[2])

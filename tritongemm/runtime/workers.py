@@ -7,10 +7,13 @@ import contextlib
 import itertools
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe, wait
@@ -57,9 +60,9 @@ class _Pool:
     def _serve(self) -> None:
         running: dict[int, Future[Any]] = {}
         ours, theirs = Pipe()
-        self.connection, process = ours, None
+        self.connection, ending = ours, None
         try:
-            process = _start(theirs)
+            ending = _start(theirs)
             ours.recv()
             self.is_ready = True
             self._exchange(ours, running)
@@ -71,10 +74,8 @@ class _Pool:
                 future.set_exception(WorkerError(f"the worker processes stopped ({error!r})"))
         finally:
             ours.close()
-            if process:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            if ending:
+                ending()
 
     def _exchange(self, connection: Connection, running: dict[int, Future[Any]]) -> None:
         numbers = itertools.count()
@@ -108,16 +109,22 @@ class _Pool:
             return (futures[0], self.queued.pop(futures[0])) if futures and busy < limit else None
 
 
-def _start(socket: Connection) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", "tritongemm.runtime.worker", str(socket.fileno())]
+def _start(socket: Connection) -> Callable[[], Any]:
+    """Start the workers, and return what ends them. That is also called when this process exits.
+
+    If this process is killed, they notice that the socket has closed, and end by themselves.
+    """
+    scratch = tempfile.mkdtemp(prefix="tritongemm-")
+    command = [sys.executable, "-P", "-m", "tritongemm.runtime.worker"]
     variables = {
+        "TMPDIR": scratch,  # A compiler that is killed leaves its files there.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",  # A process with threads cannot be forked safely.
     }
     with socket:
-        return subprocess.Popen(
-            command,
+        process = subprocess.Popen(
+            [*command, str(socket.fileno()), scratch],
             env=os.environ | variables,
             pass_fds=[socket.fileno()],
             stdin=subprocess.DEVNULL,
@@ -125,6 +132,15 @@ def _start(socket: Connection) -> subprocess.Popen[bytes]:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Out of reach of Ctrl-C, and a group that ends as one.
         )
+    return weakref.finalize(process, _end, process, scratch, os.getpid())
+
+
+def _end(process: subprocess.Popen[bytes], scratch: str, parent: int) -> None:
+    if os.getpid() == parent:  # A forked child runs its parent's exit handlers too.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 _pool = _Pool()

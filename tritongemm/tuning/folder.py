@@ -1,10 +1,15 @@
-"""The one folder that holds all that is kept between processes."""
+"""The one folder that holds all that is kept between processes.
+
+Some of its files are machine code. Those are read only if no other user could have written them.
+"""
 
 import functools
 import hashlib
 import logging
 import os
+import stat
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from tritongemm.compat import cuda
@@ -13,6 +18,7 @@ log = logging.getLogger("tritongemm")
 
 DRAFT = ".draft-"  # A folder in which a file is written. A killed process leaves it behind.
 CHECKSUM_BYTES = 32  # Of SHA-256.
+PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600  # The modes of what we make, whatever the umask.
 
 _warned = False
 _absolute = functools.cache(Path.absolute)  # A program's `chdir` must not move the folder.
@@ -27,8 +33,21 @@ def path() -> Path:
     return _absolute(Path(chosen).expanduser())
 
 
+def make_private(place: Path) -> None:
+    """Make a folder and any missing parents for this user alone. Existing ones keep their modes."""
+    if not place.parent.exists():
+        make_private(place.parent)
+    place.mkdir(PRIVATE_FOLDER, exist_ok=True)
+
+
+def others_can_write(status: os.stat_result) -> bool:
+    """Whether a user besides this one and root could change a file or a folder."""
+    is_trusted = status.st_uid in (0, os.geteuid())
+    return not is_trusted or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
 def read(name: Path) -> bytes:
-    """Of a file in the folder. One that cannot be read is empty."""
+    """The content of a file in the folder. One that cannot be read is empty."""
     try:
         return (path() / name).read_bytes()
     except OSError:
@@ -36,12 +55,13 @@ def read(name: Path) -> bytes:
 
 
 def write(name: Path, content: bytes) -> bool:
-    """In one step, so that processes need no lock. A failure costs one warning, and is False."""
+    """Write in one step, so that processes need no lock. A failure warns once, and gives False."""
     try:
         file = path() / name
-        file.parent.mkdir(parents=True, exist_ok=True)
+        make_private(file.parent)
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=DRAFT) as staging:
             draft = Path(staging, file.name)
+            draft.touch(PRIVATE_FILE)
             draft.write_bytes(content)
             draft.replace(file)
     except OSError as error:
@@ -50,18 +70,52 @@ def write(name: Path, content: bytes) -> bool:
     return True
 
 
-def read_intact(name: Path) -> bytes:
-    """What `write_intact` wrote. Damaged machine code would crash, so it reads as empty."""
-    saved = read(name)
+def read_code(name: Path) -> bytes:
+    """What `write_code` wrote. It reads as empty if it is damaged, or if others can write it."""
+    try:
+        saved = _read_private(path() / name)
+    except PermissionError as error:
+        _warn_once(f"cannot use {error.filename} ({error.strerror}); its code is compiled again")
+        return b""
+    except OSError:
+        return b""
     content, checksum = saved[:-CHECKSUM_BYTES], saved[-CHECKSUM_BYTES:]
     return content if hashlib.sha256(content).digest() == checksum else b""
 
 
-def write_intact(name: Path, content: bytes) -> None:
+def _read_private(file: Path) -> bytes:
+    """The checks are made on open descriptors, so nothing can be swapped in after them.
+
+    Whatever another user put in a folder further up would belong to that user, and so fail them.
+    A cache folder that is open to everyone is refused all the same.
+    """
+    mode = path().stat().st_mode
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        raise PermissionError(None, "other users can write to it", str(path()))
+    with ExitStack() as stack:
+
+        def opened(place: Path, parent: int | None) -> int:
+            name = place if parent is None else place.name
+            descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=parent)
+            stack.callback(os.close, descriptor)
+            if others_can_write(os.fstat(descriptor)):
+                raise PermissionError(None, "other users can write to it", str(place))
+            return descriptor
+
+        with open(opened(file, opened(file.parent, None)), "rb", closefd=False) as stream:
+            return stream.read()
+
+
+def write_code(name: Path, content: bytes) -> None:
+    """Damaged machine code would crash, so a checksum follows it."""
     write(name, content + hashlib.sha256(content).digest())
 
 
 def warn_not_saved(name: Path, cause: str) -> None:
+    _warn_once(f"cannot save {name} ({cause}); later processes will do this work again")
+
+
+def _warn_once(message: str) -> None:
     global _warned
     level, _warned = logging.DEBUG if _warned else logging.WARNING, True
-    log.log(level, "cannot save %s (%s); later processes will do this work again", name, cause)
+    log.log(level, "%s", message)
