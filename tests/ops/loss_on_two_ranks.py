@@ -30,13 +30,15 @@ def main(rank, rendezvous):
     # No size divides evenly, and one rank has no part of the batch.
     input, weight, target = draw(1, 5, vocabulary=7, width=3, dtype=torch.float32)
     target[0, 1], bias = -100, torch.randn(7)
-    for placements in PLACEMENTS:
+    for index, placements in enumerate(PLACEMENTS):
         sharded = [
             x if placement is None else distribute_tensor(x, mesh, [placement])
             for x, placement in zip((input, weight, target), placements, strict=True)
         ]
-        for reduction in "mean", "none":
-            options = {"reduction": reduction, "label_smoothing": 0.1}
+        for options in (
+            {"label_smoothing": 0.1} if index % 2 else {"class_weights": bias.abs()},
+            {"reduction": "none"},
+        ):
             results = step(linear_cross_entropy, *sharded, distribute_tensor(bias, mesh), **options)
             expected = step(in_torch, input, weight, target, bias, **options)
             assert_close([x.full_tensor() for x in results], list(expected))

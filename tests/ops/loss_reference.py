@@ -12,11 +12,12 @@ from tritongemm import linear_cross_entropy
 SAMPLING = 2
 
 
-def in_torch(input, weight, target, *, linear_bias=None, softcap=None, **options):
-    logits = F.linear(input, weight, linear_bias)
+def in_torch(input, head, target, *, linear_bias=None, softcap=None, weight=None, **options):
+    logits = F.linear(input, head, linear_bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-    result = F.cross_entropy(logits.reshape(-1, len(weight)), target.reshape(-1).long(), **options)
+    options["weight"] = None if weight is None else weight.to(logits.dtype)
+    result = F.cross_entropy(logits.reshape(-1, len(head)), target.reshape(-1).long(), **options)
     return result.reshape(target.shape) if result.dim() else result
 
 
@@ -29,6 +30,8 @@ def draw(*leading, vocabulary=40, width=16, dtype=torch.bfloat16, spread=2.0):
 
 def step(function, input, weight, target, bias=None, *, grad=None, frozen=(), **options):
     """The result, and the gradients of the tensors that are not `frozen`."""
+    if "class_weights" in options:
+        options["weight"] = options.pop("class_weights")
     named = {"input": input, "weight": weight, "bias": bias}
     leaves = {
         k: x.detach().requires_grad_(k not in frozen) for k, x in named.items() if x is not None

@@ -78,6 +78,60 @@ def test_a_gradient_for_each_token(dtype, chunking):
         assert not x.any()
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_one_tokens_gradient_cannot_spoil_anothers(dtype):
+    input, weight, target = draw(4, vocabulary=24, width=8, dtype=dtype)
+    target[3] = -100
+    for token, bad in (0, math.inf), (0, math.nan), (0, 1e30), (3, -math.inf):
+        grad = randn(4)
+        grad[token] = bad
+        ours, theirs = (
+            step(x, input, weight, target, reduction="none", grad=grad)[1:]
+            for x in (linear_cross_entropy, in_torch)
+        )
+        if token == 0:  # An ignored token spoils nothing at all.
+            assert ours[0][0].isfinite().all() == theirs[0][0].isfinite().all()
+            ours, theirs = ours[0][1:], theirs[0][1:]
+        assert_close(ours, theirs, rtol=0.03, atol=0.03)
+
+
+def test_float16_gradients_of_tokens_that_are_all_beyond_its_range():
+    input, weight, target = draw(4, vocabulary=24, width=8, dtype=F16, spread=0.01)
+    options = {"reduction": "none", "grad": 1e5 * (2 + randn(4).tanh()), "frozen": ["weight"]}
+    _, ours = step(linear_cross_entropy, input, weight, target, **options)
+    _, exact = step(in_torch, input.double(), weight.double(), target, **options)
+    assert (ours - exact).norm() < 2**-10 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reduction": "none", "ignore_index": 7}, {"reduction": "sum", "label_smoothing": 0.2}],
+    ids=str,
+)
+def test_class_weights(options, launches):
+    input, weight, target = draw(2, 3, vocabulary=24, width=8)
+    target[0, 0], factors = options.get("ignore_index", -100), randn(24).abs()
+    assert_as_good_as_torch(input, weight, target, class_weights=factors, **options)
+    assert bool({"exponentials", "softmax"} & set(launches)) != ("label_smoothing" in options)
+
+
+@pytest.mark.parametrize("classes", [(5,), (5, 2)])
+@pytest.mark.parametrize("has_probabilities", [False, True])
+def test_all_that_torchs_namesake_takes(classes, has_probabilities, launches):
+    input, weight, bias = randn(3, 8), randn(*classes, 8), randn(*classes)
+    logits = F.linear(input, weight.flatten(0, -2), bias.flatten()).view(3, *classes)
+    target = randn(3, *classes).softmax(1)
+    target = target if has_probabilities else target.argmax(1)
+    chunking = getattr(torch.nn, "LinearCrossEntropyOptions", lambda: None)()
+    for reduction in "mean", "none":
+        options = {"weight": randn(5).abs(), "reduction": reduction}
+        result = linear_cross_entropy(
+            input, weight, target, linear_bias=bias, ignore_index=None, options=chunking, **options
+        )
+        assert_close(result, F.cross_entropy(logits, target, **options), rtol=1e-5, atol=1e-5)
+    assert launches
+
+
 @pytest.mark.parametrize("frozen", [("weight", "bias"), ("input", "bias"), ("input", "weight")])
 def test_frozen(frozen, chunking):
     assert_as_good_as_torch(*draw(12), randn(40, dtype=BF16), frozen=frozen)
@@ -366,11 +420,15 @@ def test_a_target_out_of_range(wrong):
         ({"input": randn(3, 9)}, RuntimeError, "inner sizes 9 and 8 differ"),
         ({"input": randn()}, RuntimeError, "at least 1-D"),
         ({"input": randn(3, 8, dtype=F16)}, RuntimeError, "float16 and torch.float32 differ"),
-        ({"linear_weight": randn(8)}, RuntimeError, r"must be 2-D, not \(8,\)"),
+        ({"linear_weight": randn(8)}, RuntimeError, r"must be 2-D or more, not \(8,\)"),
         ({"linear_weight": randn(0, 8)}, RuntimeError, "no classes"),
         ({"linear_weight": randn(5, 8).to("meta")}, RuntimeError, "same device"),
         ({"linear_bias": randn(4)}, RuntimeError, r"linear_bias must be \(5,\)"),
-        ({"target": randn(3, 5)}, RuntimeError, "class indices"),
+        ({"target": randn(3)}, RuntimeError, r"not class indices.*shape \(3, 5\)"),
+        ({"target": randn(3).bool()}, RuntimeError, "class indices in int64"),
+        ({"weight": randn(5, 8)}, RuntimeError, r"weight must be \(5,\) of floats"),
+        ({"weight": randn(5, grad=True)}, RuntimeError, "weight has no gradient"),
+        ({"options": {}}, TypeError, "options must be LinearCrossEntropyOptions"),
         ({"target": randn(4).long()}, ValueError, r"target of shape \(3,\), not \(4,\)"),
         ({"reduction": "average"}, ValueError, "not 'average'"),
         ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),

@@ -1,9 +1,11 @@
 """The loss's operator, and the two that its derivative is made of."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
@@ -31,25 +33,40 @@ class CrossEntropy(dispatcher.OperatorFunction):
         ctx.wanted = Wanted(*ctx.needs_input_grad[:3])
         ctx.options = head.ignore_index, head.label_smoothing, head.softcap
         losses, *parts = accumulate(*head, ctx.wanted if ctx.summed else Wanted(), None)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(head.input, head.weight, head.bias, head.target, *parts)
         return losses.sum() if ctx.summed else losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         input, weight, bias, target, *parts = ctx.saved_tensors
         head = Head(input, weight, bias, target, *ctx.options)
         if torch.is_grad_enabled():
             gradients = _differentiable_gradients(head, ctx.summed, ctx.wanted, grad)
         else:
             if not ctx.summed:
-                # The largest is taken out, as a sum's gradient is, and so cannot overflow float16.
-                largest = torch.cat([grad.abs(), grad.new_zeros(1)]).max()
-                weights, grad = (grad / largest).where(largest != 0, 0), largest
+                common = _common_factor(grad, chunks.lift(head))
+                weights, grad = grad / common, common
                 _, *parts = accumulate(*head, ctx.wanted, weights)
             grad_input, grad_weight, grad_bias = finish(*parts, grad / chunks.lift(head))
             gradients = [grad_input, grad_weight[: len(weight)], grad_bias[: len(weight)]]
         pairs = zip(gradients, ctx.wanted, strict=True)
         return *(x if is_wanted else None for x, is_wanted in pairs), None, None, None, None, None
+
+
+def _common_factor(grad: Tensor, lift: float) -> Tensor:
+    """Return a finite, positive factor to take out of the tokens' gradients until `finish`.
+
+    It is the largest of them, which puts the logits' gradient at the top of float16's range. But
+    one token must not cost the others theirs. So infinities and NaN do not count, and an outlier
+    cannot push the smallest below both its true size and 1. The outlier's own row may then
+    overflow, but only where torch's does.
+    """
+    sizes = F.pad(grad.abs().nan_to_num(nan=0, posinf=0), (0, 1))  # There may be no tokens.
+    largest, smallest = sizes.max(), sizes.where(sizes > 0, math.inf).min()
+    return torch.minimum(largest, lift * smallest.clamp(min=1)).where(largest > 0, 1)
 
 
 def _differentiable_gradients(head: Head, summed: bool, wanted: Wanted, grad: Tensor) -> list[Any]:

@@ -87,7 +87,7 @@ def _allocate(head: Head, wanted: Wanted, chunks: Chunks) -> list[Tensor]:
 
 
 def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tensor, Unfinished]:
-    """The tokens' losses, and the gradients of their sum, weighted by numbers from -1 to 1."""
+    """Return the tokens' losses, and the gradients of their sum, weighted by `weights`."""
     (tokens, width), vocabulary, chunks = head.input.shape, len(head.weight), divide(head, wanted)
     head = _prepared(head, chunks.columns)
     losses, grad_input, grad_bias, grad_weight = _allocate(head, wanted, chunks)

@@ -17,9 +17,9 @@ def on_each_rank(
 
     tensors = input, weight, bias, target
     mesh = next(x.device_mesh for x in tensors if sharding.is_distributed(x))
-    whole = [Replicate()] * mesh.ndim
+    everywhere = [Replicate()] * mesh.ndim
     input, weight, bias, target = (
-        x if x is None or sharding.is_distributed(x) else DTensor.from_local(x, mesh, whole)
+        x if x is None or sharding.is_distributed(x) else DTensor.from_local(x, mesh, everywhere)
         for x in tensors
     )
 
@@ -35,12 +35,12 @@ def on_each_rank(
     sums = [Partial() if placement.is_shard() else Replicate() for placement in tokens]
 
     def gathered(x: Any) -> Tensor | None:
-        return x if x is None else x.redistribute(mesh, whole).to_local(grad_placements=sums)
+        return x if x is None else x.redistribute(mesh, everywhere).to_local(grad_placements=sums)
 
     input, local_target = (x.redistribute(mesh, tokens).to_local() for x in (input, target))
     result = local_loss(input, gathered(weight), gathered(bias), local_target)
     if summed:
-        return DTensor.from_local(result, mesh, sums).redistribute(mesh, whole)
+        return DTensor.from_local(result, mesh, sums).redistribute(mesh, everywhere)
     strides = torch.empty(target.shape, device="meta").stride()
     return DTensor.from_local(result, mesh, tokens, shape=target.shape, stride=strides)
 
@@ -48,7 +48,12 @@ def on_each_rank(
 def replicated(x: Any, *, like: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
-    mesh, whole = like.device_mesh, [Replicate()] * like.device_mesh.ndim
+    mesh, everywhere = like.device_mesh, [Replicate()] * like.device_mesh.ndim
     if sharding.is_distributed(x):
-        return x.redistribute(mesh, whole)
-    return DTensor.from_local(x, mesh, whole)
+        return x.redistribute(mesh, everywhere)
+    return DTensor.from_local(x, mesh, everywhere)
+
+
+def whole(x: Any) -> Tensor:
+    """Return all of it as a plain tensor, on every rank."""
+    return x.full_tensor() if sharding.is_distributed(x) else x

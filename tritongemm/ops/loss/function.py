@@ -1,19 +1,23 @@
 """`linear_cross_entropy`: its checks, and the choice of what runs."""
 
 import math
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.compat import dynamo
 from tritongemm.ops import checks, operators, routing, sharding
+from tritongemm.ops.linear import linear
 from tritongemm.ops.loss import autograd, distributed
-from tritongemm.ops.loss.head import NAME, Head, unfused
+from tritongemm.ops.loss.head import NAME, Head, unfused, widened_and_capped
 from tritongemm.runtime.call import Call, NoKernelError
 
 REDUCTIONS = ("mean", "sum", "none")
+DEFAULT_IGNORE_INDEX = -100  # What None stands for in torch.
 
 
 def linear_cross_entropy(
@@ -22,40 +26,96 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
     reduction: str = "mean",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    options: Any = None,
 ) -> Tensor:
     """`F.cross_entropy` of `F.linear(input, linear_weight, linear_bias).float()`, in less memory.
 
     `input` is (..., width), `linear_weight` is (vocabulary, width), and `target` is (...), of class
-    indices. With `softcap`, the logits first become `softcap * tanh(logits / softcap)`. The result
-    is float32, or float64 for float64 operands.
+    indices. `weight` has a factor for each class. With `softcap`, the logits first become
+    `softcap * tanh(logits / softcap)`. The result is float32, or float64 for float64 operands.
+
+    It takes all that `F.linear_cross_entropy` does. `options` steers only torch's own chunks, so it
+    has no effect.
 
     Where a gradient may be wanted, most of it is computed here. Evaluate under `torch.no_grad()`.
     """
-    _check_options(reduction, ignore_index, label_smoothing, softcap)
-    input, weight, bias = (operators.autocast(x) for x in (input, linear_weight, linear_bias))
-    _check_tensors(input, weight, bias, target)
-    target = target.long()
+    ignore_index = DEFAULT_IGNORE_INDEX if ignore_index is None else ignore_index
+    _check_options(reduction, ignore_index, label_smoothing, softcap, options)
+    input, linear_weight, bias = (
+        operators.autocast(x) for x in (input, linear_weight, linear_bias)
+    )
+    _check_operands(input, linear_weight, bias, target, weight)
+    _check_target(input, linear_weight, target)
     loss = Loss(
         ignore_index=int(ignore_index),
         label_smoothing=float(label_smoothing),
         softcap=None if softcap is None else float(softcap),
         summed=reduction != "none",
     )
-    if sharding.is_distributed(input, weight, bias, target):
-        result = distributed.on_each_rank(loss.run, input, weight, bias, target, loss.summed)
+    target = target if target.is_floating_point() else target.long()
+    tensors = input, linear_weight, bias, target
+    is_smoothed_by_class = weight is not None and label_smoothing != 0
+    if target.is_floating_point() or linear_weight.dim() > 2 or is_smoothed_by_class:
+        return _in_two_steps(loss, tensors, weight, reduction)
+
+    class_weights = None if weight is None else distributed.whole(weight).detach()
+    run = loss.run if class_weights is None else partial(_weighted, loss, class_weights)
+    if sharding.is_distributed(*tensors):
+        result = distributed.on_each_rank(run, *tensors, loss.summed)
     else:
-        result = loss.run(input, weight, bias, target)
-    if reduction != "mean":
-        return result
-    # As in torch, the mean of no tokens is NaN, and its gradients are zeros.
-    count = (target != ignore_index).sum()
-    if sharding.is_distributed(result):
-        count = distributed.replicated(count, like=result)
-    return (result / count.clamp(min=1)).masked_fill(count == 0, math.nan)
+        result = run(*tensors)
+    return _mean(result, loss, target, class_weights) if reduction == "mean" else result
+
+
+def _mean(total: Tensor, loss: "Loss", target: Tensor, class_weights: Tensor | None) -> Tensor:
+    """As in torch, the mean of no tokens is NaN, and its gradients are zeros."""
+    if class_weights is None:
+        count = (target != loss.ignore_index).sum()
+    else:
+        count = _token_weights(loss, class_weights, distributed.whole(target), total.dtype).sum()
+    if sharding.is_distributed(total):
+        count = distributed.replicated(count, like=total)
+    is_empty = count == 0
+    return (total / count.masked_fill(is_empty, 1)).masked_fill(is_empty, math.nan)
+
+
+def _token_weights(loss: "Loss", class_weights: Tensor, target: Tensor, dtype: Any) -> Tensor:
+    """A target out of range is clamped here, and reported by the loss itself."""
+    weights = class_weights.take(target.clamp(0, len(class_weights) - 1)).to(dtype)
+    return weights.masked_fill(target == loss.ignore_index, 0)
+
+
+def _weighted(loss: "Loss", class_weights: Tensor, *tensors: Any) -> Tensor:
+    """`loss.run`, with each token's loss multiplied by the weight of its target."""
+    *_, target = tensors
+    losses = loss._replace(summed=False).run(*tensors)
+    losses = losses * _token_weights(loss, class_weights, target, losses.dtype)
+    return losses.sum() if loss.summed else losses
+
+
+def _in_two_steps(loss: "Loss", tensors: Any, class_weights: Any, reduction: str) -> Tensor:
+    """Our product and then torch's loss, for the arguments that the fused steps do not take."""
+    input, weight, bias, target = tensors
+    leading, of_classes = input.shape[:-1], weight.shape[:-1]
+    if weight.dim() > 2:
+        weight, bias = weight.flatten(0, -2), None if bias is None else bias.flatten()
+    logits = widened_and_capped(linear(input, weight, bias), loss.softcap)
+    tokens = math.prod(leading)
+    target = target.reshape(tokens, *target.shape[len(leading) :])
+    result = F.cross_entropy(
+        logits.reshape(tokens, *of_classes),
+        target.to(logits.dtype) if target.is_floating_point() else target,
+        None if class_weights is None else class_weights.to(logits.dtype),
+        ignore_index=loss.ignore_index,
+        reduction=reduction,
+        label_smoothing=loss.label_smoothing,
+    )
+    return result if loss.summed else result.reshape((*leading, *of_classes[1:]))
 
 
 class Loss(NamedTuple):
@@ -90,11 +150,16 @@ class Loss(NamedTuple):
         return Head(input, weight, bias, target, *options)
 
 
-def _check_options(reduction: Any, ignore_index: Any, label_smoothing: Any, softcap: Any) -> None:
+def _check_options(
+    reduction: Any, ignore_index: Any, label_smoothing: Any, softcap: Any, options: Any
+) -> None:
+    # The class is known by its name, since older versions of torch do not have it.
+    if options is not None and type(options).__name__ != "LinearCrossEntropyOptions":
+        raise TypeError(f"{NAME}: options must be LinearCrossEntropyOptions, not {options!r}")
     if reduction not in REDUCTIONS:
         raise ValueError(f"{NAME}: reduction must be one of {REDUCTIONS}, not {reduction!r}")
     if not isinstance(ignore_index, Integral):
-        raise TypeError(f"{NAME}: ignore_index must be an integer, not {ignore_index!r}")
+        raise TypeError(f"{NAME}: ignore_index must be an integer or None, not {ignore_index!r}")
     if not isinstance(label_smoothing, Real):
         raise TypeError(f"{NAME}: label_smoothing must be a number, not {label_smoothing!r}")
     if not 0 <= float(label_smoothing) <= 1:
@@ -105,30 +170,53 @@ def _check_options(reduction: Any, ignore_index: Any, label_smoothing: Any, soft
         raise ValueError(f"{NAME}: softcap must be positive and finite, not {softcap}")
 
 
-def _check_tensors(input: Any, weight: Any, bias: Any, target: Any) -> None:
+def _check_operands(input: Any, weight: Any, bias: Any, target: Any, class_weights: Any) -> None:
     checks.tensor(NAME, target)
-    checks.tensors(NAME, input, weight, bias, target)
-    if weight.dim() != 2:
-        raise RuntimeError(f"{NAME}: linear_weight must be 2-D, not {tuple(weight.shape)}")
-    checks.Shapes(NAME, input.shape, weight.shape[::-1], b_is_weight=True).matrix()
+    checks.tensors(NAME, input, weight, bias, target, class_weights)
+    if weight.dim() < 2:
+        raise RuntimeError(f"{NAME}: linear_weight must be 2-D or more, not {tuple(weight.shape)}")
+    classes, width = weight.shape[0], weight.shape[-1]
+    checks.Shapes(NAME, input.shape, (width, classes), b_is_weight=True).matrix()
     checks.same_dtype(NAME, input, weight)
     if input.dtype not in checks.FLOATS:
         raise RuntimeError(
             f"{NAME}: the operands must be one of {checks.FLOATS}, not {input.dtype}"
         )
-    if weight.shape[0] == 0:
+    if classes == 0:
         raise RuntimeError(f"{NAME}: linear_weight has no rows, so there are no classes")
-    if bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != input.dtype):
+    if bias is not None and (bias.shape != weight.shape[:-1] or bias.dtype != input.dtype):
         raise RuntimeError(
-            f"{NAME}: linear_bias must be ({weight.shape[0]},) of {input.dtype}, "
+            f"{NAME}: linear_bias must be {tuple(weight.shape[:-1])} of {input.dtype}, "
             f"not {tuple(bias.shape)} of {bias.dtype}"
         )
-    if target.dtype not in (torch.int64, torch.int32, torch.uint8):
+    if class_weights is None:
+        return
+    if class_weights.shape != (classes,) or class_weights.dtype not in checks.FLOATS:
         raise RuntimeError(
-            f"{NAME}: target must hold class indices in int64, int32 or uint8, not {target.dtype}"
+            f"{NAME}: weight must be ({classes},) of floats, a factor for each class, "
+            f"not {tuple(class_weights.shape)} of {class_weights.dtype}"
         )
-    if dynamo.shapes_differ(target.shape, input.shape[:-1]):
+    if class_weights.requires_grad and torch.is_grad_enabled() and not target.is_floating_point():
+        raise RuntimeError(f"{NAME}: as in torch, weight has no gradient, so it cannot require one")
+
+
+def _check_target(input: Tensor, weight: Tensor, target: Tensor) -> None:
+    if target.dtype not in (torch.int64, torch.int32, torch.uint8, *checks.FLOATS):
+        raise RuntimeError(
+            f"{NAME}: target must hold class indices in int64, int32 or uint8, or probabilities, "
+            f"not {target.dtype}"
+        )
+    if target.is_floating_point():
+        shape = *input.shape[:-1], *weight.shape[:-1]
+        if dynamo.shapes_differ(tuple(target.shape), shape):
+            raise RuntimeError(
+                f"{NAME}: a target of {target.dtype} holds probabilities, not class indices, and "
+                f"needs the logits' shape {shape}, not {tuple(target.shape)}"
+            )
+        return
+    shape = *input.shape[:-1], *weight.shape[1:-1]
+    if dynamo.shapes_differ(tuple(target.shape), shape):
         raise ValueError(
             f"{NAME}: an input of shape {tuple(input.shape)} needs a target of shape "
-            f"{tuple(input.shape[:-1])}, not {tuple(target.shape)}"
+            f"{shape}, not {tuple(target.shape)}"
         )

@@ -26,11 +26,15 @@ class Head(NamedTuple):
         return torch.promote_types(self.input.dtype, torch.float32)
 
 
+def widened_and_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """Return the logits as the softmax sees them."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
 def losses_of(logits: Tensor, head: Head) -> Tensor:
     """One for each token, in torch's operators."""
-    logits = logits.to(head.wide)
-    if head.softcap is not None:
-        logits = head.softcap * torch.tanh(logits / head.softcap)
+    logits = widened_and_capped(logits, head.softcap)
     options = {"ignore_index": head.ignore_index, "label_smoothing": head.label_smoothing}
     return F.cross_entropy(logits, head.target, reduction="none", **options)  # type: ignore[arg-type]
 
