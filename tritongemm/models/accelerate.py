@@ -1,11 +1,17 @@
 """`accelerate()`: our kernels in a model that is already written, in place."""
 
-from contextlib import ExitStack
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
-from tritongemm.models.replacements import quantizing, report
+from tritongemm.models.replacements import forwards, heads, quantizing, report
+from tritongemm.models.replacements.assumptions import first_broken
 from tritongemm.models.replacements.survey import Survey
+
+_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # All that were ever given a forward.
 
 
 class Acceleration:
@@ -52,10 +58,13 @@ def accelerate(
         raise TypeError(f"accelerate: loss must be True or False, not {loss!r}")
     quantizing.check(weights, activations)
 
-    # All that is likely to fail comes before the first change.
-    survey = Survey(model, loss=loss)
+    # All that is likely to fail comes before the first lasting change.
+    stale = {x: x.forward for x in model.modules() if _is_stale(x)}
+    with _hiding(stale):
+        survey = Survey(model, loss=loss)
     quantized = quantizing.parameters(survey, weights, activations) if weights else {}
     with ExitStack() as on_failure:
+        on_failure.callback(_put_back, stale)
         for forward in survey.forwards.values():
             forward.install()
             on_failure.callback(forward.remove)
@@ -63,5 +72,35 @@ def accelerate(
             on_failure.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, weight)
         on_failure.pop_all()
+    _accelerated.update(survey.forwards)
+    heads.set_fusing(model, loss)
     described = [(module, quantizing.describe(x)) for (module, _), x in quantized.items()]
     return Acceleration(survey, list(dict.fromkeys(described)))
+
+
+def _is_stale(module: nn.Module) -> bool:
+    """Whether it has lost something that an earlier call gave it, which this one should restore.
+
+    Its forward may have been unwrapped, or a child swapped, as `resize_token_embeddings` does.
+    """
+    if module in _accelerated and "forward" in vars(module) and report.is_unwrapped(module):
+        return True
+    replacements = forwards.installed_replacements(module)
+    working = {x.what for x in replacements if not first_broken(module, x.assumptions)}
+    return any(x.what not in working for x in replacements)
+
+
+@contextmanager
+def _hiding(stale: dict[nn.Module, Any]) -> Iterator[None]:
+    """Take these forwards off their modules for a while, so that a survey sees the modules anew."""
+    for module in stale:
+        del vars(module)["forward"]
+    try:
+        yield
+    finally:
+        _put_back(stale)
+
+
+def _put_back(stale: dict[nn.Module, Any]) -> None:
+    for module, forward in stale.items():
+        vars(module)["forward"] = forward

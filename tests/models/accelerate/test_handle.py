@@ -3,12 +3,14 @@
 import copy
 import inspect
 import pickle
+from types import MethodType
 
 import pytest
 import torch
 from torch import nn
 
 import tritongemm
+from tests.models.accelerate.test_logits import Model, usual
 from tests.models.accelerate.tools import assert_same, changed, left, step, tiny, tokens, twins
 from tests.reference import DEVICE, python, randn
 
@@ -73,6 +75,74 @@ def test_report():
     model.model.layers[1].mlp.up_proj.register_forward_hook(print)
     assert "model.layers.1.mlp" in left(handle)
     assert "up_proj has hooks" in left(handle)
+
+
+def test_the_report_tells_what_became_of_the_loss(fused_losses):
+    model, x = tiny("llama"), tokens(1, 2)
+    handle = tritongemm.accelerate(model)
+
+    def call(model=model, **inputs):
+        with torch.no_grad():
+            model(x, **inputs)
+        return left(handle)
+
+    assert "no call so far has had labels" in call()
+    assert "with its loss" not in call(labels=x)
+    with torch.inference_mode():
+        assert "with its loss" not in call(copy.deepcopy(model), labels=x)
+        assert "inference mode" in call(labels=x)
+
+    # TRL's trainers wrap the forward, and take the loss themselves.
+    ours = model.forward
+    model.forward = lambda x, labels, own_loss=False: ours(x, labels=None if own_loss else labels)
+    assert "another library has replaced its forward" in call(labels=x, own_loss=True)
+    assert "with its loss" not in call(labels=x)
+    assert len(fused_losses) == 2
+
+
+def test_the_report_tells_of_compiling(fused_losses):
+    _, model, handle = twins(Model(usual))
+    x = tokens()
+    torch.compiler.reset()
+    torch.compile(model, backend="eager", fullgraph=True)(x, x)
+    assert "torch.compile" in left(handle) and "with its loss" not in changed(handle)
+    assert not fused_losses
+    model(x, x)
+    assert "torch.compile" in left(handle) and "with its loss" in changed(handle)
+
+
+def unwrap(model):
+    """As accelerate's `unwrap_model(keep_fp32_wrapper=False)` does."""
+    model.forward = MethodType(inspect.unwrap(model.forward), model)
+
+
+def renew_a_layer(model):
+    model.model.layers[0].mlp.up_proj = nn.Linear(16, 32, bias=False, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("change", "lost", "reason"),
+    [
+        (unwrap, "with its loss", "its own forward was put back"),
+        (lambda x: x.resize_token_embeddings(32), "with its loss", "lm_head was replaced"),
+        (renew_a_layer, "gated layers", "up_proj was replaced"),
+    ],
+)
+def test_a_second_call_restores_what_was_lost(change, lost, reason, fused_losses, torch_products):
+    model, x = tiny("llama"), tokens(1, 2)
+    first = tritongemm.accelerate(model)
+    change(model)
+    assert lost not in changed(first) and reason in left(first)
+    second = tritongemm.accelerate(model)
+    with torch.no_grad():
+        model(x, labels=x)
+        with torch_products() as by_torch:
+            model(x)
+    assert lost in changed(second) and "taken over" in left(first)
+    assert fused_losses and not by_torch
+    first.undo()
+    second.undo()
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_undo(launches):

@@ -2,11 +2,14 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 import tritongemm
 from tests.memory import with_peak
@@ -29,7 +32,7 @@ class Model(nn.Module):
         self.loss = loss
 
     def forward(self, x, targets=None):
-        logits = self.head(4 * self.embed(x))
+        logits = self.head(self.embed(x).mul_(4))
         return logits, None if targets is None else self.loss(logits, targets)
 
 
@@ -45,6 +48,22 @@ class Reversed(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return -grad
+
+
+class ReversedInPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+
+def with_other_data(logits, targets):
+    logits.data = torch.arange(logits.numel()).to(logits).view(logits.shape).sin()
+    return usual(logits, targets)
+
+
+def capped(logits, targets):
+    return usual(torch.tanh(logits * 0.7) * 2.5, targets, reduction="sum")
 
 
 def in_place(logits, targets):
@@ -63,7 +82,7 @@ FUSED = {
     "shifted": lambda z, y: usual(z[:, :-1].contiguous(), y[:, 1:]),
     "last": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
     "scaled": lambda z, y: usual(z / 3, y, label_smoothing=0.1),
-    "capped": lambda z, y: usual(torch.tanh(z * 0.7) * 2.5, y, reduction="sum"),
+    "capped": capped,
     "weighted tokens": lambda z, y: (usual(z, y, reduction="none") * y.flatten()).mean(),
     "ignored": lambda z, y: usual(z, y, ignore_index=int(y[0, 0])),
     "then z-loss": lambda z, y: usual(z, y) + z.logsumexp(-1).square().mean(),
@@ -80,7 +99,14 @@ COMPUTED = {
     "rounded": lambda z, y: usual(z.half().float(), y),
     "detached": lambda z, y: usual(z.detach(), y) + z.mean(),
     "other gradient": lambda z, y: usual(Reversed.apply(z), y),
+    "other gradient, in place": lambda z, y: usual(ReversedInPlace.apply(z), y),
+    "detached in place": lambda z, y: usual(z.clone().detach_(), y) + z.mean(),
     "in place": in_place,
+    "reshaped in place": lambda z, y: usual((1 * z).unsqueeze_(0).transpose_(1, 2), y.T),
+    "other data": with_other_data,
+    "scaled out of range": lambda z, y: usual(z * 1e-6 * 1e-6, y),
+    "checkpointed": partial(checkpoint, capped, use_reentrant=False),
+    "checkpointed, reentrant": partial(checkpoint, capped, use_reentrant=True),
     "hooked": hooked,
 }
 
@@ -105,10 +131,11 @@ def test_any_loss_is_right(name, fused_losses):
 
 
 def test_the_logits_are_not_computed_unless_they_are_read(launches):
-    _, model, _ = twins(Model(usual))
+    _, model, _ = twins(Model(capped))
     x = tokens()
     logits, loss = model(x, x)
     loss.backward()
+    assert len(launches) == 5  # Three products, the softmax, and the scaling of a gradient.
     launches.clear()
     assert (logits.shape, logits.float().dtype) == ((2, 5, VOCABULARY), torch.float32)
     assert not launches
@@ -126,23 +153,41 @@ def saved_and_loaded(x):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.parametrize(
-    "read",
-    [
+def test_ways_to_read_them():
+    original, model, _ = twins(Model(usual))
+    x = tokens()
+    for read in (
         lambda z: z.tolist(),
         lambda z: z.detach().cpu().numpy(),
         lambda z: torch.cat([z, z]),
         lambda z: z.data.clone(),
         lambda z: torch.tensor(len(repr(z).split(",")) >= z.numel()),
+        lambda z: z.new_empty(0).set_(z.untyped_storage()),
+        lambda z: z.transpose_(0, 1).clone(),
+        torch.from_dlpack,
         saved_and_loaded,
         copy.deepcopy,
-    ],
-)
-def test_ways_to_read_them(read):
+    ):
+        with torch.no_grad():
+            assert_same(read(model(x, x)[0]), read(original(x, x)[0]))
+
+
+def as_data_of_another(logits):
+    other = torch.empty(0, device=DEVICE)
+    other.data = logits
+    return other.clone()
+
+
+@pytest.mark.parametrize("read", [lambda z: torch.from_dlpack(to_dlpack(z)), as_data_of_another])
+def test_raw_memory_has_the_values_or_is_refused(read):
+    """No hook of a subclass sees these reads, which would find a null pointer."""
     original, model, _ = twins(Model(usual))
     x = tokens()
     with torch.no_grad():
-        assert_same(read(model(x, x)[0]), read(original(x, x)[0]))
+        logits, expected = model(x, x)[0], original(x, x)[0]
+    with pytest.raises(RuntimeError, match=r"logits.detach.*loss=False"):
+        read(logits)
+    assert_same((read(logits.detach()), read(logits)), (expected, expected))
 
 
 def test_a_second_loss_after_the_forward():
@@ -163,47 +208,141 @@ def test_second_derivatives():
     assert_same(gradients(model), gradients(original))
 
 
+def by_backward(logits, loss):
+    loss.backward(inputs=[logits])
+    return logits.grad
+
+
+def by_retaining(logits, loss):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad
+
+
+def by_a_hook(logits, loss):
+    logits.register_hook(torch.neg)
+    loss.backward()
+
+
+def by_an_edge(logits, loss):
+    return torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(logits))
+
+
+def to_second_order(logits, loss):
+    (grad,) = torch.autograd.grad(loss, logits, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), logits)
+
+
+@pytest.mark.parametrize("ask", [by_backward, by_retaining, by_a_hook, by_an_edge, to_second_order])
+def test_the_logits_get_their_gradient_after_a_fused_loss(ask, fused_losses):
+    original, model, _ = twins(Model(lambda z, y: capped(z[:, 1:], y[:, :-1])))
+    x = tokens()
+    assert_same(ask(*model(x, x)), ask(*original(x, x)))
+    assert_same(gradients(model), gradients(original))
+    assert fused_losses
+
+
+@pytest.mark.parametrize("factor", [1e4, 1e-6])
+def test_float16_logits_that_are_scaled_in_float32(factor):
+    """Scaling the head's input in their place would overflow, or flush it to zero."""
+    model = Model(lambda z, y: usual(z.float() * factor, y) / factor).half()
+    original, model, handle = twins(model)
+    x = tokens()
+    torch.testing.assert_close(run(model, x), run(original, x), rtol=0.01, atol=0.01)
+    assert "float16's range" in left(handle)
+
+
+class Checkpointed(Model):
+    def forward(self, x, targets):
+        def head_and_loss(hidden):
+            return self.loss(self.head(hidden), targets)
+
+        return None, checkpoint(head_and_loss, self.embed(x), use_reentrant=False)
+
+
+def test_a_checkpoint_around_the_head_and_its_loss():
+    original, model, handle = twins(Checkpointed(capped))
+    x = tokens()
+    assert_same(run(model, x), run(original, x))
+    assert "in a checkpoint" in left(handle)
+
+
+def test_a_checkpoint_around_the_whole_model(fused_losses):
+    original, model, _ = twins(Model(capped))
+    x = tokens()
+
+    def both_gradients(model):
+        logits, loss = checkpoint(model, x, x, use_reentrant=False)
+        loss.backward(retain_graph=True)
+        return torch.autograd.grad(loss, logits), gradients(model)
+
+    assert_same(both_gradients(model), both_gradients(original))
+    assert len(fused_losses) == 3  # Each backward repeats the forward.
+
+
+def swap(x, first, second):
+    x[first], x[second] = x[second].clone(), x[first].clone()
+
+
 UPDATES = {
-    "optimiser": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
-    "data": lambda model: model.head.weight.data.mul_(2),
-    "bias": lambda model: model.head.bias.data.add_(1),
-    "one element": lambda model: model.head.weight.detach()[3, 5].zero_(),
-    "freed": lambda model: model.head.weight.untyped_storage().resize_(0),
+    "optimiser": lambda weight: torch.optim.AdamW([weight], fused=True).step(),
+    "counted": lambda weight: weight.detach()[3, 5].zero_(),
+    "last bit": lambda weight: weight.data.view(torch.int32)[3, 5].add_(1),
+    "two rows": lambda weight: swap(weight.data[:, 1:], 2, 7),
+    "along a row": lambda weight: swap(weight.data[3], 1, 5),
+    "signs": lambda weight: weight.data[:, 1::2].neg_(),
+    "freed": lambda weight: weight.untyped_storage().resize_(0),
 }
 
 
 @pytest.mark.parametrize("update", UPDATES)
-def test_logits_are_never_those_of_newer_weights(update):
-    original, model, _ = twins(Model(usual))
+def test_logits_are_never_those_of_a_newer_weight(update):
+    _, model, _ = twins(Model(usual))
     x = tokens()
-    kept = model(x, x)[0].detach()
-    logits, loss = model(x, x)
-    loss.backward()
-    UPDATES[update](model)
+    with torch.no_grad():
+        logits, _ = model(x, x)
+    model.head.weight.grad = torch.ones_like(model.head.weight)
+    UPDATES[update](model.head.weight)
     with pytest.raises(RuntimeError, match="loss=False"):
         logits.argmax(-1)
+
+
+def test_other_changes_leave_the_logits_as_they_were():
+    original, model, _ = twins(Model(usual))
+    x, inputs = tokens(), []
+    model.embed.register_forward_hook(lambda _, __, y: inputs.append(y))
+    logits, _ = model(x, x)
+    kept = model(x, x)[0].detach()
+    model.head.bias.data.add_(1)
+    inputs[0].data.zero_()
+    old, model.head.weight.data = model.head.weight.data, 2 * model.head.weight.data
+    assert_same(logits, original(x)[0])
+    old.zero_()
     assert_same(kept, original(x)[0])
 
 
-@pytest.mark.parametrize(
-    "ask", [lambda z: z.retain_grad(), lambda z: z.register_hook(print), lambda z: z.squeeze_()]
-)
-def test_what_fused_logits_cannot_give(ask):
-    x = tokens()
+def test_a_forward_that_changes_the_weight_before_its_loss():
+    """On the CPU, since on a GPU this is a device-side assertion."""
+    model = Model(lambda z, y: (model.head.weight.data.mul_(2), usual(z, y))[1])
+    tritongemm.accelerate(model)
+    x = tokens().cpu()
     with pytest.raises(RuntimeError, match="loss=False"):
-        ask(twins(Model(usual))[1](x, x)[0])
-    ask(twins(Model(usual), loss=False)[1](x, x)[0])
+        model(x, x)
 
 
-def test_a_second_call_can_take_that_advice(launches):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_second_call_can_take_that_advice(is_wrapped, launches):
     _, model, first = twins(Model(usual))
+    if is_wrapped:  # As `Trainer` leaves it, with mixed precision.
+        model.forward = partial(model.forward)
     second = tritongemm.accelerate(model, loss=False)
     x = tokens()
     assert type(model(x, x)[0]) is torch.Tensor
     assert launches
+    assert "with its loss" in left(first)
     first.undo()
     second.undo()
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [x for x in model.modules() if "forward" in vars(x)] == [model] * is_wrapped
 
 
 def test_autocast(fused_losses):

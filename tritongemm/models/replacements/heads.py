@@ -1,23 +1,27 @@
 """The output head of a language model, and the module that takes a loss of it."""
 
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritongemm.compat import dispatcher
+from tritongemm.compat import deferring, dispatcher, dynamo
 from tritongemm.models.replacements import assumptions, forwards
-from tritongemm.models.replacements.assumptions import Path, Skippable
+from tritongemm.models.replacements.assumptions import Assumption, Path, Skippable
 from tritongemm.models.replacements.forwards import Replacement, UnprovenError
 from tritongemm.models.replacements.layers import Layer, run_diverted
 from tritongemm.models.replacements.logits import Product
-from tritongemm.ops import operators
+from tritongemm.ops import checks, operators
 from tritongemm.ops.linear import linear
 
 LABELS = ("labels", "targets", "target")  # What a forward that takes a loss calls them.
 WITH_LOSS = " with its loss"  # After the head's name, in the report.
+COMPILED = "under torch.compile, the compiler fuses the loss's steps itself"
+
+_declined: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Modules that were given loss=False.
 
 
 def find(model: nn.Module, layers: Mapping[nn.Module, Layer]) -> set[nn.Module]:
@@ -48,38 +52,112 @@ def owner(model: nn.Module, path: Path) -> tuple[nn.Module, Path]:
 
 
 def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacement:
-    """For the head's owner."""
+    """Return the replacement for the head's owner, which defers the logits of calls with labels."""
     name, positional = ".".join(path), forwards.parameter_names(module)
-    why_computed: str | None = None  # In the last call.
+    history = History(module)
+
+    @dynamo.run_while_tracing  # A compiled graph must not depend on the history, or change it.
+    def record_compiling() -> bool:
+        history.was_compiled = True
+        history.record(COMPILED)
+        return False
 
     def takes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        # A compiler fuses the loss's steps itself. Inference mode counts no changes to a tensor.
-        if not dispatcher.is_eager() or torch.is_inference_mode_enabled():
-            return False
+        if torch.compiler.is_compiling():
+            return False if torch.compiler.is_exporting() else record_compiling()
         given = dict(zip(positional, args, strict=False)) | kwargs
+        history.was_called = True
         return any(given.get(labels) is not None for labels in LABELS)
 
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal why_computed
-        products = []
-
-        def defer(*tensors: Any) -> Tensor:
-            input, weight, bias = map(operators.autocast, tensors)
-            if not _can_wait(input, weight, bias):
-                return linear(*tensors)
-            products.append(Product(input, weight, bias))
-            return products[-1].logits()
-
-        result = run_diverted({module.get_submodule(name): defer}, module, *args, **kwargs)
-        for product in products:
-            product.close()
-        why_computed = products[-1].why_computed if products else "the head had no plain tensors"
+        result, why_unfused = _run_deferring(module, module.get_submodule(name), args, kwargs)
+        if history.is_about(module):
+            history.record(why_unfused)
         return result
 
+    assumed = [Assumption(lambda x: x not in _declined, "was since accelerated with loss=False")]
     # A hook on the way back from the head might free its weight, as FSDP's does.
-    assumed = [assumptions.no_hooks()._replace(path=path[:end]) for end in range(1, len(path))]
+    assumed += [assumptions.no_hooks()._replace(path=path[:end]) for end in range(1, len(path))]
     assumed += assumptions.under(path, [skippable(module.get_submodule(name))])
-    return Replacement(name + WITH_LOSS, run, takes, assumed, lambda: why_computed)
+    return Replacement(name + WITH_LOSS, run, takes, assumed, history.why_unused)
+
+
+def set_fusing(model: nn.Module, is_on: bool) -> None:
+    """Switch the fused losses of earlier calls, also where another library has wrapped them."""
+    if is_on:
+        _declined.difference_update(model.modules())
+    else:
+        _declined.update(model.modules())
+
+
+class OnlySometimes(str):
+    """A reason for a replacement's not running that holds for some calls, though not the last."""
+
+
+class History:
+    """What became of the loss in an owner's calls, for the report."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # A deep copy shares this, and must not keep it alive.
+        self._outermost_forward: int | None = None  # Its id, at the last call that was recorded.
+        self._why_unfused: str | None = None
+        self.was_called = self.was_compiled = False
+
+    def is_about(self, module: nn.Module) -> bool:
+        """A deep copy's calls do not count. Those of `DataParallel`'s replicas do."""
+        return module is self._module() or deferring.is_replica(module)
+
+    def record(self, why_unfused: str | None) -> None:
+        self._why_unfused, self._outermost_forward = why_unfused, self._forward_now()
+
+    def why_unused(self) -> str | None:
+        module = self._module()
+        if self._outermost_forward != self._forward_now():
+            if module is not None and not forwards.installed(module):
+                return "another library has replaced its forward, and has passed us no labels"
+            if self._outermost_forward is None:
+                return "no call so far has had labels" if self.was_called else None
+        if self.was_compiled and not self._why_unfused:
+            return OnlySometimes(COMPILED)
+        return self._why_unfused
+
+    def _forward_now(self) -> int:
+        return id(getattr(self._module(), "__dict__", {}).get("forward"))
+
+
+def _run_deferring(
+    module: nn.Module, head: nn.Module, args: Any, kwargs: Any
+) -> tuple[Any, str | None]:
+    """Run the module's own forward. Return its result, and why the loss was not fused if not."""
+    products: list[Product] = []
+    reasons: list[str | None] = []
+    hooks = deferring.saved_tensor_hooks()
+
+    def defer(*tensors: Any) -> Tensor:
+        input, weight, bias = map(operators.autocast, tensors)
+        if deferring.saved_tensor_hooks() != hooks:
+            # Backward will call the head again, outside this forward, and expect the same steps.
+            reasons.append("the head runs in a checkpoint, or under other saved-tensor hooks")
+        elif not _can_wait(input, weight, bias):
+            reasons.append("the head's input or weight is not a plain tensor")
+        else:
+            products.append(Product(input, weight, bias, is_cast=weight is not tensors[1]))
+            return products[-1].logits()
+        return linear(*tensors)
+
+    if torch.is_inference_mode_enabled():  # It counts no changes to a tensor.
+        return type(module).forward(module, *args, **kwargs), "the call was in inference mode"
+    if not dispatcher.is_eager():
+        return type(module).forward(module, *args, **kwargs), "the call was traced or transformed"
+    # A checkpoint may repeat this call inside `Logits.__torch_function__`, and it must fuse again.
+    with deferring.heeding_functions():
+        result = run_diverted({head: defer}, module, *args, **kwargs)
+    for product in products:
+        product.close()
+        reasons.append(product.why_computed)
+    if not reasons:
+        return result, "its forward does not call the head, or calls it from compiled code"
+    return result, next(filter(None, reasons), None)
 
 
 def _can_wait(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -91,8 +169,10 @@ def _can_wait(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and all(x.layout == torch.strided and not x.is_nested for x in tensors)
         and all((x.dtype, x.device) == (input.dtype, input.device) for x in tensors)
         and input.device.type in ("cuda", "cpu")
-        and input.is_floating_point()
+        and input.dtype in checks.FLOATS
         and input.dim() >= 2
         and input.numel() > 0
+        and weight.numel() > 0
+        and (bias is None or bias.shape == weight.shape[:1])
         and input.shape[-1:] == weight.shape[1:]
     )
