@@ -10,38 +10,54 @@ from torch.testing import assert_close
 
 import tritongemm
 from tests.reference import DEVICE, ON_GPU, assert_right, randn
+from tritongemm.models import aten
 from tritongemm.runtime import cache
 
-CALLS = {
-    "mm": lambda x: x[0] @ x[1],
-    "mm.out": lambda x: torch.mm(x[0], x[1], out=x.new_empty(0)),
-    "bmm": lambda x: x @ x,
-    "bmm.out": lambda x: torch.bmm(x, x, out=torch.empty_like(x)),
-    "addmm": lambda x: torch.nn.functional.linear(x[0], x[1], x[0, 0]),
-    "addmm.out": lambda x: torch.addmm(x[0], x[1], x[1], beta=2, out=torch.empty_like(x[0])),
-    "addmm_": lambda x: x[0].clone().addmm_(x[0], x[1], alpha=3),
-    "baddbmm": lambda x: torch.baddbmm(x[0], x, x, beta=0.5, alpha=2),
-    "baddbmm.out": lambda x: torch.baddbmm(x, x, x, out=torch.empty_like(x)),
-    "baddbmm_": lambda x: x.clone().baddbmm_(x, x),
+# The shapes of each operator's tensors. Its in-place form has the same.
+SHAPES = {
+    "mm": [(4, 8), (8, 16)],
+    "bmm": [(2, 4, 8), (2, 8, 16)],
+    "addmm": [(4, 16), (4, 8), (8, 16)],
+    "baddbmm": [(2, 4, 16), (2, 4, 8), (2, 8, 16)],
+    "addbmm": [(4, 16), (2, 4, 8), (2, 8, 16)],
+    "mv": [(4, 8), (8,)],
+    "addmv": [(4,), (4, 8), (8,)],
+    "dot": [(8,), (8,)],
+    "vdot": [(8,), (8,)],
+    "_addmm_activation": [(16,), (4, 8), (8, 16)],
+    "_grouped_mm": [(4, 8), (2, 8, 16)],
 }
+# Taken from torch, so that an overload that a new release adds is tested at once.
+OVERLOADS = [
+    getattr(getattr(torch.ops.aten, name), overload)
+    for name in aten.OPERATORS
+    for overload in getattr(torch.ops.aten, name).overloads()
+]
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_each_operator(call, launches):
-    x = randn(2, 16, 16)
-    with tritongemm.override():
-        result = call(x)
-    assert_close(result, call(x))
-    assert len(launches) == 1
+@pytest.mark.parametrize("op", OVERLOADS, ids=str)
+def test_every_overload(op, launches):
+    """Small integers have exact products and sums, in any order and dtype."""
+    name, overload = op.__name__.split(".")
+    takes = {x.name for x in op._schema.arguments}
+    tensors = [randn(*shape).mul(2).round().bfloat16() for shape in SHAPES[name.rstrip("_")]]
+    keywords = {"alpha": 2, "beta": -1} if "alpha" in takes else {}
+    if "offs" in takes:
+        keywords["offs"] = torch.tensor([1, 4], dtype=torch.int32, device=DEVICE)
+    expected = op.overloadpacket(*(x.float() for x in tensors), **keywords)
+    if "dtype" in overload:
+        keywords["out_dtype"] = torch.float32
+    else:
+        expected = expected.bfloat16()
 
-
-@pytest.mark.gpu
-def test_out_dtype(launches):
-    x = randn(16, 16, dtype=torch.bfloat16)
-    with tritongemm.override():
-        result = torch.addmm(x, x, x, out_dtype=torch.float32)
-    assert_right(result, x, x, x)
-    assert len(launches) == 1
+    outs = [torch.full_like(expected, torch.nan), expected.new_empty(0)] if "out" in takes else []
+    for out in [{"out": x} for x in outs] or [{}]:
+        launches.clear()
+        with tritongemm.override():
+            result = op(*tensors, **keywords, **out)
+        assert launches
+        assert_close(result, expected, rtol=0, atol=0)
+        assert result is (tensors[0] if name.endswith("_") else out.get("out", result))
 
 
 def test_nests_and_undoes_itself(launches):

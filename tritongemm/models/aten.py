@@ -80,20 +80,24 @@ def _addmm_activation(
     return _added("addmm", input, *operands, activation=gelu if use_gelu else "relu", **rest)
 
 
-def _grouped(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, dtype: Any = None) -> Tensor:
+def _grouped(
+    a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, dtype: Any = None, *, out: Any = None
+) -> Tensor:
     if bias is not None:
         raise NoKernelError("grouped_mm: no kernel for a bias")
-    (result,) = cache.run(Call(Grouped("grouped_mm", dtype), (a, b, None, offs)))
+    (result,) = cache.run(Call(Grouped("grouped_mm", dtype), (a, b, None, offs), out=out))
     # On a GPU torch pads the rows to whole vectors, and compiled code counts on that.
     width = result.shape[-1]
     padded = round_up(width, VECTOR_BYTES // result.itemsize)
-    if padded == width or not result.is_cuda:
+    if out is not None or padded == width or not result.is_cuda:
         return result
     strides = contiguous_strides((*result.shape[:-1], padded))
     return result.new_empty_strided(result.shape, strides).copy_(result)
 
 
-# Each with all of its overloads. Inductor calls the out= forms.
+# The overloads that the functions below take. Inductor calls the out= forms. One that a later torch
+# adds may have other arguments, so it stays torch's until it is listed here.
+OVERLOADS = ("default", "out", "dtype", "dtype_out")
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     "mm": partial(_product, "mm"),
     "bmm": partial(_product, "bmm"),
@@ -142,7 +146,12 @@ def _is_still_torchs(ours: Any, args: tuple[Any, ...]) -> bool:
 
 
 def _overloads() -> list[tuple[str, str]]:
-    return [(name, x) for name in OPERATORS for x in getattr(torch.ops.aten, name).overloads()]
+    return [
+        (name, overload)
+        for name in OPERATORS
+        for overload in getattr(torch.ops.aten, name).overloads()
+        if overload in OVERLOADS
+    ]
 
 
 @functools.cache
