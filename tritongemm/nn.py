@@ -1,8 +1,11 @@
 """Modules on our kernels."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor
 
+from tritongemm.compat import weight_readers
 from tritongemm.ops.linear import check_activation, linear
 
 __all__ = ["Linear"]
@@ -28,6 +31,8 @@ class Linear(torch.nn.Linear):
         check_activation("Linear", activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
+        if activation:
+            weight_readers.insist_on_being_called(self)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias, activation=self.activation)
@@ -35,16 +40,26 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
 
+    @property
+    def base_layer(self) -> NoReturn:
+        """There is no such attribute, but a PEFT adapter looks for one in the layer it wraps."""
+        if self.activation and weight_readers.is_inside("peft", "get_base_layer"):
+            self._refuse("a PEFT adapter would add its change after")
+        raise AttributeError("base_layer")
 
-def _refuse_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-    """PEFT's adapters keep the layer that they wrap as `base_layer`, and add to its result."""
-    if name != "base_layer" or not isinstance(child, Linear) or not child.activation:
-        return
-    if any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__):
+    def __getstate__(self) -> dict[str, Any]:
+        """Folding a batch norm into a layer starts with a copy of the layer."""
+        if self.activation and weight_readers.is_inside("torch", "fuse_linear_bn_eval"):
+            self._refuse("fuse_linear_bn_eval would move the batch norm in front of")
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.activation:
+            weight_readers.insist_on_being_called(self)
+
+    def _refuse(self, mistake: str) -> NoReturn:
         raise ValueError(
-            "Linear: a PEFT adapter would add its change after the layer's activation, "
-            f"{child.activation}; give the activation a module of its own"
+            f"Linear: {mistake} the layer's activation, {self.activation}; "
+            "give the activation a module of its own"
         )
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_refuse_adapter)

@@ -1,0 +1,52 @@
+"""Recognising code that takes any `torch.nn.Linear` for a plain product.
+
+Such code would lose or misplace the activation of our layer. None of it offers a way to opt out,
+and a global hook would slow down or break other people's modules. So the layer watches for what
+each of them does to it.
+"""
+
+import copy
+import inspect
+import traceback
+from collections import OrderedDict
+from typing import Any, Self
+
+from torch.nn import Module
+
+_IDLE_HOOK_ID = -1  # torch numbers its own hooks from 0.
+
+
+def is_inside(package: str, function: str) -> bool:
+    """Whether a function of this name, from this package, is among the callers."""
+    return any(
+        frame.f_code.co_name == function
+        and frame.f_globals.get("__name__", "").startswith(f"{package}.")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+
+
+def _idle_hook(module: Module, args: Any) -> None:
+    """It only has to be there."""
+
+
+class _HooksWithAnIdleOne(OrderedDict[int, Any]):
+    """It is false while it holds only the idle hook, so calls keep torch's path for no hooks."""
+
+    def __bool__(self) -> bool:
+        return len(self) > (_IDLE_HOOK_ID in self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = type(self)()
+        copied.update(copy.deepcopy(dict(self), memo))
+        return copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds only the other hooks, so that it names nothing in this file."""
+        others = (item for item in self.items() if item[0] != _IDLE_HOOK_ID)
+        return OrderedDict, (), None, None, others
+
+
+def insist_on_being_called(module: Module) -> None:
+    """`TransformerEncoderLayer` calls its layers, and not its fused kernel, if one has a hook."""
+    if _IDLE_HOOK_ID not in (hooks := module._forward_pre_hooks):
+        module._forward_pre_hooks = _HooksWithAnIdleOne({_IDLE_HOOK_ID: _idle_hook, **hooks})
