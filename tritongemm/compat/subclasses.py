@@ -1,5 +1,6 @@
 """What a tensor subclass that wraps other tensors needs of torch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tritongemm.compat import dynamo
 
 map_only = tree_map_only
 without_autocast = torch._C._DisableAutocast
@@ -47,19 +50,23 @@ def decompose(op: Any, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+@functools.cache
 def forbid_as_data(cls: type, message: str) -> None:
     """`tensor.data = wrapper` would leave a plain tensor with no memory, and crash its next use.
 
-    torch first asks this operator, and only a call with a subclass in it has this key.
+    The wrapper is never asked, so this needs a kernel for the operator that torch does ask. Call it
+    when an instance is made, and not on import. Calls with other subclasses are passed on.
     """
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    original = torch.library.get_kernel(op, key)
 
-    def kernel(target: Tensor, source: Tensor) -> bool:
+    @dynamo.never_a_frame
+    def kernel(keys: Any, target: Tensor, source: Tensor) -> bool:
         if isinstance(source, cls) and not isinstance(target, cls):
             raise RuntimeError(message)
-        return op._op_dk(_COMPOSITE, target, source)
+        return original.call_boxed(keys, target, source)
 
-    _library.impl(op, kernel, "PythonTLSSnapshot")
+    _library.impl(op, kernel, key, with_keyset=True)
 
 
 def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

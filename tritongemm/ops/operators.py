@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from tritongemm.compat import dispatcher, dynamo
+from tritongemm.compat import compile_caches, dispatcher, dynamo
 from tritongemm.ops import checks, routing
 from tritongemm.runtime.call import Call
 
@@ -49,6 +49,7 @@ def define(
     # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
     _library.impl(op, dispatcher.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
     register_flop_formula(packet)(flops)
+    compile_caches.key_by_our_source(op)
     if vmap:
         torch.library.register_vmap(op, vmap, lib=_library)
     return op

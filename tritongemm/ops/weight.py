@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from tritongemm.compat import dynamo, subclasses
+from tritongemm.compat import compile_caches, dynamo, subclasses
 from tritongemm.ops import checks
 from tritongemm.weights import checkpoints, packing, rounding, saving
 from tritongemm.weights.packing import Packed, Scheme
@@ -21,6 +21,11 @@ from tritongemm.weights.plain import PlainWeight
 # Other modules add what it does in torch's functions and operators.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+_NOT_AS_DATA = (
+    "a dense tensor's data cannot be a QuantizedWeight; replace the parameter itself, with "
+    "torch.nn.Parameter(weight, requires_grad=False)"
+)
 
 
 def quantize(
@@ -66,6 +71,7 @@ class QuantizedWeight(Tensor):
     _kind: Kind
 
     def __new__(cls, packed: Packed, order: Tensor | None, kind: Kind) -> "QuantizedWeight":
+        subclasses.forbid_as_data(QuantizedWeight, _NOT_AS_DATA)
         *experts, _, n = packed.scales.shape
         k = kind.scheme.columns
         shape, strides = ((k, n), (1, k)) if kind.transposed else ((n, k), (k, 1))
@@ -156,14 +162,15 @@ class QuantizedWeight(Tensor):
             "is_parameter": isinstance(self, torch.nn.Parameter),
             "place": self._words.new_empty(0),  # Its device, as `map_location` changes it.
         }
-        return load_quantized_weight, (state,)
+        return load_quantized_weight, (state | compile_caches.pickled_only_for_a_key(),)
 
     def __tensor_flatten__(self) -> tuple[list[str], Kind]:
         return list(tensors_of(self)), self._kind
 
     def _stable_hash_for_caching(self) -> str:
-        """Its part in the key of a compiled graph."""
-        return repr((self._kind, self.shape, self.device, self.requires_grad, *tensors_of(self)))
+        """Its part in the key of a compiled graph, which holds what our source makes of it."""
+        described = self._kind, self.shape, self.device, self.requires_grad, *tensors_of(self)
+        return repr((compile_caches.SOURCE_DIGEST, described))
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], kind: Kind, *_: Any) -> "QuantizedWeight":

@@ -124,11 +124,6 @@ def _as_strided(weight: QuantizedWeight, shape: list[int], strides: list[int], *
     return NotImplemented
 
 
-subclasses.forbid_as_data(
-    QuantizedWeight,
-    "a dense tensor's data cannot be a QuantizedWeight; replace the parameter itself, with "
-    "torch.nn.Parameter(weight, requires_grad=False)",
-)
 FUNCTIONS |= {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.share_memory_: _share_memory,
