@@ -20,7 +20,7 @@ from tritongemm.runtime.statistics import stats
 from tritongemm.runtime.waiting import wait
 from tritongemm.spec import config
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "QuantizedWeight",
@@ -46,7 +46,14 @@ __all__ = [
     "wait",
 ]
 
-# A pickle names the module that defined a function or a class. These are modules of release 0.1.0.
-for _module in "aten", "functional", "plans", "settings":
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
-sys.modules[f"{__name__}.problem"] = config
+# A pickle names a function or a class by its module. With the public path there, files stay valid
+# when the source moves.
+for _name in set(__all__) - {"nn"}:
+    globals()[_name].__module__ = __name__
+
+# The modules that stored files name and that have since moved, each with what stands in for it.
+_OLD_PATHS = {
+    "tritongemm.functional": sys.modules[__name__],
+    "tritongemm.problem": config,
+}
+sys.modules.update(_OLD_PATHS)

@@ -1,4 +1,4 @@
-"""Wrote `released/`: `TRITON_INTERPRET=1 python -m tests.promises.write_released`.
+"""Wrote the files in this folder, with `TRITON_INTERPRET=1`.
 
 It ran on commit d54e74c with torch 2.11, on the CPU. The files stand for those that users have, so
 do not write them again: a later release adds files of its own.
@@ -12,7 +12,7 @@ import torch
 
 import tritongemm
 
-FOLDER = Path(__file__).parent / "released"
+FOLDER = Path(__file__).parent
 
 
 class Layers(torch.nn.Module):
@@ -43,7 +43,8 @@ def main():
     torch.export.save(program, FOLDER / "program.pt2")
     torch.save(layer, FOLDER / "linear.pt")
     torch.save(traced, FOLDER / "traced.pt")
-    functions = {name: getattr(tritongemm, name) for name in tritongemm.__all__ if name != "nn"}
+    products = sorted(set(tritongemm.__all__) - {"nn", "options", "override", "plan"})
+    functions = {name: getattr(tritongemm, name) for name in products}
     (FOLDER / "functions.pickle").write_bytes(pickle.dumps(functions))
     (FOLDER / "config.pickle").write_bytes(pickle.dumps(config))
     with torch.no_grad():

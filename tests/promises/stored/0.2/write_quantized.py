@@ -1,12 +1,15 @@
-"""Wrote `released/quantized.pt`, in version 1: `python -m tests.promises.write_quantized`.
+"""Wrote `quantized.pt`, in version 1 of the format.
 
 It ran with torch 2.11, on the CPU. Do not write it again: a later version adds a file of its own.
 """
 
+from pathlib import Path
+
 import torch
 
-from tests.promises.write_released import FOLDER
 from tests.weights.making import FORMATS, FP16, shuffled, weight
+
+FOLDER = Path(__file__).parent
 
 
 def main():
