@@ -142,12 +142,13 @@ def tiny_model(name):
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_models_train_as_with_torch(name, launches):
     initial, tokens = tiny_model(name)
+    steps = 50 if ON_GPU else 3  # A step takes the interpreter a quarter of a second.
 
     def train(context):
         model, losses = copy.deepcopy(initial), []
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
         with context():
-            for step in range(50):
+            for step in range(steps):
                 optimizer.zero_grad()
                 output = model(tokens, labels=tokens)
                 output.loss.backward()
@@ -161,8 +162,8 @@ def test_models_train_as_with_torch(name, launches):
     expected_first, expected_losses = train(contextlib.nullcontext)
     assert_close(first, expected_first)
     assert losses == pytest.approx(expected_losses, rel=1e-3)
-    assert losses[-1] < 0.6 * losses[0]
-    assert len(launches) >= 50 * 15
+    assert losses[-1] < (0.6 if ON_GPU else 1) * losses[0]
+    assert len(launches) >= steps * 15
 
 
 def test_mixtral_matches_torch(monkeypatch):

@@ -73,8 +73,8 @@ def who(function=torch.mm, x=a):
     return "torch"
 """
 
-ORDERS = {
-    "before ours": """
+IN_EACH_ORDER = """
+# Theirs are registered before ours have ever been.
 library = register()
 for _ in range(2):
     with tritongemm.override():
@@ -84,33 +84,30 @@ for _ in range(2):
     assert (who(), who(torch.bmm, a[None])) == ("theirs", "torch")
 library._destroy()
 assert who() == "torch"
-""",
-    "during ours": """
+
+# During an override.
 with tritongemm.override():
     library = register()
     assert (who(), who(torch.bmm, a[None])) == ("ours", "ours")
 assert (who(), who(torch.bmm, a[None])) == ("theirs", "torch")
 library._destroy()
 assert who() == "torch"
-""",
-    "between two of ours": """
-tritongemm.override().undo()
+
+# Between two overrides.
 library = register()
 assert who() == "theirs"
 with tritongemm.override():
     assert who() == "ours"
 assert who() == "theirs"
-""",
-}
+"""
 
 
 def test_undoing_while_other_threads_are_inside():
     python("-c", PREAMBLE + UNDONE_IN_USE)
 
 
-@pytest.mark.parametrize("order", ORDERS)
-def test_another_library_registers(order):
-    python("-c", PREAMBLE + ANOTHER_LIBRARY + ORDERS[order])
+def test_another_library_registers():
+    python("-c", PREAMBLE + ANOTHER_LIBRARY + IN_EACH_ORDER)
 
 
 @pytest.fixture
