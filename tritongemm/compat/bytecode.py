@@ -44,6 +44,8 @@ def hidden_from_tracing(function: FunctionType) -> str | None:
         for names, what in _UNSEEN.items():
             if x.name.startswith(names):
                 return what
+        if x.name == "LOAD_ATTR" and x.argument.startswith("__"):  # A stand-in has its own.
+            return f"reads `{x.argument}`"
         if x.name.endswith("_NONE"):  # A stand-in is never None, though a child's result may be.
             owner, tested = instructions[index - 2 : index]
             is_argument = tested.name == "LOAD_FAST" and tested.argument in arguments

@@ -3,10 +3,16 @@
 from typing import Any
 
 from torch.nn import Linear, Module
+from torch.nn.modules import linear
 from torch.nn.modules import module as every_module
 
 # The method by which `DataParallel` makes a shallow copy of a module for each GPU.
 REPLICATE = "_replicate_for_data_parallel"
+
+
+def is_torchs_linear(forward: Any) -> bool:
+    """Whether it is the forward that torch wrote for `Linear`, and no patch put in its place."""
+    return forward is Linear.forward and getattr(forward, "__globals__", None) is vars(linear)
 
 
 def has_hooks(module: Module) -> bool:

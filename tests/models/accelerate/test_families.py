@@ -1,5 +1,7 @@
 """Models from transformers, against themselves in torch."""
 
+import re
+
 import pytest
 import torch
 
@@ -101,16 +103,45 @@ def test_experts_that_do_more_are_left():
     assert "experts" in left(handle)
 
 
-def test_experts_whose_result_is_clamped_are_left(monkeypatch):
-    model = tiny("mixtral")
+@pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
+def test_experts_with_a_limit_that_no_sample_reaches(is_first, monkeypatch, launches):
     moe = pytest.importorskip("transformers.integrations.moe")
 
-    def clamped(*args):
-        return moe.batched_mm_experts_forward(*args).clamp(max=1e3)
+    def limited(experts, x, chosen, shares):
+        is_kept = torch.arange(len(x), device=x.device)[:, None] < 32
+        return moe.batched_mm_experts_forward(experts, x, chosen, shares * is_kept)
 
-    monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, "clamped", clamped)
-    model.config._experts_implementation = "clamped"
-    assert "not two products with a gate" in left(twins(model)[2])
+    monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, "limited", limited)
+    experts = tiny("mixtral").model.layers[0].mlp.experts
+    if is_first:
+        experts.config._experts_implementation = "limited"
+    original, experts, handle = twins(experts)
+    for module in original, experts:
+        module.config._experts_implementation = "limited"
+    inputs = randn(40, 16), torch.randint(4, (40, 2), device=DEVICE), randn(40, 2)
+    assert_same(experts(*inputs), original(*inputs))
+    assert "experts" in left(handle) and not launches
+
+
+def test_experts_in_their_own_loop_need_the_gate_that_it_has_written_out(launches):
+    experts = tiny("mixtral").model.layers[0].mlp.experts
+    experts.config._experts_implementation = "eager"
+    original, experts, _ = twins(experts)
+    inputs = randn(6, 16), torch.randint(4, (6, 2), device=DEVICE), randn(6, 2)
+    assert_same(experts(*inputs), original(*inputs))
+    assert len(launches) == 2
+    experts._apply_gate = lambda rows: rows.chunk(2, -1)[0]  # The loop never calls it.
+    assert_same(experts(*inputs), original(*inputs))
+
+
+def test_the_report_names_gated_t5s_mlp():
+    handle = twins(tiny("t5", "Seq2SeqLM", feed_forward_proj="gated-gelu", **T5))[2]
+    assert re.search(r"DenseReluDense.* its layers are not fused", left(handle))
+
+
+def test_the_report_names_llama_4s_dense_experts():
+    handle = twins(tiny("llama4_text", intermediate_size_mlp=32), weights="int8")[2]
+    assert re.search(r"experts +not quantised: gate_up_proj and down_proj stay dense", left(handle))
 
 
 def test_vision():

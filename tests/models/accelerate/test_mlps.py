@@ -13,6 +13,7 @@ from tests.reference import DEVICE, randn
 
 SCALE = 1.0
 SEEN = []
+ACT = F.silu
 
 
 def swiglu(self, x):
@@ -128,10 +129,45 @@ def draws_a_number(self, x):
     return self.down(F.silu(self.gate(x))) * torch.rand(()).item()
 
 
+def sliced(self, x):
+    return F.relu(self.both(x)[..., :30])
+
+
+def first_rows(self, x):
+    return F.silu(self.gate(x)[:64])
+
+
+def rounded_by_a_sum(self, x):
+    return F.relu((self.gate(x) + 1e4) - 1e4)
+
+
+def looks_up_the_rank(self, x):
+    return F.relu(self.gate(x)) * (2 if x.dim() in {2, 3} else 1)
+
+
+def compares_children(self, x):
+    return F.relu(self.gate(x)) * (2 if self.up == self.up else 1)
+
+
+def reads_its_class(self, x):
+    return F.relu(self.gate(x)) * (2 if self.__class__.__name__ == "MLP" else 1)
+
+
+def fills_a_default(self, x, seen=SEEN):
+    seen.append(1)
+    return F.relu(self.gate(x))
+
+
+def calls_a_global(self, x):
+    return ACT(self.gate(x))
+
+
 LEFT = [
     *(clamped, clamped_by_relu, nearly_silu, used_twice, other_gradient, split_by_position),
+    *(sliced, first_rows, rounded_by_a_sum),
     *(reads_a_global, keeps_a_value, logs_a_value, reads_a_flag, reads_the_dtype, reads_the_rank),
-    *(without_gradient, draws_a_number),
+    *(without_gradient, draws_a_number, looks_up_the_rank, compares_children, reads_its_class),
+    *(fills_a_default, calls_a_global),
 ]
 
 
@@ -140,11 +176,10 @@ def test_fused(forward, launches):
     original, model, handle = twins(mlp(forward))
     assert f"  {FUSED[forward]}\n" in changed(handle)
     x = 3 * randn(2, 4, 8)
-    for training in True, False:
-        assert_same(step(model.train(training), x), step(original.train(training), x))
-        launches.clear()
-        model(x)
-        assert len(launches) == 2
+    assert_same(step(model, x), step(original, x))
+    launches.clear()
+    assert_same(model.eval()(x), original.eval()(x))
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize("forward", LEFT, ids=lambda x: x.__name__)
@@ -153,7 +188,10 @@ def test_left_alone(forward):
     assert "its layers are not fused" in left(handle)
     assert "layer with" not in changed(handle) and "gated" not in changed(handle)
     x = 3 * randn(2, 4, 8)
-    assert_same(step(model, x), step(original, x))
+    torch.manual_seed(1)
+    ours = model(x)
+    torch.manual_seed(1)
+    assert_same(ours, original(x))
 
 
 @pytest.mark.parametrize("settings", [{"bias": True}, {"up_outputs": 1}], ids=str)
@@ -223,6 +261,7 @@ CHANGES = {
     ),
     "own call": lambda x: setattr(x, "act", NegatedCall()),
     "weight property": lambda x: setattr(x.down, "__class__", NegatedWeight),
+    "borrowed forward": lambda x: setattr(x.up, "forward", x.gate.forward),
     "wrapped forward": lambda x: setattr(x.up, "forward", lambda y, f=x.up.forward: -f(y)),
 }
 
@@ -259,34 +298,34 @@ def test_spectral_norm_iterates_once_in_each_call():
     assert_same(model.state_dict(), original.state_dict())
 
 
-class Transposed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.zeros(8))
+def test_a_child_that_fills_a_list_for_the_forward():
+    class Recorded(nn.Module):
+        def forward(self, x, seen):
+            seen.append(x)
 
     def forward(self, x):
-        return x @ self.weight + self.bias
+        seen = []
+        self.act(F.relu(self.gate(x)), seen)
+        return seen
 
-
-class TwiceTheBias(Transposed):
-    def forward(self, x):
-        return x @ self.weight + self.bias + self.bias
-
-
-class Masked(nn.Linear):
-    def forward(self, x):
-        return F.linear(x, self.weight.tril(), self.bias)
-
-
-@pytest.mark.parametrize(
-    ("make", "is_linear"),
-    [(Transposed, True), (TwiceTheBias, False), (lambda: Masked(8, 8), False)],
-)
-def test_a_layer_is_known_by_what_it_computes(make, is_linear, launches):
-    original, model, _ = twins(nn.Sequential(make(), nn.ReLU()))
+    model = mlp(forward)
+    model.act = Recorded()
+    original, model, _ = twins(model)
     x = randn(4, 8)
-    assert_same(step(model, x), step(original, x))
-    assert bool(launches) == is_linear
+    assert_same(model(x), original(x))
+
+
+@pytest.mark.gpu
+def test_autocast_widens_a_formula_with_a_power():
+    def forward(self, x):
+        h = self.gate(x)
+        return 0.5 * h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
+
+    original, model, handle = twins(mlp(forward))
+    x = randn(4, 8)
+    with torch.autocast("cuda", torch.float16):
+        torch.testing.assert_close(model(x), original(x), rtol=2**-8, atol=2**-8)
+    assert "layer with gelu_tanh" in changed(handle)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -99,6 +99,7 @@ def only_runs(original: Any, forward: Any) -> Assumption:
             kind.forward is original
             and kind.__call__ is Module.__call__
             and _is_bound(module.forward, forward)
+            and module.forward.__self__ is module  # type: ignore[attr-defined]
             and not modules.has_hooks(module)
         )
 

@@ -1,19 +1,20 @@
 """The experts of a mixture, as two grouped products.
 
-This is for modules that follow transformers' interface for experts, which promises that a token's
-result depends on nothing but its own row and routing. No sample could show that: a limit on an
-expert's tokens would pass any small one. The module's own gate runs between the products, so its
-clamps and constants hold.
+Their forward cannot be traced, so the match rests on whose code it is. A class that follows
+transformers' interface for experts declares its layout, and transformers runs it by one of a few
+functions that take the steps of `Experts.run`. Any other function is left alone, since no sample
+could show what it does: a limit on an expert's tokens would pass any small one. The module's own
+gate runs between the products, so its clamps and constants hold.
 """
 
 from collections.abc import Callable
 from functools import partial
-from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tritongemm.compat import experts as interface
 from tritongemm.compat import modules
 from tritongemm.models.replacements import assumptions, forwards, samples
 from tritongemm.models.replacements.assumptions import Assumption
@@ -50,7 +51,7 @@ class Experts(NamedTuple):
             rows = grouped_mm(rows.to(weight.dtype), weight, offs=ends)
             return rows + modules.tensor(module, f"{name}_bias")[experts] if self.has_bias else rows
 
-        gate = module._apply_gate if self.is_gated else module.act_fn
+        gate = getattr(module, interface.GATE) if self.is_gated else module.act_fn
         rows = layer(x[order // chosen.shape[1]], up, self.up)
         rows = layer(gate(rows), down, self.down)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
@@ -63,23 +64,60 @@ def recognise(module: nn.Module) -> Experts | None:
     stacks = [name for name in own if own[name].dim() == 3 and 1 not in own[name].shape]
     if len(stacks) < 2:
         return None
-    source = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    if not (source.startswith("transformers.") and hasattr(module, "_apply_gate")):
+    if interface.implementations(module) is None:
         raise UnprovenError("it does not follow transformers' interface for experts")
     if own[stacks[0]].shape[0] > MAX_GROUPS:
         raise UnprovenError(f"it has more than {MAX_GROUPS} experts")
     if [*module.buffers(), *(x for child in module.children() for x in child.parameters())]:
         raise UnprovenError("it has other tensors besides its experts")
 
-    has_bias = len(own) > len(stacks)
-    either = True, False
-    for (up, down), is_gated, is_transposed in product(permutations(stacks, 2), either, either):
-        experts = Experts(up, down, is_gated, is_transposed, has_bias)
-        _, width, inner = own[down].mT.shape if is_transposed else own[down].shape
-        shapes = _shapes(experts, own[down].shape[0], width, inner)
-        if shapes == {name: x.shape for name, x in own.items()} and _agrees(module, experts):
+    declared: Any = module
+    up, down = "gate_up_proj" if declared.has_gate else "up_proj", "down_proj"
+    experts = Experts(up, down, declared.has_gate, declared.is_transposed, declared.has_bias)
+    if down in stacks and not getattr(module, "has_post_expert_norm", False):
+        count, width, inner = own[down].mT.shape if experts.is_transposed else own[down].shape
+        is_laid_out = _shapes(experts, count, width, inner) == {x: own[x].shape for x in own}
+        if is_laid_out and _known_code(module) and _agrees(module, experts):
             return experts
     raise UnprovenError("its experts are not two products with a gate between them")
+
+
+def _known_code(module: Any) -> list[Assumption]:
+    """That it runs code whose steps we know. The list is empty if it does not do so now."""
+    choices = interface.implementations(module)
+    assert choices is not None
+    # Ours, for quantised checkpoints, calls one of transformers'.
+    sources = interface.SHARED, "tritongemm."
+    known = [x for x in choices.registered.values() if interface.source(x).startswith(sources)]
+    assumed = []
+    if choices.chosen(module) is choices.own and (stock_gate := _stock_gate(module, choices.own)):
+        known.append(choices.own)
+        assumed += stock_gate
+
+    def holds(module: nn.Module) -> bool:
+        return choices.chosen(module) in known
+
+    return [Assumption(holds, "has another implementation"), *assumed] if holds(module) else []
+
+
+def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
+    """That a class's own loop and its gate are as transformers wrote them, or else an empty list.
+
+    Only then do the two agree: the loop may have the gate's steps written out, and it gives the
+    activation one expert's rows at a time.
+    """
+    gate = getattr(getattr(module, interface.GATE), "__func__", None)
+    if not all(interface.source(x).startswith("transformers.") for x in (loop, gate)):
+        return []
+    assumed = [assumptions.method(interface.GATE, gate)]
+    if (activation := getattr(module, "act_fn", None)) is None:
+        return assumed
+    if not getattr(activation, "__module__", "").startswith(("torch.", "transformers.")):
+        return []
+    if not isinstance(activation, nn.Module):
+        return [*assumed, assumptions.attribute("act_fn", activation)]
+    forward = type(activation).forward
+    return assumed + assumptions.under(("act_fn",), [assumptions.only_runs(forward, forward)])
 
 
 def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, tuple[int, ...]]:
@@ -93,6 +131,7 @@ def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, t
 
 
 def _agrees(module: nn.Module, experts: Experts) -> bool:
+    """The second check, which runs the module's own forward on a sample."""
     count = modules.parameters(module)[experts.up].shape[0]
     shapes = _shapes(experts, count, SAMPLE_WIDTH, SAMPLE_INNER)
     chosen = torch.rand(SAMPLE_TOKENS, count, device="cpu").argsort()[:, :SAMPLE_CHOICES]
@@ -117,7 +156,7 @@ def replacement(module: nn.Module, experts: Experts) -> Replacement:
     # transformers marks each module whose weights it has initialised.
     names = switches.keys() - {"training", "_is_hf_initialized"}
     assumed = [assumptions.attribute(name, switches[name]) for name in sorted(names)]
-    assumed.append(Assumption(_is_whole, "has sharded weights"))
+    assumed += [*_known_code(module), Assumption(_is_whole, "has sharded weights")]
     takes = forwards.exactly_tensors(forwards.parameter_names(module)[:3])
     return Replacement("experts", experts.run, takes, assumed)
 

@@ -74,7 +74,7 @@ def _reduce_ex(module: Module, protocol: int) -> Any:
     object. `pickle` never stores a function named `__newobj__` (PEP 307), so what it loads is the
     plain module.
     """
-    recipe = type(module).__reduce_ex__(module, protocol)
+    recipe: Any = type(module).__reduce_ex__(module, protocol)
     if len(recipe) < 3 or not isinstance(recipe[2], dict):  # The class has a way of its own.
         return recipe
     make, arguments, state, *rest = recipe
@@ -125,8 +125,9 @@ def require_usual_call(module: Module) -> None:
     """Raise unless its forward is that of its class, or ours."""
     if not isinstance(inspect.getattr_static(type(module), "forward"), FunctionType):
         raise UnprovenError("its forward is not a Python method")
+    is_own = getattr(module.forward, "__self__", None) is module
     function = getattr(module.forward, "__func__", None)
-    if function is not type(module).forward and not installed(module):
+    if not is_own or (function is not type(module).forward and not installed(module)):
         raise UnprovenError("another library has replaced its forward")
     if hasattr(type(module), "__copy__"):  # It could hand a copy the forward of the original.
         raise UnprovenError("its class makes its own shallow copies")

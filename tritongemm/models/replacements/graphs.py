@@ -10,18 +10,19 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from tritongemm.compat import bytecode, modules
+from tritongemm.compat import bytecode, modules, tracing
 from tritongemm.models.replacements import assumptions, forwards
 from tritongemm.models.replacements.assumptions import Assumption, Path
 from tritongemm.models.replacements.forwards import UnprovenError
 
 CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+_LIST_INDEXING = nn.Sequential.__getitem__, nn.ModuleList.__getitem__
 
 
 class Trace(NamedTuple):
@@ -72,9 +73,9 @@ def _defined(source: str, names: tuple[tuple[str, Any], ...]) -> Callable[..., A
 
 
 def operation(node: fx.Node) -> str | None:
-    """The name of the function, method or tensor attribute that a node stands for."""
+    """The name of the function or method that a node calls. An attribute's is as in ".shape"."""
     if node.op == "call_function":
-        return node.args[1] if node.target is getattr else node.target.__name__  # type: ignore
+        return f".{node.args[1]}" if node.target is getattr else node.target.__name__  # type: ignore
     return str(node.target) if node.op == "call_method" else None
 
 
@@ -98,27 +99,71 @@ def _require_pure(function: Any) -> None:
     if what := bytecode.hidden_from_tracing(function):
         raise UnprovenError(f"its forward {what}")
     for name, value in bytecode.globals_read(function).items():
-        if not (_is_pure(value) or name.startswith("math.") or isinstance(value, torch.dtype)):
+        if not _is_fixed(name, value):
             raise UnprovenError(f"its forward uses `{name}`")
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    if not all(isinstance(x, CONSTANTS) or _is_pure(x) for x in defaults):
+        raise UnprovenError("its forward has a default that may change")
 
 
-class _Recorder(fx.proxy.GraphAppendingTracer):
+def _is_fixed(name: str, value: Any) -> bool:
+    """Whether a global is a part of torch or math. One such as `ACT = F.relu` may be set again."""
+    if isinstance(value, torch.dtype):
+        return name.startswith("torch.")
+    has_own_name = name.rpartition(".")[-1] == getattr(value, "__name__", None)
+    return name.startswith("math.") or (_is_pure(value) and (has_own_name or "." in name))
+
+
+def _untraceable(*_: Any) -> NoReturn:
+    raise UnprovenError("its forward compares, looks up or prints something that a trace lacks")
+
+
+class _Value(fx.Proxy):
+    """For a tensor. fx's own proxy would answer `x.dim() in {2, 3}` by its identity."""
+
+    __hash__ = __str__ = _untraceable
+
+    def __getattr__(self, name: str) -> Any:
+        # fx would read `x.shape` where it is first used, which may be after `x.squeeze_()`.
+        if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)) and name[0] != "_":
+            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+        return _Method(self, name)
+
+
+class _Method(_Value, tracing.Attribute):
+    """For an attribute that is probably about to be called."""
+
+
+class _Recorder(tracing.GraphAppendingTracer):
     def __init__(self, training: bool) -> None:
         super().__init__(fx.Graph())
         self.training = training
         self.assumptions: dict[str, Assumption] = {}
 
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Value(node, self)
+
     def assume(self, path: Path, name: str, assumption: Assumption) -> None:
         self.assumptions[".".join((*path, name))] = assumption._replace(path=path)
+
+
+def _has_container(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_has_container, value))
+    return isinstance(value, list | dict)
 
 
 class _StandIn:
     """For `self`, and the modules inside it."""
 
+    __eq__ = __hash__ = __str__ = _untraceable
+
     def __init__(self, module: nn.Module, path: Path, recorder: _Recorder) -> None:
         self.__module, self.__path, self.__recorder = module, path, recorder
 
     def __call__(self, *args: Any, **kwargs: Any) -> fx.Proxy:
+        if _has_container((*args, *kwargs.values())):  # The child might fill it for the forward.
+            raise UnprovenError("its forward hands a list or a dict to a module")
         return self.__recorder.create_proxy("call_module", ".".join(self.__path), args, kwargs)
 
     def __iter__(self) -> Iterator[Any]:
@@ -129,6 +174,8 @@ class _StandIn:
         return (getattr(self, name) for name in names)
 
     def __getitem__(self, index: int | slice) -> Any:
+        if type(self.__module).__getitem__ not in _LIST_INDEXING:  # type: ignore[index]
+            raise UnprovenError("its forward looks into a container other than a list")
         return list(self)[index] if isinstance(index, int) else tuple(self)[index]
 
     def __bool__(self) -> bool:
@@ -138,14 +185,14 @@ class _StandIn:
         module, path, recorder = self.__module, self.__path, self.__recorder
         assume = functools.partial(recorder.assume, path, name)
         tensors = modules.parameters(module) | modules.buffers(module)
-        if (child := modules.children(module).get(name)) is not None:
-            assume(assumptions.child(name))
-            return _StandIn(child, (*path, name), recorder)
         if tensors.get(name) is not None:
             assume(assumptions.tensor(name))
             return recorder.create_proxy("get_attr", ".".join((*path, name)), (), {})
         if isinstance(inspect.getattr_static(module, name, None), property):
             raise UnprovenError(f"its forward reads the property `{name}`")
+        if (child := modules.children(module).get(name)) is not None:
+            assume(assumptions.child(name))
+            return _StandIn(child, (*path, name), recorder)
 
         value = recorder.training if name == "training" else getattr(module, name)
         if isinstance(value, MethodType) and value.__self__ is module:

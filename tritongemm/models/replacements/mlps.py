@@ -1,42 +1,62 @@
 """A layer with the activation after it, and gated pairs of layers, each as one kernel.
 
-No spelling is matched. A stretch of the forward's graph that starts at a layer and has one result
-is tried against each fusion on a sample, and replaced by the one that agrees.
+A stretch of the forward's graph that starts at a layer and has one result is read as a formula of
+the layers' outputs. It is replaced only if that formula is exactly one that a kernel computes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import permutations, product
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from tritongemm.formulas.activations import ACTIVATIONS
-from tritongemm.models.replacements import assumptions, forwards, graphs, samples
-from tritongemm.models.replacements.assumptions import Assumption, Skippable
-from tritongemm.models.replacements.forwards import Replacement, UnprovenError
+from tritongemm.compat import modules
+from tritongemm.models.replacements import (
+    assumptions,
+    forwards,
+    graphs,
+    polynomials,
+    samples,
+    spellings,
+)
+from tritongemm.models.replacements.assumptions import Assumption, Path, Skippable
+from tritongemm.models.replacements.forwards import Replacement
 from tritongemm.models.replacements.layers import Layer
 from tritongemm.ops.linear import gated_linear, linear
 
-# All that a stretch may use besides its layers. A clamp, a cast or a dropout ends it.
-OPERATIONS = {"add", "sub", "mul", "truediv", "neg", "pow", "exp", "erf", "tanh", "sigmoid"}
-OPERATIONS |= {"relu", "relu_", "gelu", "silu", "chunk", "getitem"}
-# An input's shape, and a layer's outputs. Code that counts on one rank or width fails on the other.
-SAMPLE_SIZES = ((41, 3), 22), ((3, 14, 5), 26)
+# For the second check: an input's shape, and a layer's outputs, which must split into halves.
+SAMPLE_SHAPE, SAMPLE_OUTPUTS = (3, 14, 5), 26
 
 
 class Fusion(NamedTuple):
-    what: str
     function: Callable[..., Tensor]  # Of the input, the layers' weights, and any bias.
-    layers: tuple[str, ...]
+    layers: tuple[fx.Node, ...]  # Their calls, in the order of the function's weights.
     keywords: dict[str, Any]
+
+    @property
+    def what(self) -> str:
+        kind = "layer" if self.function is linear else "gated layers"
+        return f"{kind} with {self.keywords['activation']}"
+
+
+class Match(NamedTuple):
+    stretch: list[fx.Node]  # Consecutive nodes. Only the last is used outside them.
+    fusion: Fusion
+    has_power: bool  # One of the steps is `pow`.
 
 
 def packed_gated_linear(input: Tensor, weight: Tensor, *, activation: str, gate: int) -> Tensor:
     """One weight holds both halves. `gate` says which of them goes through the activation."""
     halves = weight.chunk(2)
     return gated_linear(input, halves[gate], halves[1 - gate], activation=activation)
+
+
+def widened_like_a_power(x: Tensor) -> Tensor:
+    """CUDA's autocast takes a power in float32, and the steps after it keep that dtype."""
+    is_widened = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+    return x.float() if is_widened else x
 
 
 def replacements(
@@ -51,6 +71,8 @@ def replacements(
 
 
 class _Fuser:
+    """Rewrites the graph of one trace."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -68,12 +90,11 @@ class _Fuser:
         assumed: list[Assumption] = []
         fused: set[fx.Node] = set()
         for start in list(self.trace.graph.nodes):
-            if start not in fused and self._is_layer(start) and (found := self._match(start)):
-                stretch, fusion = found
-                assumed += self._assumptions(stretch, fusion)
-                self._replace(stretch, fusion)
-                fused.update(stretch)
-                done.append(fusion.what)
+            if start not in fused and self._is_layer(start) and (match := self._match(start)):
+                assumed += self._assumptions(match)
+                self._replace(match)
+                fused.update(match.stretch)
+                done.append(match.fusion.what)
         if not done:
             return None
         # That a skipped child is there follows from what is assumed about it.
@@ -87,56 +108,58 @@ class _Fuser:
         is_call = node.op == "call_module" and len(node.args) == 1 and not node.kwargs
         return is_call and node.target in self.layers and isinstance(node.args[0], fx.Node)
 
-    def _is_elementwise(self, node: fx.Node) -> bool:
-        if node.op != "call_module":
-            return graphs.operation(node) in OPERATIONS
-        try:
-            inner = graphs.trace(self.children[node.target]).graph.nodes
-        except UnprovenError:
-            return False
-        steps = [x for x in inner if x.op not in ("placeholder", "output")]
-        is_plain = len(node.args) == 1 and not node.kwargs
-        return is_plain and all(graphs.operation(x) in OPERATIONS for x in steps)
+    def _match(self, start: fx.Node) -> Match | None:
+        """The longest that starts at this layer, so that a gate wins over its activation alone."""
+        return next(filter(self._agrees, reversed(list(self._matches(start)))), None)
 
-    def _stretches(self, start: fx.Node) -> Iterator[list[fx.Node]]:
-        """Consecutive nodes that read only the layer's input, and are used through the last."""
-        stretch, node = [start], start.next
-        while (self._is_layer(node) and node.args == start.args) or (
-            set(node.all_input_nodes) <= set(stretch) and self._is_elementwise(node)
-        ):
-            if all(set(x.users) <= {*stretch, node} for x in stretch):
-                yield [*stretch, node]
-            stretch, node = [*stretch, node], node.next
+    def _matches(self, start: fx.Node) -> Iterator[Match]:
+        """Read on from a layer for as long as every step is understood."""
+        reader = spellings.Reader(self.children)
+        outputs: dict[fx.Node, polynomials.Polynomial] = {}  # A variable for each layer's call.
+        stretch: list[fx.Node] = []
+        node = start
+        while True:
+            if self._is_layer(node) and node.args == start.args:
+                outputs[node] = reader.values[node] = polynomials.variable(f"y{len(outputs)}")
+            else:
+                try:
+                    reader.read(node)
+                except polynomials.NoMatchError:
+                    return
+            is_closed = all(x.users and set(x.users) <= {*stretch, node} for x in stretch)
+            stretch = [*stretch, node]
+            if is_closed and (fusion := self._fusion(reader.values[node], outputs)):
+                yield Match(stretch, fusion, reader.has_power)
+            node = node.next
 
-    def _match(self, start: fx.Node) -> tuple[list[fx.Node], Fusion] | None:
-        stretches = list(self._stretches(start))
-        for fusions in self._gated, self._activated:
-            for stretch in stretches:
-                names = [str(node.target) for node in stretch if self._is_layer(node)]
-                for fusion in fusions(names):
-                    if all(self._agrees(stretch, fusion, *size) for size in SAMPLE_SIZES):
-                        return stretch, fusion
+    def _fusion(
+        self, formula: object, outputs: dict[fx.Node, polynomials.Polynomial]
+    ) -> Fusion | None:
+        """The kernel that computes this formula of the layers' outputs, if there is one."""
+        if not isinstance(formula, polynomials.Polynomial):
+            return None
+        calls, values = tuple(outputs), tuple(outputs.values())
+        if len(calls) == 1 and (activation := spellings.activation(formula, *values)):
+            return Fusion(linear, calls, {"activation": activation})
+
+        layers = {self.children[str(x.target)]: self.layers[x.target] for x in calls}
+        (width, _), *other_shapes = {(layer.outputs, layer.inputs) for layer in layers.values()}
+        if other_shapes or any(layer.has_bias(child) for child, layer in layers.items()):
+            return None
+        is_packed = len(calls) == 1 and width % 2 == 0
+        pair = spellings.halves(*values) if is_packed else values
+        for gate in range(2) if len(pair) == 2 else ():
+            if activation := spellings.activation(formula, pair[gate], pair[1 - gate]):
+                keywords = {"activation": activation}
+                if is_packed:
+                    return Fusion(packed_gated_linear, calls, keywords | {"gate": gate})
+                return Fusion(gated_linear, (calls[gate], calls[1 - gate]), keywords)
         return None
 
-    def _activated(self, names: list[str]) -> Iterator[Fusion]:
-        for activation in ACTIVATIONS if len(names) == 1 else ():
-            what = f"layer with {activation}"
-            yield Fusion(what, linear, tuple(names), {"activation": activation})
+    def _agrees(self, match: Match) -> bool:
+        """The second check, which runs the stretch itself on a sample."""
+        stretch, fusion, _ = match
 
-    def _gated(self, names: list[str]) -> Iterator[Fusion]:
-        shapes = {(self.layers[name].outputs, self.layers[name].inputs) for name in names}
-        if len(shapes) > 1 or any(self.layers[x].has_bias(self.children[x]) for x in names):
-            return
-        for activation, gate in product(ACTIVATIONS, range(2)):
-            what, keywords = f"gated layers with {activation}", {"activation": activation}
-            if len(names) == 2:
-                yield Fusion(what, gated_linear, list(permutations(names))[gate], keywords)
-            elif len(names) == 1 and self.layers[names[0]].outputs % 2 == 0:
-                yield Fusion(what, packed_gated_linear, tuple(names), keywords | {"gate": gate})
-
-    def _agrees(
-        self, stretch: list[fx.Node], fusion: Fusion, shape: tuple[int, ...], outputs: int
-    ) -> bool:
         def original(x: Tensor, *tensors: Tensor) -> Tensor:
             weights = dict(zip(fusion.layers, tensors, strict=False))
             biases = tensors[len(weights) :]
@@ -147,39 +170,69 @@ class _Fuser:
                     values[node] = node.target(*args, **kwargs)
                 elif node.op == "call_method":
                     values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-                elif node.target in weights:
-                    values[node] = F.linear(x, weights[node.target], *biases)
+                elif node in weights:
+                    values[node] = F.linear(x, weights[node], *biases)
                 else:
                     child = self.children[node.target]
                     values[node] = type(child).forward(child, *args)
             return values[stretch[-1]]
 
-        tensors = [samples.weight(outputs, shape[-1]) for _ in fusion.layers]
-        tensors += [samples.weight(outputs)] if fusion.function is linear else []
+        tensors = [samples.weight(SAMPLE_OUTPUTS, SAMPLE_SHAPE[-1]) for _ in fusion.layers]
+        tensors += [samples.weight(SAMPLE_OUTPUTS)] if fusion.function is linear else []
         ours = partial(fusion.function, **fusion.keywords)
-        return samples.agree(original, ours, [samples.rows(*shape), *tensors])
+        return samples.agree(original, ours, [samples.rows(*SAMPLE_SHAPE), *tensors])
 
-    def _assumptions(self, stretch: list[fx.Node], fusion: Fusion) -> Iterator[Assumption]:
-        for name in [str(node.target) for node in stretch if node.op == "call_module"]:
-            child, layer = self.children[name], self.layers.get(name)
+    def _assumptions(self, match: Match) -> Iterator[Assumption]:
+        function = match.fusion.function
+        for node in match.stretch:
+            if node.op != "call_module":
+                continue
+            child, layer = self.children[node.target], self.layers.get(node.target)
             read = layer.assumptions if layer else graphs.trace(child).assumptions.values()
             own = [self.skippable(child), *read]
-            if layer and layer.reads_bias and fusion.function is not linear:
-                own.append(assumptions.no_parameter("bias"))
-            if layer and fusion.function is packed_gated_linear:
+            if layer and layer.reads_bias:
+                no_bias = assumptions.no_parameter("bias")
+                own.append(layer.usual_bias() if function is linear else no_bias)
+            if layer and function is packed_gated_linear:
                 own.append(assumptions.plain_weight())
-            yield from assumptions.under(tuple(name.split(".")), own)
+            yield from assumptions.under(_path(node), own)
+        if function is gated_linear:
+            yield _equally_large(*map(_path, match.fusion.layers))
 
-    def _replace(self, stretch: list[fx.Node], fusion: Fusion) -> None:
-        graph = self.trace.graph
+    def _replace(self, match: Match) -> None:
+        graph, (stretch, fusion, has_power) = self.trace.graph, match
         with graph.inserting_before(stretch[0]):
-            args = list(stretch[0].args)
-            for name in fusion.layers:
-                layer, weight = self.layers[name], graph.get_attr(f"{name}.weight")
-                args.append(graph.call_method("t", (weight,)) if layer.is_transposed else weight)
-                if fusion.function is linear and layer.reads_bias:
-                    args.append(graph.get_attr(f"{name}.bias"))
-            fused = graph.call_function(fusion.function, tuple(args), fusion.keywords)
+            # They are read in the forward's order, since a parametrisation may draw random numbers.
+            tensors = {x: self._tensors(x, fusion) for x in stretch if x in fusion.layers}
+            args = *stretch[0].args, *(x for call in fusion.layers for x in tensors[call])
+            fused = graph.call_function(fusion.function, args, fusion.keywords)
+            # A layer would only cast it back, so the usual MLP is spared the pass.
+            if has_power and not all(map(self._is_layer, stretch[-1].users)):
+                fused = graph.call_function(widened_like_a_power, (fused,))
         stretch[-1].replace_all_uses_with(fused)
         for node in reversed(stretch):
             graph.erase_node(node)
+
+    def _tensors(self, call: fx.Node, fusion: Fusion) -> list[fx.Node]:
+        """New nodes for a layer's weight, and for its bias if the kernel takes one."""
+        graph, layer = self.trace.graph, self.layers[call.target]
+        weight = graph.get_attr(f"{call.target}.weight")
+        tensors = [graph.call_method("t", (weight,)) if layer.is_transposed else weight]
+        if fusion.function is linear and layer.reads_bias:
+            tensors.append(graph.get_attr(f"{call.target}.bias"))
+        return tensors
+
+
+def _path(call: fx.Node) -> Path:
+    return tuple(str(call.target).split("."))
+
+
+def _equally_large(gate: Path, up: Path) -> Assumption:
+    """Otherwise the two layers' outputs would be broadcast, which the kernel does not do."""
+
+    def holds(module: nn.Module) -> bool:
+        first = modules.stored(modules.inside(module, gate), "weight")
+        second = modules.stored(modules.inside(module, up), "weight")
+        return first is None or second is None or first.numel() == second.numel()
+
+    return Assumption(holds, "has gated layers of two sizes")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tritongemm.compat import dispatcher, modules
 from tritongemm.models.replacements import heads
 from tritongemm.models.replacements.forwards import UnprovenError
-from tritongemm.models.replacements.survey import Survey
+from tritongemm.models.replacements.survey import Survey, matrices
 from tritongemm.ops.weight import QuantizedWeight, quantize
 from tritongemm.weights.format import FLOAT_SCALES
 from tritongemm.weights.formats import FORMATS
@@ -89,6 +89,13 @@ def _places(survey: Survey) -> Iterator[tuple[Place, bool]]:
         elif experts := survey.experts.get(module):
             yield Place(module, experts.up), experts.is_transposed
             yield Place(module, experts.down), experts.is_transposed
+        elif names := [x for x in matrices(module) if not _is_quantized(module, x)]:
+            stay = "stays" if len(names) == 1 else "stay"
+            survey.left.append((module, f"not quantised: {' and '.join(names)} {stay} dense"))
+
+
+def _is_quantized(module: nn.Module, name: str) -> bool:
+    return isinstance(modules.parameters(module)[name], QuantizedWeight)
 
 
 def _plain(weight: Tensor | None) -> Tensor:

@@ -1,4 +1,6 @@
-"""Checking a replacement against its original, in values and gradients.
+"""The second check of a replacement: running it against its original, in values and gradients.
+
+A sample can refute a match, but never prove one: a slice that is wider than the sample passes.
 
 The weights are small random ones on the CPU. A model's own may be zeros, which would hide any
 difference, or be sharded, or not be loaded yet.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from tritongemm.compat import modules
 from tritongemm.models.replacements import (
     assumptions,
     experts,
@@ -19,7 +19,18 @@ from tritongemm.models.replacements.assumptions import Assumption
 from tritongemm.models.replacements.forwards import Forward, Replacement, UnprovenError
 
 # Their weights are matrices, but not those of a linear layer.
-NOT_PRODUCTS = nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList
+NOT_PRODUCTS = (
+    *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
+    *(nn.Conv1d, nn.ConvTranspose1d),
+)
+
+
+def matrices(module: nn.Module) -> list[str]:
+    """The names of its own parameters that may be the weights of products, or stacks of them."""
+    if isinstance(module, NOT_PRODUCTS):
+        return []
+    shapes = {name: x.shape for name, x in module.named_parameters(recurse=False) if not is_lazy(x)}
+    return [name for name, x in shapes.items() if len(x) == 2 or (len(x) == 3 and 1 not in x)]
 
 
 class Survey:
@@ -66,15 +77,15 @@ class Survey:
         if layers.is_ours(module):
             self.our_layers.add(module)
             raise UnprovenError("it runs our kernels already")
-        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        if any(map(is_lazy, module.parameters(recurse=False))):
             raise UnprovenError("it has not been initialised yet")
         if layer := layers.recognise(module):
             self.layers[module] = layer
-            self._add(module, layers.replacement(module, layer))
+            self._add(module, *layers.replacements(module, layer))
         elif mixture := experts.recognise(module):
             self.experts[module] = mixture
             self._add(module, experts.replacement(module, mixture))
-        elif any(x is not None and x.ndim == 2 for x in modules.parameters(module).values()):
+        elif matrices(module):
             raise UnprovenError("it is not a linear layer")
 
     def _holds_layers(self, module: nn.Module) -> bool:
