@@ -18,7 +18,20 @@ SIZES = {
 }
 LLAMA = {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = LLAMA | {"num_experts_per_tok": 2}
+FEW_EXPERTS = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ONE_GROUP = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
 KINDS = {
+    "deepseek_v3": FEW_EXPERTS
+    | ONE_GROUP
+    | {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32},
+    "deepseek_v4": FEW_EXPERTS
+    | {"head_dim": 64, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2}
+    | {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]},
+    "falcon": {},
+    "glm4_moe": LLAMA | FEW_EXPERTS | ONE_GROUP,
+    "qwen3_next": EXPERTS
+    | {"num_experts": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    | {"layer_types": ["full_attention"]},
     "gpt2": {},
     "llama": LLAMA,
     "mixtral": EXPERTS | {"num_local_experts": 3},

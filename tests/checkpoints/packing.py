@@ -39,14 +39,16 @@ def integers(n, k, group, bits, scattered=False):
 
 def gptq(n, k, group=32, bits=4, desc_act=False, v2=False):
     codes, zeros, scales, g_idx, weight = integers(n, k, group, bits, desc_act)
-    stored_zeros = zeros if v2 else (zeros - 1) % 2**bits
+    # GPTQModel makes the first format from the second by one subtraction for each whole word.
+    one_in_each_field = 0 if v2 else {4: 0x11111111, 8: 0x01010101}[bits]
     tensors = {
         "qweight": words(codes, bits).T,
-        "qzeros": words(stored_zeros.T, bits),
+        "qzeros": words(zeros.T, bits) - one_in_each_field,
         "scales": scales.T,
         "g_idx": g_idx,
     }
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act}
+    config["meta"] = {"quantizer": ["gptqmodel:7.7.0"]}
     return Packed(tensors, config | ({"checkpoint_format": "gptq_v2"} if v2 else {}), weight)
 
 
@@ -123,3 +125,36 @@ def fp8(*shape):
     weight = codes.float() * scales[..., torch.arange(n)[:, None] // 128, torch.arange(k) // 128]
     config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     return Packed({"weight": codes, "weight_scale_inv": scales}, config, weight)
+
+
+def dividing_fp8(n, k, method="block"):
+    """GPTQModel's fp8. The divisors are powers of two, so that their reciprocals are exact."""
+    codes = fp8(n, k).tensors["weight"]
+    shape = {"tensor": (), "row": (n,), "block": (n // 8, k // 32)}[method]
+    divisors = 2.0 ** torch.randint(10, 14, shape)
+    config = {
+        "quant_method": "fp8",
+        "weight_scale_semantics": "inverse",
+        "weight_scale_method": method,
+        "weight_block_size": [8, 32] if method == "block" else None,
+    }
+    if method == "block":
+        weight = codes.float() / divisors.repeat_interleave(8, 0).repeat_interleave(32, 1)
+    else:
+        weight = codes.float() / divisors.view(-1, 1)
+    return Packed({"weight": codes, "weight_scale_inv": divisors}, config, weight)
+
+
+def deepseek_v4_fp8(n, k):
+    """The scales are powers of two, under the name `scale`."""
+    tensors, config, _ = fp8(n, k)
+    scales = tensors.pop("weight_scale_inv").to(torch.float8_e8m0fnu)
+    spread = scales.float()[torch.arange(n)[:, None] // 128, torch.arange(k) // 128]
+    return Packed(tensors | {"scale": scales}, config, tensors["weight"].float() * spread)
+
+
+def deepseek_v4_fp4(n, k):
+    tensors, _, weight = mxfp4(n, k)
+    codes, scales = tensors["blocks"].flatten(1).view(torch.int8), tensors["scales"]
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"}
+    return Packed({"weight": codes, "scale": scales.view(torch.float8_e8m0fnu)}, config, weight)

@@ -1,7 +1,6 @@
 """`from_pretrained`, against transformers' dense model of the same weights."""
 
 import copy
-import json
 import sys
 from functools import partial
 from importlib.util import find_spec
@@ -18,57 +17,11 @@ from tritongemm import QuantizedWeight
 
 transformers = pytest.importorskip("transformers")
 
-from tests.checkpoints.models import assert_same_weights, dense_checkpoint, save  # noqa: E402
+from tests.checkpoints.checkpoint import TOKENS, Checkpoint, assert_same_logits  # noqa: E402
+from tests.checkpoints.models import assert_same_weights  # noqa: E402
 
-MATRICES = "proj", "w1", "w2", "w3", "c_attn", "c_fc"
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 needs_accelerate = pytest.mark.skipif(not find_spec("accelerate"), reason="device_map needs it")
-TOKENS = torch.tensor([[5, 17, 90, 3]], device=DEVICE)
-
-
-class Checkpoint:
-    """A small model, with random quantised weights in the layers whose names end in `ends`."""
-
-    def __init__(self, folder, layout, kind="llama", ends=MATRICES, **settings):
-        self.folder = folder
-        self.config, self.dense = dense_checkpoint(kind, folder / "original", **settings)
-        self.tensors = dict(self.dense)
-        for key, x in list(self.dense.items()):
-            if key.removesuffix(".weight").endswith(ends):
-                self.quantize(key, layout, x.shape, is_transposed=kind == "gpt2" or x.dim() == 3)
-
-    def quantize(self, key, layout, shape, is_transposed=False):
-        *experts, rows, columns = shape
-        n, k = (columns, rows) if is_transposed else (rows, columns)
-        parts, self.scheme, weight = layout(*experts, n, k)
-        self.tensors.pop(key, None)
-        prefix = f"{key}_" if experts else key.removesuffix("weight")
-        self.tensors |= {prefix + part: x for part, x in parts.items()}
-        self.dense[key] = weight.mT if is_transposed else weight
-
-    def remove(self, prefix):
-        self.tensors = {key: x for key, x in self.tensors.items() if not key.startswith(prefix)}
-
-    def save(self, shards=1):
-        return save(self.folder / "quantized", self.config, self.tensors, self.scheme, shards)
-
-    def load(self, shards=1, **kwargs):
-        """On the device, and with no key reported as missing or unexpected."""
-        folder = self.save(shards)
-        model, report = tritongemm.from_pretrained(folder, output_loading_info=True, **kwargs)
-        assert not any(report.values())
-        return model if "device_map" in kwargs else model.to(DEVICE)
-
-    def dense_model(self, dtype=torch.bfloat16):
-        folder = save(self.folder / "dense", self.config, self.dense)
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
-
-
-def assert_same_logits(model, dense_model):
-    with torch.no_grad():
-        found, expected = model(TOKENS).logits.float(), dense_model(TOKENS).logits.float()
-    # A few roundings apart. A wrong weight would make the difference as large as the logits.
-    assert (found - expected).norm() < 4 * torch.finfo(model.dtype).eps * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -146,22 +99,24 @@ def test_tied_embeddings_and_dense_layers(tmp_path):
 
 
 def test_quantised_embedding(tmp_path):
-    checkpoint = Checkpoint(tmp_path, pack_quantized, ends=("embed_tokens", "lm_head"))
+    checkpoint = Checkpoint(tmp_path, pack_quantized, ends=("embed_tokens", "lm_head", "q_proj"))
     checkpoint.config["tie_word_embeddings"] = True
     assert_same_weights(model := checkpoint.load(), checkpoint.dense_model())
     assert not isinstance(model.model.embed_tokens.weight, QuantizedWeight)
+    checkpoint.remove("lm_head")
+    checkpoint.tensors["lm_head.weight"] = checkpoint.dense["lm_head.weight"]
+    assert_same_weights(checkpoint.load(), checkpoint.dense_model())
     checkpoint.remove("lm_head")
     with pytest.raises(ValueError, match=r"embed_tokens\.weight: .* lm_head\.weight is tied"):
         checkpoint.load()
 
 
-def test_layers_that_the_model_expects_to_skip(tmp_path, monkeypatch):
-    checkpoint = Checkpoint(tmp_path, fp8)
-    checkpoint.tensors |= {f"mtp.fc.{part}": x for part, x in fp8(8, 16).tensors.items()}
-    with pytest.raises(ValueError, match=r"mtp\.fc: LlamaForCausalLM has no weight"):
-        checkpoint.load()
-    skipped = "_keys_to_ignore_on_load_unexpected"
-    monkeypatch.setattr(transformers.LlamaForCausalLM, skipped, ["^mtp"])
+def test_a_group_of_its_own_for_the_embedding(tmp_path):
+    checkpoint = Checkpoint(tmp_path, pack_quantized, ends=("q_proj",))
+    linear = checkpoint.scheme["config_groups"]["group_0"]
+    checkpoint.quantize("model.embed_tokens.weight", partial(pack_quantized, group=64), (96, 128))
+    groups = checkpoint.scheme["config_groups"]
+    groups |= {"group_0": linear, "group_1": groups["group_0"] | {"targets": ["Embedding"]}}
     assert_same_weights(checkpoint.load(), checkpoint.dense_model())
 
 
@@ -242,17 +197,6 @@ def test_no_dense_weight_is_made(tmp_path):
         model = tritongemm.from_pretrained(folder)
     embedding, smallest = model.lm_head.weight, model.get_submodule(Q_PROJ).weight
     assert largest.elements == embedding.numel() < smallest.numel()
-
-
-def test_modelopts_own_config_file(tmp_path):
-    checkpoint = Checkpoint(tmp_path, nvfp4)
-    checkpoint.scheme = None
-    with pytest.raises(ValueError, match="no quantization_config"):
-        checkpoint.load()
-    settings = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
-    (checkpoint.save() / "hf_quant_config.json").write_text(json.dumps(settings))
-    checkpoint.tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(1.0)
-    assert_same_weights(checkpoint.load(), checkpoint.dense_model())
 
 
 def test_saving(tmp_path, caplog):
@@ -338,7 +282,10 @@ def test_what_is_not_supported(tmp_path):
     checkpoint.scheme["bits"] = 3
     with pytest.raises(ValueError, match=r"model\.layers\.0\..*: bits = 3 is not supported"):
         checkpoint.load()
-    checkpoint.scheme["quant_method"] = "aqlm"
+    checkpoint.scheme["rotation"] = "hadamard"
+    with pytest.raises(ValueError, match=r"^the config's `rotation` is not supported"):
+        checkpoint.load()
+    checkpoint.scheme = {"quant_method": "aqlm"}
     with pytest.raises(ValueError, match="'aqlm' is not supported"):
         checkpoint.load()
 

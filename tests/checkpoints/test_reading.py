@@ -8,7 +8,17 @@ import torch
 import torch.nn.functional as F
 
 from tests.checkpoints import packing
-from tests.checkpoints.packing import FP8, awq, fp8, gptq, mxfp4, nf4, nvfp4, pack_quantized
+from tests.checkpoints.packing import (
+    FP8,
+    awq,
+    dividing_fp8,
+    fp8,
+    gptq,
+    mxfp4,
+    nf4,
+    nvfp4,
+    pack_quantized,
+)
 from tests.reference import DEVICE, assert_right, randn
 from tritongemm import QuantizedWeight
 
@@ -74,13 +84,45 @@ def test_words_worked_out_by_hand():
     assert column.tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
 
 
+@pytest.mark.parametrize(
+    ("word", "bits", "meta", "zeros"),
+    [
+        # GPTQModel subtracts from the whole word, whether or not its config says who wrote it.
+        (0x88888708 - 0x11111111, 4, None, [8, 0, 7, 8, 8, 8, 8, 8]),
+        (0x80070080 - 0x01010101, 8, None, [128, 0, 7, 128]),
+        (0x11111108 - 0x11111111, 4, {"quantizer": ["gptqmodel:4.2.5"]}, [8, 0, 1, 1, 1, 1, 1, 1]),
+        # AutoGPTQ writes those same bits for 8, 0 and whatever follows, and loads them like this.
+        (0xFFFFFFF7, 4, None, [8, 0, 0, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_zero_points_of_gptqs_first_format(word, bits, meta, zeros):
+    n = len(zeros)
+    tensors = {
+        "qweight": torch.zeros(bits // 2, n, dtype=torch.int32),
+        "qzeros": torch.tensor([[word]]).int(),
+        "scales": torch.ones(1, n),
+    }
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 16, "meta": meta}
+    assert (-values(tensors, config)[:, 0]).tolist() == zeros
+
+
+@pytest.mark.parametrize("method", ["tensor", "row", "block"])
+def test_scales_that_divide(method):
+    tensors, config, expected = dividing_fp8(N, K, method)
+    assert values(tensors, config).equal(expected)
+    assert values(tensors, without(config, "weight_scale_semantics")).equal(expected)
+    own_settings = {"weight_scale_method": "row", "weight_block_size": None}
+    config |= own_settings | {"dynamic": {"+:.*down_proj": dict(config)}}
+    assert values(named(tensors), config).equal(expected)
+
+
 @pytest.mark.parametrize("shape", [(136, 192), (8, 48), (2, 130, 144)], ids=str)
 def test_fp8_with_partial_blocks(shape):
     tensors, config, expected = fp8(*shape)
     assert values(tensors, config).equal(expected)
 
 
-@pytest.mark.parametrize("part", ["weight_scale", "weight_scale_inv"])
+@pytest.mark.parametrize("part", ["weight_scale", "weight_scale_inv", "scale", "qscale_weight"])
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
 def test_fp8_with_one_scale(part, shape):
     codes = fp8(N, K).tensors["weight"]
@@ -127,6 +169,9 @@ def test_compressed_tensors_divides_by_its_global_scale():
         (partial(gptq, v2=True), {"checkpoint_format": None, "format": "gptq_v2"}),
         (partial(gptq, desc_act=True), {"desc_act": False}),
         (pack_quantized, {"sparsity_config": {}, "transform_config": {}}),
+        (pack_quantized, {"moe_sparsity_config": {"method": "prune", "num_experts": [4]}}),
+        (gptq, {"rotation": None, "adapter": None, "pack_dtype": "int32", "a_later_key": 1}),
+        (awq, {"backend": "autoawq", "zero_point": False, "checkpoint_format": "gemm"}),
         (nvfp4, {"quant_method": None, "group_size": 16}),
         (nf4, {"quant_method": None}),
     ],
@@ -161,6 +206,32 @@ def assert_refused(tensors, config, cause):
         QuantizedWeight.from_checkpoint(named(tensors), config)
 
 
+def test_targets_by_class():
+    layers = {"Linear": pack_quantized(N, K), "Embedding": pack_quantized(N, K, group=64)}
+    groups = {
+        target: layer.config["config_groups"]["group_0"] | {"targets": [target]}
+        for target, layer in layers.items()
+    }
+    config = layers["Linear"].config | {"config_groups": groups}
+    for tensors, _, expected in layers.values():
+        assert values(tensors, config).equal(expected)
+    cause = "fits none of the config_groups: as Linear, weight_scale .*; as Embedding, weight_scale"
+    assert_refused(pack_quantized(N, K, group=16).tensors, config, cause)
+    groups["Embedding"]["targets"] = ["re:(embed"]
+    assert_refused(tensors, config, "in the config's `config_groups` is not a regular expression")
+
+
+def test_two_classes_whose_schemes_both_fit():
+    tensors = {"weight": torch.ones(N, K).to(FP8), "weight_scale": torch.rand(2, 1)}
+    scheme = {"num_bits": 8, "type": "float", "strategy": "block"}
+    groups = {
+        target: {"targets": [target], "weights": scheme | {"block_structure": [rows, K]}}
+        for target, rows in {"Linear": 12, "Embedding": 16}.items()
+    }
+    config = packing.compressed_config("float-quantized") | {"config_groups": groups}
+    assert_refused(tensors, config, "fits several")
+
+
 @pytest.mark.parametrize(
     ("layout", "changes", "cause"),
     [
@@ -176,6 +247,19 @@ def assert_refused(tensors, config, cause):
         (gptq, {"group_size": None}, "no group_size"),
         (gptq, {"checkpoint_format": "marlin"}, "'marlin' is not supported"),
         (gptq, {"is_marlin_format": True}, "is_marlin_format"),
+        (gptq, {"rotation": "hadamard"}, "`rotation` is not supported"),
+        (awq, {"rotation": "random"}, "`rotation` is not supported"),
+        (gptq, {"rotation_config": {"block_size": 32}}, "`rotation_config` is not supported"),
+        (fp8, {"spinquant_config": {"r4": True}}, "`spinquant_config` is not supported"),
+        (gptq, {"adapter": {"name": "lora", "rank": 8}}, "`adapter` is not supported"),
+        (gptq, {"dynamic": {"+:*.mlp": {}}}, r"'\*.mlp' in the config's `dynamic` is not a reg"),
+        (gptq, {"dynamic": ["mlp"]}, "`dynamic` must be a dict"),
+        (gptq, {"dynamic": {".*": 8}}, "must be a dict, not 8"),
+        (awq, {"backend": "llm-awq"}, "'llm-awq' is not supported"),
+        (awq, {"version": None, "checkpoint_format": "gemv"}, "'gemv' is not supported"),
+        (pack_quantized, {"moe_sparsity_config": {"method": "novice"}}, "moe_sparsity_config"),
+        (dividing_fp8, {"weight_scale_semantics": "other"}, "'other' is not supported"),
+        (dividing_fp8, {"weight_scale_method": "row"}, "'row' is not supported, only 'block'"),
         (partial(gptq, group=8), {}, "multiple of 16"),
         (gptq, {"quant_method": "awq"}, "groups of 32 do not divide K = 16"),
         (awq, {"version": "GEMV"}, "'gemv' is not supported"),
@@ -219,6 +303,8 @@ def test_each_tensor_missing_cut_or_of_another_dtype(layout):
         (nf4, "weight.absmax", torch.nan),
         (nf4, "weight.quant_map", torch.nan),
         (fp8, "weight", torch.nan),
+        (dividing_fp8, "weight_scale_inv", 0),
+        (dividing_fp8, "weight_scale_inv", torch.inf),
         (fp8, "weight_scale_inv", torch.nan),
     ],
 )

@@ -67,7 +67,7 @@ def forward(
         tokens, slots = torch.where(top_k_index == expert)
         x = hidden_states[tokens]
         if experts.has_gate:
-            x = experts._apply_gate(_project(x, experts.gate_up_proj[expert]))
+            x = huggingface.apply_gate(experts, _project(x, experts.gate_up_proj[expert]))
         else:
             x = experts.act_fn(_project(x, experts.up_proj[expert]))
         x = _project(x, experts.down_proj[expert])

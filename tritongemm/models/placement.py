@@ -43,23 +43,35 @@ def place(model: Any, checkpoint: Mapping[str, Tensor]) -> dict[str, Source]:
     sources = {}
     of_experts: dict[str, dict[tuple[int, str], Tensors]] = defaultdict(dict)
     for layer, tensors in _quantized_layers(checkpoint).items():
-        if all(rename(key)[0] in parameters for key in tensors) and not _has_codes(tensors):
+        if all(rename(key).name in parameters for key in tensors) and not _has_codes(tensors):
             continue  # The model has parameters of its own with such names.
         is_stack = not any(key.startswith(f"{layer}.") for key in tensors)
-        name, is_rearranged = rename(layer if is_stack else f"{layer}.weight")
-        expert = EXPERT.fullmatch(name)
-        if name in parameters and not is_rearranged:
-            sources[name] = Source(layer=tensors)
-        elif expert and (stack := rename(expert["experts"])[0]) in stacks:
+        weight = rename(layer if is_stack else f"{layer}.weight")
+        expert = EXPERT.fullmatch(weight.name)
+        if weight.name in parameters and not weight.is_rearranged:
+            sources[weight.name] = Source(layer=tensors)
+        elif expert and (stack := rename(expert["experts"]).name) in stacks:
             matrix = MATRICES.get(expert["matrix"], expert["matrix"])
             of_experts[stack][int(expert["index"]), matrix] = tensors
-        elif is_rearranged:
+        elif weight.destination in parameters:
             raise ValueError(f"{layer}: transformers rearranges this weight, so it must be dense")
-        elif not huggingface.is_ignored(model, name):
+        elif not huggingface.is_ignored(model, weight.destination):
             raise ValueError(f"{layer}: {type(model).__name__} has no weight for this layer")
     for stack, found in of_experts.items():
         sources |= _place_experts(stack, stacks[stack], found)
     return sources
+
+
+def prediction_layers(config: Any) -> list[str]:
+    """Patterns for the keys of the layers that predict further tokens, which no model here runs.
+
+    DeepSeek and GLM number them after the last layer. transformers knows their numbers only for
+    the published sizes of those models.
+    """
+    config = config.get_text_config()
+    count = getattr(config, "num_nextn_predict_layers", None) or 0
+    prefix = r"^(model\.)?(language_model\.)?layers"
+    return [rf"{prefix}\.{config.num_hidden_layers + index}\." for index in range(count)]
 
 
 def _quantized_layers(checkpoint: Mapping[str, Tensor]) -> dict[str, Tensors]:

@@ -1,9 +1,7 @@
 """`from_pretrained`: a transformers model from a quantised checkpoint."""
 
 import copy
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 from tritongemm.weights import checkpoints
@@ -40,7 +38,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **kwargs: Any) -> An
         import transformers
     except ModuleNotFoundError as error:
         raise ImportError("from_pretrained needs the extra `tritongemm[models]`") from error
-    from tritongemm.models import quantizer
+    from tritongemm.models import checkpoint_files, quantizer
 
     for keyword, reason in UNSUPPORTED_KEYWORDS.items():
         if kwargs.get(keyword) is not None:
@@ -49,20 +47,26 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **kwargs: Any) -> An
     hub = {key: kwargs.pop(key) for key in HUB_KEYWORDS if key in kwargs}
     wants_report = kwargs.pop("output_loading_info", False)
     config, kwargs = _model_config(source, hub, kwargs)
+    scheme = checkpoint_files.quantization_config(source, config, hub)
+    checkpoints.method_of(scheme)  # An unknown one is refused before the weights are downloaded.
     # transformers chooses a quantizer by the config, and allows no second one for "gptq".
-    config.quantization_config = {
-        "quant_method": quantizer.NAME,
-        "checkpoint": _quantization_config(source, config, hub),
-    }
+    config.quantization_config = {"quant_method": quantizer.NAME, "checkpoint": scheme}
+    if file := checkpoint_files.autogptq_weights(source, scheme, hub):
+        config.transformers_weights = file
 
     architecture, *_ = config.architectures or ["AutoModelForCausalLM"]
     # One that transformers does not have comes with the checkpoint, as remote code.
     model_class: Any = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     if model_class is not transformers.AutoModelForCausalLM:
         hub.pop("code_revision", None)
-    model, report = model_class.from_pretrained(
-        source, config=config, output_loading_info=True, **hub, **kwargs
-    )
+    try:
+        model, report = model_class.from_pretrained(
+            source, config=config, output_loading_info=True, **hub, **kwargs
+        )
+    except Exception:
+        # What transformers raises for a damaged file may be of any type, and does not name it.
+        checkpoint_files.check_weights(source, config, hub, kwargs)
+        raise
     if report["missing_keys"]:  # transformers has filled them with random numbers.
         raise ValueError(f"{min(report['missing_keys'])}: the checkpoint has no tensor for it")
     return (model, report) if wants_report else model
@@ -83,21 +87,3 @@ def _model_config(
         given or source, return_unused_kwargs=True, **hub, **kwargs
     )
     return config, {key: kwargs[key] for key in kwargs if key in unused} | dtypes
-
-
-def _quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    found = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
-    if not found:
-        try:  # Early releases of ModelOpt wrote only this.
-            file: Any = cached_file(source, "hf_quant_config.json", **hub)
-        except OSError as error:
-            raise ValueError(
-                f"{source} is not quantised: its config.json has no quantization_config"
-            ) from error
-        found = json.loads(Path(file).read_bytes())["quantization"]
-    checkpoints.method_of(found)  # An unknown one is refused before the weights are downloaded.
-    return found

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -18,7 +18,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritongemm.compat import huggingface
 from tritongemm.models import experts
-from tritongemm.models.placement import Source, Tensors, place
+from tritongemm.models.placement import Source, Tensors, place, prediction_layers
+from tritongemm.models.viewed_weights import viewed_weights
 from tritongemm.ops.weight import QuantizedWeight
 from tritongemm.weights import checkpoints
 from tritongemm.weights.checkpoints.layer import ACTIVATION_SCALES, split
@@ -69,21 +70,25 @@ class Quantizer(HfQuantizer):
             key: x for file in checkpoint_files for key, x in load_state_dict(file).items()
         }
         self.shapes = {name: x.shape for name, x in model.named_parameters()}
+        huggingface.ignore(model, prediction_layers(model.config))
         self.sources = place(model, checkpoint)
         if not self.sources:
             raise ValueError(
                 "the config says that the model is quantised, but none of its layers is"
             )
-        _untie(model, self.sources)
+        _untie(model, self.sources, checkpoint)
+        self.dense = _must_be_dense(model, self.sources)
         for name, source in self.sources.items():
-            _take_out(model, name, source)
+            _take_out(model, name, source, is_dense=name in self.dense)
             _drop_empty_biases(model, name, source)
         layers = [layer for source in self.sources.values() for layer in source.layers()]
         parts = {split(key)[1] for layer in layers for key in layer} - {"weight", "bias"}
         huggingface.ignore(
             model, [rf"[._]{re.escape(part)}$" for part in parts | ACTIVATION_SCALES]
         )
-        huggingface.ignore(model, map(re.escape, self.sources))
+        # A checkpoint's keys may lack the base model's prefix.
+        names = [name.removeprefix(f"{model.base_model_prefix}.") for name in self.sources]
+        huggingface.ignore(model, map(re.escape, names))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, x in model.named_parameters():  # With a quantizer, transformers 5.17 does not.
@@ -92,7 +97,8 @@ class Quantizer(HfQuantizer):
             model.set_experts_implementation(experts.IMPLEMENTATION)
         while self.sources:
             name, source = self.sources.popitem()
-            _put_back(model, name, source, self.quantization_config.checkpoint)
+            config = self.quantization_config.checkpoint
+            _put_back(model, name, source, config, is_dense=name in self.dense)
         return model
 
 
@@ -102,23 +108,42 @@ def _owner(model: Any, name: str) -> tuple[Any, str]:
     return model.get_submodule(path), attribute
 
 
-def _untie(model: Any, quantized: Collection[str]) -> None:
-    """A head that was quantised is no longer the embedding, whatever the config says."""
+def _untie(model: Any, quantized: Collection[str], checkpoint: Tensors) -> None:
+    """If a head or its embedding was quantised, they differ, whatever the config says."""
+    rename = huggingface.key_renamer(model, model.state_dict())
     for follower, leader in list(model.all_tied_weights_keys.items()):
-        if follower in quantized:
-            del model.all_tied_weights_keys[follower]
-        elif leader in quantized:
-            raise ValueError(f"{leader}: it cannot be quantised, since {follower} is tied to it")
+        if follower not in quantized:
+            if leader not in quantized:
+                continue
+            if not any(rename(key).name == follower for key in checkpoint):
+                raise ValueError(
+                    f"{leader}: it cannot be quantised, since {follower} is tied to it"
+                )
+        del model.all_tied_weights_keys[follower]
 
 
-def _take_out(model: Any, name: str, source: Source) -> None:
-    """Leaves a buffer of the stored size, which `device_map` counts and puts on a device."""
+def _must_be_dense(model: Any, quantized: Collection[str]) -> set[str]:
+    """The weights with which the model may do more than multiply, such as an embedding's."""
+    viewed = viewed_weights(model)
+
+    def is_only_multiplied(name: str) -> bool:
+        module, _ = _owner(model, name)
+        is_product = isinstance(module, nn.Linear | Conv1D) or huggingface.is_experts(module)
+        return is_product and name not in viewed
+
+    return {name for name in quantized if not is_only_multiplied(name)}
+
+
+def _take_out(model: Any, name: str, source: Source, *, is_dense: bool) -> None:
+    """Leaves a buffer of the weight's final size, for `device_map` to count and to place."""
     module, attribute = _owner(model, name)
     dense = getattr(module, attribute)
     delattr(module, attribute)
     setattr(module, attribute, dense.detach())  # No longer a parameter, but models initialise it.
-    size = sum(x.nbytes for layer in source.layers() for x in layer.values())
-    reserve = torch.empty(size, dtype=torch.uint8, device="meta")
+    stored_size = sum(x.nbytes for layer in source.layers() for x in layer.values())
+    reserve = torch.empty(
+        dense.nbytes if is_dense else stored_size, dtype=torch.uint8, device="meta"
+    )
     module.register_buffer(f"{attribute}_reserve", reserve, persistent=False)
 
 
@@ -138,7 +163,9 @@ def _drop_empty_biases(model: Any, name: str, source: Source) -> None:
         huggingface.ignore(model, [rf"{re.escape(path)}\..*bias$"])
 
 
-def _put_back(model: Any, name: str, source: Source, config: dict[str, Any]) -> None:
+def _put_back(
+    model: Any, name: str, source: Source, config: dict[str, Any], *, is_dense: bool
+) -> None:
     module, attribute = _owner(model, name)
     dense, device = getattr(module, attribute), getattr(module, f"{attribute}_reserve").device
     delattr(module, attribute)
@@ -153,10 +180,10 @@ def _put_back(model: Any, name: str, source: Source, config: dict[str, Any]) -> 
         return plain
 
     def parameter(plain: PlainWeight) -> nn.Parameter:
-        if isinstance(module, nn.Linear | Conv1D) or huggingface.is_experts(module):
-            weight: Tensor = QuantizedWeight.from_plain(plain, dense.dtype)
-        else:  # An embedding or a router, whose module may do more with it than multiply.
+        if is_dense:
             weight = plain.dequantize(dense.dtype)
+        else:
+            weight = QuantizedWeight.from_plain(plain, dense.dtype)
         return nn.Parameter(weight.mT if is_transposed else weight, requires_grad=False)
 
     if source.layer is not None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tritongemm.weights.checkpoints import awq, bitsandbytes, compressed_tensors, floats, gptq
 from tritongemm.weights.checkpoints.layer import Layer
-from tritongemm.weights.checkpoints.settings import Config, choice
+from tritongemm.weights.checkpoints.settings import Config, choice, settings_for_layer
 from tritongemm.weights.plain import PlainWeight
 
 Reader = Callable[[Layer, Config], PlainWeight]
@@ -20,6 +20,16 @@ READERS: dict[str, Reader] = {
     "bitsandbytes": bitsandbytes.read,
     "fp8": floats.read_fp8,
 }
+# With any of these keys, the weights are right only together with a step that we do not take.
+# Nothing in a layer's tensors need show it, so the config is all that there is to go by.
+ROTATES = "the weights may be right only for rotated activations"
+UNSUPPORTED_KEYS = {
+    "rotation": ROTATES,  # GPTQModel
+    "rotation_config": ROTATES,  # auto-round
+    "spinquant_config": ROTATES,  # auto-round
+    "transform_config": ROTATES,  # compressed-tensors
+    "adapter": "the weights need the correction in another file",  # GPTQModel
+}
 
 
 def read(tensors: Mapping[str, Tensor], config: Config) -> PlainWeight:
@@ -29,7 +39,8 @@ def read(tensors: Mapping[str, Tensor], config: Config) -> PlainWeight:
     """
     layer = Layer(tensors)
     try:
-        weight = READERS[method_of(config)](layer, config)
+        reader = READERS[method_of(config)]
+        weight = reader(layer, settings_for_layer(config, layer.name))
         layer.check_all_taken()
         weight.check()
     except ValueError as error:
@@ -38,9 +49,13 @@ def read(tensors: Mapping[str, Tensor], config: Config) -> PlainWeight:
 
 
 def method_of(config: Config) -> str:
-    """The key of the config's reader. Early releases of two packages wrote no `quant_method`."""
+    """The key of the config's reader. Raises ValueError for a config that no reader can honour."""
     if not isinstance(config, Mapping):
         raise TypeError(f"the quantization_config must be a dict, not {type(config).__name__}")
+    for key, reason in UNSUPPORTED_KEYS.items():
+        if config.get(key):
+            raise ValueError(f"the config's `{key}` is not supported: {reason}")
+    # Early releases of bitsandbytes and ModelOpt wrote no `quant_method`.
     implied = None
     if "load_in_4bit" in config:
         implied = "bitsandbytes"

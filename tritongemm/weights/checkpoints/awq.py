@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
-from tritongemm.weights.checkpoints.settings import Config, choice, group_size
+from tritongemm.weights.checkpoints.settings import Config, choice, group_size, setting
 from tritongemm.weights.checkpoints.unpacking import unpack
 from tritongemm.weights.plain import PlainWeight
 
 
 def read(layer: Layer, config: Config) -> PlainWeight:
-    choice(config, "bits", "w_bit", among=(4,))
-    choice(config, "version", "format", among=("gemm",), default="gemm")
+    choice(config, "bits", "w_bit", "wbits", among=(4,))
+    layout = setting(config, "checkpoint_format", default="gemm")  # GPTQModel's older spelling.
+    choice(config, "version", "format", among=("gemm",), default=layout)
+    if setting(config, "backend", default="autoawq") == "llm-awq":
+        raise ValueError("backend = 'llm-awq' is not supported: it packs the codes in another way")
 
     codes = _unshuffle(layer.take("qweight", torch.int32, ranks=[2]))
     n, k = codes.shape

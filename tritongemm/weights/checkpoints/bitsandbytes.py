@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
-from tritongemm.weights.checkpoints.settings import Config, choice, group_size, setting
+from tritongemm.weights.checkpoints.settings import Config, choice, group_size, setting, two_sizes
 from tritongemm.weights.checkpoints.unpacking import unpack
 from tritongemm.weights.plain import PlainWeight
 
@@ -17,7 +17,7 @@ def read(layer: Layer, config: Config) -> PlainWeight:
     choice(config, "bnb_4bit_quant_type", among=("nf4",))
 
     state = _quant_state(layer)
-    n, k = setting(state, "shape")
+    n, k = two_sizes(state, "shape")
     size = group_size(state, "blocksize", k=k)
     # `bnb_4bit_quant_storage` may give the same bytes another dtype.
     packed = layer.take("weight", torch.uint8, torch.int8, *FLOATS)
@@ -33,9 +33,13 @@ def _quant_state(layer: Layer) -> Config:
     """The weight's shape and the sizes of its blocks: JSON, stored as a tensor of bytes."""
     text = bytes(layer.take("quant_state.bitsandbytes__nf4", torch.uint8, ranks=[1]).tolist())
     try:
-        return json.loads(text)
+        state = json.loads(text)
     except ValueError as error:
         raise ValueError(f"quant_state is not JSON: {error}") from None
+    if not isinstance(state, dict):
+        raise ValueError(f"quant_state must be a JSON object, not {state!r}")
+    choice(state, "quant_type", among=("nf4",), default="nf4")
+    return state
 
 
 def _absmax(layer: Layer, state: Config, blocks: int) -> Tensor:
@@ -43,6 +47,8 @@ def _absmax(layer: Layer, state: Config, blocks: int) -> Tensor:
     if "nested_blocksize" not in state:
         return layer.take("absmax", torch.float32, shape=[blocks])
     size = state["nested_blocksize"]
+    if not isinstance(size, int) or size <= 0:
+        raise ValueError(f"nested_blocksize must be a positive integer, not {size!r}")
     codes = layer.take("absmax", torch.uint8, shape=[blocks])
     table = layer.take("nested_quant_map", torch.float32, shape=[256])
     scales = layer.take("nested_absmax", torch.float32, shape=[ceil_div(blocks, size)])

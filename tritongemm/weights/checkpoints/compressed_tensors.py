@@ -1,6 +1,5 @@
 """compressed-tensors, which llm-compressor writes. Its config gives groups of layers a scheme."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,7 +7,15 @@ import torch
 
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
-from tritongemm.weights.checkpoints.settings import Config, block_size, choice, group_size, setting
+from tritongemm.weights.checkpoints.settings import (
+    Config,
+    choice,
+    group_size,
+    matches,
+    section,
+    setting,
+    two_sizes,
+)
 from tritongemm.weights.checkpoints.unpacking import (
     from_e2m1,
     from_unsigned,
@@ -20,13 +27,18 @@ from tritongemm.weights.plain import PlainWeight
 
 
 def read(layer: Layer, config: Config) -> PlainWeight:
-    if config.get("transform_config"):
-        raise ValueError("a transform_config, which rotates the activations, is not supported")
-    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    if section(config, "sparsity_config").get("format", "dense") != "dense":
         raise ValueError("weights that a sparsity_config compresses are not supported")
-    group = _config_group(config, layer.name)
+    if section(config, "moe_sparsity_config").get("method", "prune") != "prune":
+        raise ValueError("a moe_sparsity_config that replaces experts is not supported")
+    groups = _candidate_groups(config, layer.name)
+    group = groups[0] if len(groups) == 1 else _group_that_fits(layer, groups, config)
+    return _read_as(layer, group, config)
+
+
+def _read_as(layer: Layer, group: Config, config: Config) -> PlainWeight:
     format = choice(group, "format", among=tuple(READERS), default=config.get("format"))
-    scheme = group["weights"]
+    scheme = section(group, "weights")
     if _is_symmetric(scheme) and "weight_zero_point" in layer:
         # Early releases stored them all the same.
         zeros = layer.take("weight_zero_point", torch.int8, torch.float8_e4m3fn)
@@ -35,24 +47,59 @@ def read(layer: Layer, config: Config) -> PlainWeight:
     return READERS[format](layer, scheme)
 
 
-def _config_group(config: Config, name: str) -> Config:
-    """A target is a layer's name, "re:" and a pattern, or a class. They count in that order."""
-    groups = list(setting(config, "config_groups").values())
+def _candidate_groups(config: Config, name: str) -> list[Config]:
+    """The groups that may hold the layer of this name.
+
+    A target is a layer's name, "re:" and a pattern, or a class, and they count in that order.
+    A checkpoint does not record a layer's class, so each group that targets a class is a candidate.
+    """
+    groups = list(section(config, "config_groups").values())
     if not all(isinstance(group, Mapping) for group in groups):
         raise ValueError(
             "each of the config_groups must spell out its scheme, and not name a preset"
         )
     groups = [group for group in groups if group.get("weights")]
     if len(groups) == 1:
-        return groups[0]
-    if groups and not name:
-        raise ValueError("the config_groups go by layer: give the tensors' whole names")
+        return groups
     by_target = {target: group for group in groups for target in setting(group, "targets")}
-    patterns = [x for x in sorted(by_target) if x.startswith("re:") and re.match(x[3:], name)]
-    for target in name, *patterns, "Linear":
-        if target in by_target:
-            return by_target[target]
-    raise ValueError("none of the config_groups quantises this layer's weight")
+    if not name and not all(map(_is_class, by_target)):
+        raise ValueError("the config_groups go by layer: give the tensors' whole names")
+    if name in by_target:
+        return [by_target[name]]
+    for target in sorted(by_target):
+        if target.startswith("re:") and matches(target[3:], name, source="config_groups"):
+            return [by_target[target]]
+    of_classes = [group for target, group in by_target.items() if _is_class(target)]
+    if not of_classes:
+        raise ValueError("none of the config_groups quantises this layer's weight")
+    return [group for group in groups if group in of_classes]
+
+
+def _is_class(target: str) -> bool:
+    return target.isidentifier() and target[0].isupper()
+
+
+def _group_that_fits(layer: Layer, groups: list[Config], config: Config) -> Config:
+    """The group whose scheme calls for exactly the layer's tensors, shapes and dtypes."""
+    fits, objections = [], []
+    for group in groups:
+        trial = layer.copy()
+        try:
+            weight = _read_as(trial, group, config)
+            trial.check_all_taken()
+        except ValueError as error:
+            objections.append(f"as {' or '.join(group['targets'])}, {error}")
+        else:
+            fits.append((group, weight))
+    if not fits:
+        raise ValueError(f"it fits none of the config_groups: {'; '.join(objections)}")
+    (group, weight), *others = fits
+    # Blocks of different sizes can give the scales one shape, if the last blocks are partial.
+    if any(
+        x.group_size != weight.group_size or not x.scales.equal(weight.scales) for _, x in others
+    ):
+        raise ValueError("it fits several of the config_groups, which give it different values")
+    return group
 
 
 def _is_symmetric(scheme: Config) -> bool:
@@ -99,7 +146,7 @@ def _bytes(layer: Layer, scheme: Config) -> PlainWeight:
         case "group":
             block = 1, group_size(scheme, "group_size", k=k)
         case _:
-            block = block_size(scheme, "block_structure")
+            block = two_sizes(scheme, "block_structure")
     weight = in_blocks("int8" if is_integer else "fp8", codes, layer, "weight_scale", block)
     if _is_symmetric(scheme):
         return weight

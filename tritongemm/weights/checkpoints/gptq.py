@@ -1,19 +1,25 @@
 """GPTQ: integers packed along K, with the zero points packed along N."""
 
-import re
-
 import torch
+from torch import Tensor
 
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
-from tritongemm.weights.checkpoints.settings import Config, choice, group_size, setting
+from tritongemm.weights.checkpoints.settings import (
+    Config,
+    choice,
+    group_size,
+    is_by_gptqmodel,
+    setting,
+)
 from tritongemm.weights.checkpoints.unpacking import from_unsigned, in_group_order, unpack
 from tritongemm.weights.plain import PlainWeight
 
+ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}  # A word of zero points, by their bits.
+
 
 def read(layer: Layer, config: Config) -> PlainWeight:
-    config = {**config, **_overrides(config, layer.name)}
-    bits = choice(config, "bits", "w_bit", among=(4, 8))
+    bits = choice(config, "bits", "w_bit", "wbits", among=(4, 8))
     format = choice(
         config, "checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq"
     )
@@ -24,9 +30,10 @@ def read(layer: Layer, config: Config) -> PlainWeight:
     size = group_size(config, "group_size", "q_group_size", k=k)
     scales = layer.take("scales", *FLOATS, shape=(k // size, n)).T
     packed_zeros = layer.take("qzeros", torch.int32, shape=(k // size, ceil_div(n * bits, 32)))
-    zeros = unpack(packed_zeros, bits)[:, :n].T
     if format == "gptq":
-        zeros = (zeros + 1) & (2**bits - 1)  # It stores zero - 1, in which 0 wraps around.
+        zeros = _first_format_zeros(packed_zeros, bits, config)[:, :n].T
+    else:
+        zeros = unpack(packed_zeros, bits)[:, :n].T
 
     middle = 2 ** (bits - 1)
     if config.get("sym") and any((zeros == middle + error).all() for error in (-1, 1)):
@@ -40,13 +47,18 @@ def read(layer: Layer, config: Config) -> PlainWeight:
     return weight
 
 
-def _overrides(config: Config, name: str) -> Config:
-    """`dynamic` maps "+:regex" to some layers' own settings. "-:regex" leaves layers dense."""
-    for pattern, overrides in (config.get("dynamic") or {}).items():
-        if pattern.startswith("-:"):
-            continue
-        if not name:
-            raise ValueError("the config's `dynamic` goes by layer: give the tensors' whole names")
-        if re.match(pattern.removeprefix("+:"), name):
-            return overrides
-    return {}
+def _first_format_zeros(words: Tensor, bits: int, config: Config) -> Tensor:
+    """The first format stores each zero point less one. Its writers differ on a zero point of 0.
+
+    GPTQModel subtracts from the whole word, so a 0 borrows from the next field, and adding to the
+    whole word undoes that. AutoGPTQ ORs a -1 into the word, which fills that field and all those
+    above it, and its loader adds to each field by itself. auto-round stores a 0 as if it were a 1,
+    so that it never fills a field, and both ways of reading agree.
+    """
+    largest = 2**bits - 1
+    stored = unpack(words, bits)
+    is_full = (stored == largest).unflatten(-1, (-1, 32 // bits))
+    could_be_autogptq = (is_full[..., 1:] >= is_full[..., :-1]).all()
+    if could_be_autogptq and not is_by_gptqmodel(config):
+        return (stored + 1) & largest
+    return unpack(words + ONE_IN_EACH_FIELD[bits], bits)

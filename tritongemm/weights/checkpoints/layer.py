@@ -1,5 +1,6 @@
 """The tensors of one layer of a checkpoint, and their names."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 
@@ -52,6 +53,12 @@ class Layer:
 
     def __contains__(self, part: str) -> bool:
         return part in self._parts
+
+    def copy(self) -> "Layer":
+        """A layer of the same tensors, from which a reader can take without changing this one."""
+        other = copy.copy(self)
+        other._parts = dict(self._parts)
+        return other
 
     def take(
         self,

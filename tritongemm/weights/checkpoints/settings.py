@@ -1,9 +1,62 @@
 """Looking things up in a checkpoint's `quantization_config`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Config = Mapping[str, Any]
+
+# The settings that GPTQModel's loader lets `dynamic` change for a layer. It ignores all others.
+LAYER_SETTINGS = (
+    "bits",
+    "desc_act",
+    "group_size",
+    "sym",
+    "weight_block_size",
+    "weight_scale_method",
+    "weight_scale_semantics",
+)
+
+
+def settings_for_layer(config: Config, name: str) -> Config:
+    """The config, with the settings that GPTQModel's `dynamic` gives the layer of this name.
+
+    `dynamic` maps "+:pattern" to settings, and the first match counts. "-:pattern" marks layers
+    that were left dense, which their tensors show anyway.
+    """
+    dynamic = section(config, "dynamic")
+    for pattern in dynamic:
+        if pattern.startswith("-:"):
+            continue
+        if not name:
+            raise ValueError("the config's `dynamic` goes by layer: give the tensors' whole names")
+        if matches(pattern.removeprefix("+:"), name, source="dynamic"):
+            own = section(dynamic, pattern)
+            return {**config, **{key: own[key] for key in LAYER_SETTINGS if key in own}}
+    return config
+
+
+def section(config: Config, name: str) -> Config:
+    """A setting that holds further settings. It is empty if the config does not have it."""
+    found = config.get(name) or {}
+    if not isinstance(found, Mapping):
+        raise ValueError(f"the config's `{name}` must be a dict, not {found!r}")
+    return found
+
+
+def matches(pattern: str, name: str, *, source: str) -> bool:
+    """Whether a layer's name starts with a match of a pattern from the config's key `source`."""
+    try:
+        return re.match(pattern, name) is not None
+    except (re.error, OverflowError) as error:
+        raise ValueError(
+            f"{pattern!r} in the config's `{source}` is not a regular expression: {error}"
+        ) from None
+
+
+def is_by_gptqmodel(config: Config) -> bool:
+    """GPTQModel signs its configs, with a `meta.quantizer` such as ["gptqmodel:7.7.0"]."""
+    return "gptqmodel" in str(config.get("meta")).lower()
 
 
 def setting(config: Config, *spellings: str, default: Any = None) -> Any:
@@ -42,8 +95,8 @@ def group_size(config: Config, *spellings: str, k: int) -> int:
     return k if size == -1 else size
 
 
-def block_size(config: Config, name: str) -> tuple[int, int]:
-    """The rows and columns that share a scale."""
+def two_sizes(config: Config, name: str) -> tuple[int, int]:
+    """A setting that counts rows and columns, such as those of a block that shares a scale."""
     match setting(config, name):
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return rows, columns
