@@ -12,7 +12,7 @@ from tests.reference import python
 transformers = pytest.importorskip("transformers")
 
 from tests.checkpoints.models import assert_same_weights, save  # noqa: E402
-from tests.checkpoints.oracles import config_in, tensors_in  # noqa: E402
+from tests.checkpoints.oracles import by_transformers, config_in, tensors_in  # noqa: E402
 
 # How many checkpoints each package writes.
 CASES = {
@@ -31,9 +31,12 @@ def test_checkpoints_of(package, tmp_path):
     can_run = find_spec(package) and (package != "modelopt" or hasattr(torch.jit, "script"))
     if not can_run and os.environ.get("TRITONGEMM_TEST_ORACLES") != "required":
         pytest.skip("needs the extra `oracles`, and for ModelOpt a torch with torch.jit.script")
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None, "HF_HUB_OFFLINE": "1"}
-    script = f"tests.checkpoints.oracles.by_{package}"
-    python("-m", script, tmp_path, AR_DISABLE_META_LOAD="1", **on_cpu)
+    if package == "transformers":
+        by_transformers.write_all(tmp_path)
+    else:
+        on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None, "HF_HUB_OFFLINE": "1"}
+        script = f"tests.checkpoints.oracles.by_{package}"
+        python("-m", script, tmp_path, AR_DISABLE_META_LOAD="1", **on_cpu)
     folders = [file.parent for file in tmp_path.glob("*/dequantized.pt")]
     assert len(folders) == CASES[package]
     for folder in folders:

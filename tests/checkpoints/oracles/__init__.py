@@ -1,7 +1,8 @@
 """Scripts in which other packages write checkpoints of a small model, and dequantise them.
 
-Each is run as a process of its own, since the packages patch torch and transformers. It fills the
-folder that it is given with one checkpoint for each case. None imports tritongemm.
+Each but transformers' is run as a process of its own, since the packages patch torch and
+transformers. It fills the folder that it is given with one checkpoint for each case. None imports
+tritongemm.
 """
 
 import json

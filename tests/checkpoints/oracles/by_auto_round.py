@@ -1,5 +1,6 @@
 """GPTQ and AWQ."""
 
+import gc
 import json
 import sys
 from functools import partial
@@ -60,6 +61,7 @@ def shuffle_groups(key, x):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # auto-round collects garbage at each step, which took half of the time.
     out = Path(sys.argv[1])
     write(out / "gptq", "auto_gptq", bits=4, group_size=32, sym=True)
     write(out / "gptq-zeros", "auto_gptq", bits=4, group_size=64, sym=False)

@@ -1,7 +1,5 @@
 """fp8 in blocks, and gpt-oss's MXFP4."""
 
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -38,13 +36,13 @@ def write_mxfp4(folder):
     save(folder, config, tensors, Mxfp4Config().to_dict())
 
     def dequantize(parts):
-        return convert_moe_packed_tensors(parts["blocks"], parts["scales"], dtype=torch.float32).mT
+        weight = convert_moe_packed_tensors(parts["blocks"], parts["scales"], dtype=torch.float32)
+        return weight.mT.cpu()
 
     write_dequantized(folder, "_blocks", dequantize)
 
 
-if __name__ == "__main__":
-    out = Path(sys.argv[1])
+def write_all(out):
     write_fp8(out / "fp8", "llama")
     write_fp8(out / "fp8-small-blocks", "llama", weight_block_size=(32, 64))
     write_fp8(out / "fp8-powers-of-two", "llama", scale_fmt="ue8m0")
