@@ -69,7 +69,8 @@ def test_deepseek_v4(layout, experts, prefix, tmp_path, launches):
         for key, x in checkpoint.tensors.items()
     }
     assert_same_weights(model := checkpoint.load(), dense_model := checkpoint.dense_model())
-    assert_same_logits(model, dense_model)
+    # transformers 5.17 loads the norms in float32, and then cannot run even the dense model.
+    assert_same_logits(model.to(torch.bfloat16), dense_model.to(torch.bfloat16))
     quantized = [name for name, x in model.named_parameters() if isinstance(x, QuantizedWeight)]
     assert len(quantized) == 3  # All but the grouped layer.
     assert len(launches) >= 3
