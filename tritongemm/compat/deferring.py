@@ -1,5 +1,6 @@
 """What a tensor whose values are computed late needs of torch's private API."""
 
+import sys
 from typing import Any
 
 import torch
@@ -40,6 +41,12 @@ def autograd_state() -> tuple[Any, ...]:
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def is_in_compiled_autograd() -> bool:
+    """It cannot be running unless its module was imported, which takes seconds."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -86,6 +86,8 @@ def _is_stale(module: nn.Module) -> bool:
     if module in _accelerated and "forward" in vars(module) and report.is_unwrapped(module):
         return True
     replacements = forwards.installed_replacements(module)
+    if forwards.installed(module) and not replacements:  # `loss=False` took its only one.
+        return True
     working = {x.what for x in replacements if not first_broken(module, x.assumptions)}
     return any(x.what not in working for x in replacements)
 

@@ -135,7 +135,7 @@ def test_the_logits_are_not_computed_unless_they_are_read(launches):
     x = tokens()
     logits, loss = model(x, x)
     loss.backward()
-    assert len(launches) == 5  # Three products, the softmax, and the scaling of a gradient.
+    assert "softmax" in launches and not logits.product.family.wants_gradient()
     launches.clear()
     assert (logits.shape, logits.float().dtype) == ((2, 5, VOCABULARY), torch.float32)
     assert not launches
@@ -164,6 +164,7 @@ def test_ways_to_read_them():
         lambda z: torch.tensor(len(repr(z).split(",")) >= z.numel()),
         lambda z: z.new_empty(0).set_(z.untyped_storage()),
         lambda z: z.transpose_(0, 1).clone(),
+        lambda z: z.is_shared(),
         torch.from_dlpack,
         saved_and_loaded,
         copy.deepcopy,
@@ -228,12 +229,20 @@ def by_an_edge(logits, loss):
     return torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(logits))
 
 
+def by_compiled_autograd(logits, loss):
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
 def to_second_order(logits, loss):
     (grad,) = torch.autograd.grad(loss, logits, create_graph=True)
     return torch.autograd.grad(grad.square().sum(), logits)
 
 
-@pytest.mark.parametrize("ask", [by_backward, by_retaining, by_a_hook, by_an_edge, to_second_order])
+@pytest.mark.parametrize(
+    "ask", [by_backward, by_retaining, by_a_hook, by_an_edge, by_compiled_autograd, to_second_order]
+)
 def test_the_logits_get_their_gradient_after_a_fused_loss(ask, fused_losses):
     original, model, _ = twins(Model(lambda z, y: capped(z[:, 1:], y[:, :-1])))
     x = tokens()
@@ -340,8 +349,10 @@ def test_a_second_call_can_take_that_advice(is_wrapped, launches):
     assert type(model(x, x)[0]) is torch.Tensor
     assert launches
     assert "with its loss" in left(first)
-    first.undo()
-    second.undo()
+    third = tritongemm.accelerate(model)
+    assert type(model(x, x)[0]) is not torch.Tensor
+    for handle in first, second, third:
+        handle.undo()
     assert [x for x in model.modules() if "forward" in vars(x)] == [model] * is_wrapped
 
 

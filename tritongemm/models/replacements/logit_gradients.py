@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritongemm.compat import deferring
 from tritongemm.ops.linear import linear
 
 
@@ -112,9 +113,12 @@ class _Junction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         others = [None] * (len(ctx.needs_input_grad) - 2)
         create_graph = torch.is_grad_enabled()  # A later backward may then ask about the logits.
-        if not (create_graph or ctx.family.wants_gradient()):
+        # Compiled autograd takes both paths, and cannot add None to a gradient.
+        is_compiled = deferring.is_in_compiled_autograd()
+        if not (create_graph or is_compiled or ctx.family.wants_gradient()):
             return grad, None, *others
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
             anchor = ctx.anchor.view_as(ctx.anchor)
             loss = ctx.unfused_loss(anchor, *ctx.saved_tensors)
-        return None, *torch.autograd.grad(loss, anchor, grad, create_graph=create_graph), *others
+        (grad_logits,) = torch.autograd.grad(loss, anchor, grad, create_graph=create_graph)
+        return torch.zeros_like(grad) if is_compiled else None, grad_logits, *others

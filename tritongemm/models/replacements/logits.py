@@ -27,8 +27,9 @@ SCALINGS = aten.mul.Tensor, aten.div.Tensor
 DEFERRABLE = *RESHAPES, *SLICES, *COPIES, *SCALINGS, aten.tanh.default, aten.detach.default
 
 # These methods and properties reach a tensor's memory without calling an operator.
-READ_MEMORY = {"numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "storage"}
-READ_MEMORY |= {"share_memory_", "apply_", "__repr__", "__deepcopy__", "__reduce_ex__"}
+READ_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "storage_type"}
+READ_MEMORY |= {"is_shared", "share_memory_", "numpy", "tolist", "apply_", "map_", "map2_"}
+READ_MEMORY |= {"__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
 READ_MEMORY |= {"__array__", "__dlpack__", "__cuda_array_interface__"}
 # These ask for a tensor's gradient, or change where it goes. "=" marks an assignment.
 TOUCH_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "detach_"}
