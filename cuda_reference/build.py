@@ -3,6 +3,7 @@
 The libraries have a C interface, because torch's headers alone would take a minute to compile.
 They are kept under ``TORCH_EXTENSIONS_DIR``, by default ``~/.cache/torch_extensions``, and named
 after a hash of the sources, so an edited rung is rebuilt by the next process that uses it.
+A library is code that will run as this user, so it is loaded only from where no other can write.
 """
 
 import hashlib
@@ -13,7 +14,9 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from ctypes import CDLL
 from functools import cache
 from pathlib import Path
@@ -23,16 +26,10 @@ import ninja
 import torch
 from filelock import FileLock
 
+from cuda_reference import permissions, supervisor
+
 SOURCES = Path(__file__).parent
 SUFFIXES = (".cpp", ".cu", ".cuh")
-
-# load_inline takes its tools from the environment and from globals that it sets at import. In a
-# process of its own, it can be told where they are without changing either for the caller.
-LOAD_INLINE = """
-import json, sys
-from torch.utils.cpp_extension import load_inline
-load_inline(**json.load(sys.stdin), is_python_module=False, no_implicit_headers=True)
-"""
 
 
 @cache
@@ -77,39 +74,70 @@ def _load(name: str, **arguments: Any) -> CDLL:
     recipe = repr((sources, arguments, platform.machine(), torch.version.cuda))
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:16]
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions"
-    library = Path(root, "cuda_reference", f"{name}-{digest}.so").absolute()
+    # With its links resolved, the path that is checked is the path that is loaded.
+    folder = Path(root, "cuda_reference").resolve()
+    library = folder / f"{name}-{digest}.so"
+    if permissions.is_trusted(library):
+        return CDLL(str(library))
 
-    if not library.exists():
-        # The system releases this lock when its holder dies; torch's own would stay for ever.
-        with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
-                _build(library, name, arguments)
+    with ExitStack() as stack:
+        try:
+            permissions.make_folder(folder)
+            # The system releases this lock when its holder dies; torch's own would stay for ever.
+            stack.enter_context(FileLock(library.with_suffix(".lock"), mode=0o600))
+        except OSError as error:
+            message = f"cuda_reference: cannot keep libraries in {folder}, so each process builds"
+            warnings.warn(f"{message} its own: {error}", stacklevel=1)
+            with _built(name, arguments, within=None) as temporary:
+                return CDLL(str(temporary))
+        if not permissions.is_trusted(library):
+            # It gets its name only once it is whole, so a killed build is never picked up.
+            with _built(name, arguments, within=folder) as temporary:
+                temporary.replace(library)
     return CDLL(str(library))
 
 
-def _build(library: Path, name: str, arguments: dict[str, Any]) -> None:
-    """Build in a new folder and rename the result, so that a killed build is never picked up."""
+@contextmanager
+def _built(name: str, arguments: dict[str, Any], within: Path | None) -> Iterator[Path]:
+    """Build a library in a new folder, which lasts until the block ends or this process dies.
+
+    That folder is made ``within`` another, or else where the system keeps temporary files.
+    """
+    arguments = arguments | {"name": name, "extra_include_paths": [str(SOURCES)]}
+    job = {"arguments": arguments, "within": within and str(within)}
+    with subprocess.Popen(
+        [sys.executable, "-P", supervisor.__file__, json.dumps(job)],
+        env=_environment(needs_cuda="cuda_sources" in arguments),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,  # It must outlive a signal to our whole group, to clean up.
+    ) as process:
+        assert process.stdout
+        output = []
+        try:
+            for line in process.stdout:
+                if line.startswith(supervisor.BUILT):
+                    yield Path(json.loads(line.removeprefix(supervisor.BUILT)))
+                    return
+                output.append(line)
+        finally:
+            process.terminate()  # Closing its input is not enough, if we have forked meanwhile.
+    raise RuntimeError(f"cuda_reference: the {name} build failed:\n{''.join(output)}")
+
+
+def _environment(needs_cuda: bool) -> dict[str, str]:
+    """Return the variables for a build, or raise an error that names the tool that is missing."""
     path = os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
     environment = {**os.environ, "PATH": path}
     _require(os.environ.get("CXX", "c++"), path, "install g++, or set CXX to a C++ compiler")
     _require("ninja", path, "install it with `pip install ninja`")
-    if "cuda_sources" in arguments:
+    if needs_cuda:
         home = _cuda_home()
         # The run path finds the toolkit's runtime if torch has loaded another major version.
         environment |= {"CUDA_HOME": str(home), "LD_RUN_PATH": f"{home}/lib64:{home}/lib"}
-
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix=f"{name}-") as folder:
-        where = {"name": name, "build_directory": folder, "extra_include_paths": [str(SOURCES)]}
-        result = subprocess.run(
-            [sys.executable, "-P", "-c", LOAD_INLINE],
-            input=json.dumps(arguments | where),
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        if result.returncode != 0:
-            raise RuntimeError(f"cuda_reference: the {name} build failed:\n{result.stderr}")
-        Path(folder, f"{name}.so").replace(library)
+    return environment
 
 
 def _cuda_home() -> Path:

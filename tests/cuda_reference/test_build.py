@@ -1,5 +1,6 @@
 """Building ``cuda_reference``. None of this needs a GPU."""
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import ninja
 import pytest
@@ -32,13 +34,6 @@ print(product.item())
 """
 
 
-@pytest.fixture(autouse=True)
-def bytecode_cache(tmp_path_factory, monkeypatch):
-    """Every build imports torch anew, which is slow where it is installed without bytecode."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-
-
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty build cache."""
@@ -59,6 +54,7 @@ def start_user():
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        umask=0,
     )
 
 
@@ -130,31 +126,53 @@ def test_a_grid_that_is_too_large_is_refused():
     assert b"more tiles than a grid has blocks" in library.launch(launch, None, None)
 
 
-def test_two_processes_take_over_from_a_killed_build(cache, tmp_path, monkeypatch):
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    return False
+
+
+def test_a_killed_build_leaves_nothing_and_two_processes_take_over(cache, tmp_path, monkeypatch):
     # A compiler that logs each link, and hangs in the first with half a library written.
-    links = tmp_path / "links"
+    links, hung, temporary = tmp_path / "links", tmp_path / "hung", tmp_path / "temporary"
     compiler = f"""
         case "$*" in *-shared*)
             if [ ! -e {links} ]; then
                 echo half > cpu.so
+                mktemp
+                echo $$ > {hung}
                 echo killed > {links}
-                while echo waiting; do sleep 0.1; done  # Ends when ninja's pipe closes.
-                exit 1
+                exec sleep 60
             fi
             echo linked >> {links};;
         esac
         exec c++ "$@"
     """
     monkeypatch.setenv("CXX", str(script(tmp_path / "c++", compiler)))
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
 
     with start_user() as victim:
-        while not links.exists():
-            assert victim.poll() is None
-            time.sleep(0.05)
+        wait_until(lambda: links.exists() or victim.poll() is not None)
         os.killpg(victim.pid, signal.SIGKILL)
+    killed_at = time.monotonic()
+    wait_until(lambda: not is_running(int(hung.read_text())))
+    assert time.monotonic() - killed_at < 30, "the compiler ran on"
+    wait_until(lambda: [x.suffix for x in cache.iterdir()] == [".lock"])
+    assert not list(temporary.glob("tmp.*"))
+
     users = [start_user(), start_user()]
     assert [user.communicate(timeout=300)[0] for user in users] == ["3.0\n", "3.0\n"]
     assert links.read_text().split() == ["killed", "linked"]
+    # The users have a umask of 0.
+    assert not any(x.stat().st_mode & 0o022 for x in (cache.parent, cache, *cache.iterdir()))
 
     # Once cached, the library needs no compiler, but an edited source does.
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -166,12 +184,65 @@ def test_two_processes_take_over_from_a_killed_build(cache, tmp_path, monkeypatc
         build.cpu_library.__wrapped__()
 
 
+@pytest.fixture(scope="module")
+def library_name():
+    return Path(build.cpu_library()._name).name
+
+
+@pytest.fixture
+def planted(library_name, cache):
+    """A cache that holds a library under the right name, which is not the one that we build."""
+    library = cache / library_name
+    cache.mkdir(parents=True)
+    command = ["c++", "-shared", "-xc++", "-", "-o", library]
+    subprocess.run(command, input="int planted;", text=True, check=True)
+    for path in cache.parent, cache, library:
+        path.chmod(0o755)
+    return library
+
+
+@pytest.mark.filterwarnings("ignore:cuda_reference. cannot keep libraries")
+@pytest.mark.parametrize("mode", [0o775, 0o757], ids=oct)
+@pytest.mark.parametrize("level", range(3), ids=["the library", "its folder", "the folder above"])
+def test_what_others_can_write_is_not_loaded(level, mode, planted, monkeypatch):
+    [planted, *planted.parents][level].chmod(mode)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match="cannot find no-such-compiler"):
+        build.cpu_library.__wrapped__()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_another_users_library_is_not_loaded(planted, monkeypatch):
+    os.chown(planted, 12345, -1)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match="cannot find no-such-compiler"):
+        build.cpu_library.__wrapped__()
+
+
+def test_an_open_folder_is_left_alone_and_the_library_still_builds(planted, tmp_path, monkeypatch):
+    planted.parent.chmod(0o1777)
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    with pytest.warns(UserWarning, match=f"other users can write to {planted.parent}"):
+        library = build.cpu_library.__wrapped__()
+    assert library.cpu_gemm
+    assert not Path(library._name).parent.exists()
+    assert list(planted.parent.iterdir()) == [planted]
+
+
+def test_a_read_only_cache_is_used_as_it_is(planted):
+    for path in planted, planted.parent:
+        path.chmod(0o555)
+    assert build.cpu_library.__wrapped__().planted
+    assert list(planted.parent.iterdir()) == [planted]
+
+
 def test_a_failed_build_shows_the_compiler_output(cache, tmp_path, monkeypatch):
     (tmp_path / "cpu.cpp").write_text("#error a typing mistake")
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     with pytest.raises(RuntimeError, match=r"(?s)the cpu build failed.*a typing mistake"):
         build.cpu_library.__wrapped__()
-    assert not list(cache.glob("*.so"))
+    assert [x.suffix for x in cache.iterdir()] == [".lock"]
 
 
 def test_missing_ninja(cache, tmp_path, monkeypatch):
