@@ -152,10 +152,12 @@ def spread_groups(a, b, ends):
     return a.where(member[:, None], 0), b.where(member[..., None], 0)
 
 
-def python(*args, check=True, **variables):
+def python(*args, check=True, timeout=900, **variables):
     """Run another Python in the checkout. A variable set to None is removed."""
     env = {k: v for k, v in (os.environ | variables).items() if v is not None}
     command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout
+    )
     assert done.returncode == 0 or not check, done.stdout + done.stderr
     return done

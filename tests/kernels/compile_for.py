@@ -1,9 +1,8 @@
-"""`python -m tests.kernels.compile_for ARCH`: compile for a GPU that need not be here."""
+"""What there is to compile for a GPU, which need not be here. `compiling.py` compiles it."""
 
 import dataclasses
 import itertools
 import re
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +14,7 @@ from tests.calls import described, meta, plain
 from tests.formulas.functions import everything
 from tests.weights.making import call_of
 from tritongemm import rewrites
-from tritongemm.compat import compiler, dispatcher
+from tritongemm.compat import dispatcher
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.parsing import parse
 from tritongemm.kernels import KERNELS
@@ -31,6 +30,9 @@ from tritongemm.weights.formats import FORMATS
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 SIZE = 4096
 THIN_SHAPES = (3, SIZE), (SIZE, SIZE)
+# The scales of two 8-bit operands.
+LINES = meta(SIZE, 1, dtype=F32), meta(1, 1, dtype=F32)
+BLOCKS = meta(SIZE, 32, dtype=F32), meta(32, 32, dtype=F32)
 
 
 def launchable():
@@ -53,18 +55,30 @@ def gradient_of(call):
     return Call(operation, tuple(meta(SIZE, SIZE) for _ in derived.inputs))
 
 
-def cases(arch):
-    """Each tile once, then the model's first choice for every other kind of problem."""
+def scaled(dtype, scales):
+    x = meta(SIZE, SIZE, dtype=dtype)
+    return calls.scaled(x, x.T, *scales, out_dtype=BF16)
+
+
+def byte(arch):
+    return torch.float8_e4m3fn if arch >= 89 else torch.int8
+
+
+def quantized(arch, function, *args, **kwargs):
+    """The problem of a call with a quantised weight."""
+
+    def is_plain(tensors):
+        return not any(isinstance(x, tritongemm.QuantizedWeight) for x in tensors)
+
+    with patch.object(dispatcher, "is_plain", is_plain):  # Meta tensors are not.
+        return described(arch, call_of(function, *args, **kwargs))
+
+
+def tiles(arch):
+    """A problem and a config for each tile of each kernel."""
     size, x = (SIZE, SIZE, SIZE), meta(SIZE, SIZE)
-    lines = meta(SIZE, 1, dtype=F32), meta(1, 1, dtype=F32)
-    blocks = meta(SIZE, 32, dtype=F32), meta(32, 32, dtype=F32)
-
-    def scaled(dtype, scales):
-        return calls.scaled(x.to(dtype), x.to(dtype).T, *scales, out_dtype=BF16)
-
-    byte = torch.float8_e4m3fn if arch >= 89 else torch.int8
     everywhere = [plain(arch, *size), plain(arch, *size, torch.float64)]
-    everywhere += [plain(arch, *size, F32, "bf16x6"), described(arch, scaled(byte, lines))]
+    everywhere += [plain(arch, *size, F32, "bf16x6"), described(arch, scaled(byte(arch), LINES))]
     with_tma = [plain(arch, *size, F32, precision) for precision in ("tf32", "fp16x3")]
     for case in everywhere + with_tma:
         for config in candidates(case):
@@ -72,12 +86,27 @@ def cases(arch):
             if is_plain and (case in everywhere or config.kernel != "general"):
                 yield case, config
 
+    # Half of the thin tiles have their matrices stacked.
+    for dtype, batch in (F32, ()), (BF16, (64,)):
+        case = described(arch, calls.dense(*(meta(*batch, *x, dtype=dtype) for x in THIN_SHAPES)))
+        for config in KERNELS["thin"].configs(case)[len(batch) :: 2]:
+            yield case, config
+
+    # The packed tiles take the formats in turn.
+    linears = [quantized(arch, tritongemm.linear, x, tritongemm.quantize(x, f)) for f in FORMATS]
+    for case, config in zip(itertools.cycle(linears), KERNELS["packed"].configs(linears[0])):
+        if is_legal(case, config):
+            yield case, config
+
+
+def other_problems(arch):
+    """Every other kind of problem, mostly with the cost model's first choice."""
+    size, x = (SIZE, SIZE, SIZE), meta(SIZE, SIZE)
     ends, ids = meta(8, dtype=torch.int32), meta(SIZE, 1, dtype=torch.int64)
     every_operator = written(everything, meta(64, SIZE), x.T, meta(SIZE), ids[:64], 2.0)
-    yield with_tma[0], cost.ranked(with_tma[0])[0]
     for call in (
-        scaled(torch.int8, lines),
-        scaled(byte, blocks),
+        scaled(torch.int8, LINES),
+        scaled(byte(arch), BLOCKS),
         calls.fused(x, x.T, meta(SIZE), "gelu", residual=x),
         calls.fused(x, x.T, None, "silu", up=x.T, saves=True),
         calls.grouped(x, meta(8, SIZE, SIZE).mT, ends),
@@ -90,12 +119,9 @@ def cases(arch):
     case = described(arch, every_operator)
     yield case, min(candidates(case), key=lambda config: config.block_m * config.block_n)
 
-    # Each thin tile, with its matrices stacked and not; triangles; long sums; complex numbers.
-    for dtype, batch in (F32, ()), (BF16, (64,)):
-        case = described(arch, calls.dense(*(meta(*batch, *x, dtype=dtype) for x in THIN_SHAPES)))
-        for config in KERNELS["thin"].configs(case)[len(batch) :: 2]:
-            yield case, config
+    # TF32, triangles, long sums and complex numbers.
     for case in (
+        plain(arch, *size, F32, "tf32"),
         triangle.recognised(plain(arch, *size)),
         triangle.recognised(plain(arch, *size, F32, "bf16x6")),
         described(arch, calls.dense(x, x.T, out_dtype=F32)),
@@ -103,7 +129,7 @@ def cases(arch):
     ):
         yield case, cost.ranked(case)[0]
 
-    yield from quantized_cases(arch)
+    yield from quantized_problems(arch)
 
     operands = meta(4099, 4099, dtype=F16), meta(1, 4099, dtype=F16).T, meta(1, dtype=F16)
     awkward = described(arch, calls.dense(*operands))
@@ -112,75 +138,38 @@ def cases(arch):
         yield awkward, dataclasses.replace(best[-1], splits=2)
 
 
-def quantized_cases(arch):
-    """Each tile in one of the formats, each decoder, and then each other kind of product."""
+def _decoding_in_the_loop(case):
+    return case, next(config for config in cost.ranked(case) if not config.repack)
 
-    def is_plain(tensors):
-        return not any(isinstance(x, tritongemm.QuantizedWeight) for x in tensors)
 
-    def case_of(function, *args, **kwargs):
-        with patch.object(dispatcher, "is_plain", is_plain):  # Meta tensors are not.
-            return described(arch, call_of(function, *args, **kwargs))
-
+def quantized_problems(arch):
     x, ends = meta(SIZE, SIZE), meta(8, dtype=torch.int32)
-    weights = [tritongemm.quantize(x, format) for format in FORMATS]
-    linears = [case_of(tritongemm.linear, x, w) for w in weights]
-    for case, config in zip(itertools.cycle(linears), KERNELS["packed"].configs(linears[0])):
-        if is_legal(case, config):
-            yield case, config
-    for w in weights:  # A decoder has branches for the dtype that it gives, and for its scales'.
-        case = case_of(tritongemm.linear, x[:16].half(), w)
-        yield case, next(config for config in cost.ranked(case) if not config.repack)
-    unpacking = next(config for config in cost.ranked(linears[0]) if config.repack)
-    for format, dtype, rounded_from in itertools.product(FORMATS, (BF16, F16), (BF16, F16, F32)):
-        w = tritongemm.quantize(x.to(rounded_from), format)
-        yield case_of(tritongemm.linear, x.to(dtype), w), unpacking
-
-    experts = tritongemm.quantize(meta(8, SIZE, SIZE), "mxfp4")
+    w, experts = tritongemm.quantize(x, "int4"), tritongemm.quantize(meta(8, SIZE, SIZE), "mxfp4")
     for case in (
-        case_of(tritongemm.gated_linear, x[:64], weights[0], weights[0]),
-        case_of(tritongemm.matmul, x[:16].half(), weights[0]),
-        case_of(tritongemm.grouped_mm, x[:64], experts.mT, offs=ends),
+        quantized(arch, tritongemm.gated_linear, x[:64], w, w),
+        quantized(arch, tritongemm.matmul, x[:16].half(), w),
+        quantized(arch, tritongemm.grouped_mm, x[:64], experts.mT, offs=ends),
     ):
-        yield case, next(config for config in cost.ranked(case) if not config.repack)
+        yield _decoding_in_the_loop(case)
     if arch >= 89:
-        case = case_of(tritongemm.linear, x, tritongemm.quantize(x, "fp8", activations="fp8"))
+        w = tritongemm.quantize(x, "fp8", activations="fp8")
+        case = quantized(arch, tritongemm.linear, x, w)
         yield case, cost.ranked(case)[0]
 
 
-def check_decoding(binary, case, config):
-    """What the packed kernel counts on Triton's compiler for."""
-    ir, ptx = binary.asm["ttgir"], binary.asm["ptx"]
-    assert not re.search(r"wgmma.wait_group\S* [1-9]", ptx), f"[{config}] leaves an MMA running"
-    if "mma.sync" in ptx:
-        assert set(re.findall(r"kWidth = (\d+)", ir)) == {"4"}, f"[{config}] sums in another order"
-    if case.b.layout.column_major and not case.device.has_tensor_memory:
-        assert not re.search(r"local_alloc %", ir), f"{case}: [{config}] stores an operand"
+def decoders(arch):
+    """Each format's decoder, which has branches for the dtype that it gives and for its scales'."""
+    x, unpacking = meta(SIZE, SIZE), None
+    for format, dtype in itertools.product(FORMATS, (BF16, F16)):
+        weights = [tritongemm.quantize(x.to(dense), format) for dense in (BF16, F16, F32)]
+        few_rows = quantized(arch, tritongemm.linear, x[:16].to(dtype), weights[0])
+        yield _decoding_in_the_loop(few_rows)
+        for w in weights:
+            case = quantized(arch, tritongemm.linear, x.to(dtype), w)
+            unpacking = unpacking or next(config for config in cost.ranked(case) if config.repack)
+            yield case, unpacking
 
 
 def specialisations(case, config):
     program = rewrites.program(case, config, cost.for_strip)
     return [binaries.specialise(launch, case.device.arch) for launch in program]
-
-
-def main(arch):
-    for case, config in cases(arch):
-        for wanted in specialisations(case, config):
-            binary = compiler.compile_in_triton(wanted)
-            used = binary.metadata.shared
-            assert used <= case.device.shared_bytes, f"{case}: [{config}] needs {used} bytes"
-            has_mma = case.dtype.itemsize <= 2 and case.k and config.kernel != "thin"
-            if has_mma and binary.name.endswith(config.kernel):
-                assert "mma" in binary.asm["ptx"], f"[{config}] has no tensor-core instruction"
-            if {"gelu", "silu"} & set(case.features) and binary.name.endswith(config.kernel):
-                assert "tanh.approx" in binary.asm["ptx"], f"[{config}] has lost its activation"
-            if binary.name.endswith("packed"):
-                check_decoding(binary, case, config)
-            name = binary.name.removeprefix("tritongemm_")
-            print(name)
-            if name in ("packed", "unpack"):
-                print(name, case.b.packing.format, case.dtype)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

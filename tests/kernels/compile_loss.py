@@ -1,15 +1,13 @@
-"""`python -m tests.kernels.compile_loss ARCH`: compiles the loss's kernels, with no GPU."""
+"""The launches of the loss, for a GPU that need not be here. `compiling.py` compiles them."""
 
-import sys
 from unittest.mock import patch
 
 import torch
 
-from tests.calls import gpu, meta
-from tritongemm.compat import compiler
+from tests.calls import meta
 from tritongemm.ops.loss import steps
 from tritongemm.ops.loss.head import Head
-from tritongemm.runtime import binaries, devices, fixed
+from tritongemm.runtime import devices, fixed
 from tritongemm.spec.layout import Layout
 
 TOKENS, VOCABULARY, WIDTH = 4096, 151936, 896
@@ -48,11 +46,3 @@ def launches(device):
                     sums = {"grad_input": input.float(), "grad_weight": weight.float()}
                     steps.add_target_terms(chunk, gradient.at_targets, **sums)
     return found
-
-
-if __name__ == "__main__":
-    device = gpu(int(sys.argv[1]))
-    for launch in launches(device):
-        binary = compiler.compile_in_triton(binaries.specialise(launch, device.arch))
-        assert binary.metadata.shared <= device.shared_bytes, binary.name
-        print(binary.name.removeprefix("tritongemm_"))

@@ -1,6 +1,7 @@
 """The configs compile for each supported GPU, within its shared memory. No GPU is needed."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -15,25 +16,19 @@ from tritongemm.weights.formats import FORMATS
 # Every other kernel in the source must be compiled for every GPU.
 OLDEST_ARCH = {"fp8_input": 89, "persistent": 90, "split_float32": 90, "float32_pieces": 90}
 FUSED_LOSS = {"target_logits", "exponentials", "normalise", "target_terms"}  # Only for sm_90.
-LOSS = {"softmax", *FUSED_LOSS}
 
 
-def compiled_by(module, arch):
-    done = python("-W", "error", "-m", f"tests.kernels.{module}", arch, TRITON_INTERPRET=None)
-    return set(done.stdout.splitlines())
-
-
-@pytest.mark.parametrize("arch", SHARED_KB)
-def test_configs_compile_and_fit(arch):
-    kernels = {name for name in launchable() - LOSS if arch >= OLDEST_ARCH.get(name, 0)}
+def test_every_kernel_compiles_for_every_gpu_and_fits():
+    """Of a sample, and of every binary for the GPUs in TRITONGEMM_TEST_COMPILE_ALL, as "80 90"."""
+    in_full = os.environ.get("TRITONGEMM_TEST_COMPILE_ALL", "").split()
+    command = "-W", "error", "-m", "tests.kernels.compiling", *in_full
+    compiled = set(python(*command, TRITON_INTERPRET=None, timeout=None).stdout.splitlines())
+    for arch in SHARED_KB:
+        kernels = {name for name in launchable() if arch >= OLDEST_ARCH.get(name, 0)}
+        kernels -= FUSED_LOSS if arch != 90 else set()
+        assert {x.split()[1] for x in compiled if x.startswith(f"sm_{arch} ")} == kernels
     decoders = itertools.product(["packed", "unpack"], FORMATS, [torch.float16, torch.bfloat16])
-    decoders = {f"{kernel} {format} {dtype}" for kernel, format, dtype in decoders}
-    assert compiled_by("compile_for", arch) == kernels | decoders
-
-
-@pytest.mark.parametrize("arch", SHARED_KB)
-def test_the_kernels_of_the_loss_compile_and_fit(arch):
-    assert compiled_by("compile_loss", arch) == (LOSS if arch == 90 else LOSS - FUSED_LOSS)
+    assert compiled >= {f"sm_80 {kernel} {format} {dtype}" for kernel, format, dtype in decoders}
 
 
 @pytest.mark.parametrize("is_mended", [False, True])

@@ -1,0 +1,140 @@
+"""`python -m tests.kernels.compiling [ARCH ...]`: compile and check our kernels, with no GPU.
+
+All the binaries for all the supported GPUs would take ten minutes, so this compiles a sample:
+
+- every kernel, for every GPU;
+- every tile that nearly fills a GPU's shared memory, for that GPU (sm_89 stands for sm_86);
+- every decoder for the oldest GPU, whose assembler knows the fewest instructions;
+- every other tile and kind of problem, for one GPU. Each release of Triton draws that anew.
+
+For each ARCH that is given, such as 90, it compiles everything.
+"""
+
+import dataclasses
+import os
+import random
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from tests.calls import SHARED_KB, gpu
+from tests.kernels import compile_for, compile_loss
+from tritongemm import rewrites
+from tritongemm.compat import compiler
+from tritongemm.compat.interpreter import TRITON_VERSION
+from tritongemm.kernels import KERNELS
+from tritongemm.runtime import binaries
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+
+# The share of shared memory, by its kernel's own estimate, past which a tile may not really fit.
+NEARLY_FULL = 0.9
+DECODING_KERNELS = "packed", "unpack"
+
+
+class Job(NamedTuple):
+    """One binary for one GPU."""
+
+    wanted: compiler.Specialisation
+    subject: object  # What it is a test of. Its twins for the other GPUs have the same subject.
+    problem: Problem | None = None  # The loss's kernels have no problem and no config.
+    config: Config | None = None
+
+    @property
+    def kernel(self):
+        return self.wanted.function.__name__.removeprefix("tritongemm_")
+
+    @property
+    def is_main_loop(self):
+        return self.config is not None and self.kernel == self.config.kernel
+
+    @property
+    def is_nearly_full(self):
+        if not self.is_main_loop:
+            return False
+        inner = rewrites.inner_problem(self.problem, self.config)
+        estimate = KERNELS[self.kernel].shared_bytes(inner, self.config)
+        return estimate > NEARLY_FULL * self.problem.device.shared_bytes
+
+    @property
+    def title(self):
+        title = f"sm_{self.wanted.arch} {self.kernel}"
+        if self.kernel in DECODING_KERNELS:
+            title += f" {self.problem.b.packing.format} {self.problem.dtype}"
+        return title
+
+
+def all_jobs(arch):
+    def jobs(problem, config, variant):
+        for wanted in compile_for.specialisations(problem, config):
+            anywhere = dataclasses.replace(problem, device=None)
+            yield Job(wanted, (anywhere, variant, wanted.function), problem, config)
+
+    for problem, config in compile_for.tiles(arch):
+        yield from jobs(problem, config, variant=config)
+    for problem, config in compile_for.other_problems(arch):
+        yield from jobs(problem, config, variant=None)
+    for problem, config in compile_for.decoders(arch):
+        yield from (x for x in jobs(problem, config, variant=None) if x.kernel in DECODING_KERNELS)
+    for launch in compile_loss.launches(gpu(arch)):
+        anywhere = launch._replace(arguments=launch.arguments | {"PDL": False})
+        yield Job(binaries.specialise(launch, arch), binaries.specialise(anywhere, arch=0).key())
+
+
+def sample(in_full):
+    """The jobs that must be done, and then each one that shows something which none before has."""
+
+    def is_required(job):
+        # sm_86 has the shared memory of sm_89, and Triton lays it out in the same way.
+        return job.wanted.arch in in_full or (job.is_nearly_full and job.wanted.arch != 86)
+
+    def shows(job):
+        facts = {job.subject, (job.wanted.arch, job.kernel)}
+        return facts | {job.title} if job.wanted.arch == min(SHARED_KB) else facts
+
+    jobs = [job for arch in SHARED_KB for job in all_jobs(arch)]
+    random.Random(str(TRITON_VERSION)).shuffle(jobs)
+    chosen = list(filter(is_required, jobs))
+    shown = set().union(*map(shows, chosen))
+    for job in jobs:
+        if not shows(job) <= shown:
+            chosen.append(job)
+            shown |= shows(job)
+    return chosen
+
+
+def check(job):
+    binary = compiler.compile_in_triton(job.wanted)
+    problem, name = job.problem, f"{job.title}, {job.problem} [{job.config}]"
+    used = binary.metadata.shared
+    assert used <= gpu(job.wanted.arch).shared_bytes, f"{name} needs {used} bytes"
+    if not job.is_main_loop:
+        return
+    ptx = binary.asm["ptx"]
+    if problem.dtype.itemsize <= 2 and problem.k and job.kernel != "thin":
+        assert "mma" in ptx, f"{name} has no tensor-core instruction"
+    if {"gelu", "silu"} & set(problem.features):
+        assert "tanh.approx" in ptx, f"{name} has lost its activation"
+    if job.kernel == "packed":
+        check_decoding(binary.asm["ttgir"], ptx, problem, name)
+
+
+def check_decoding(ir, ptx, problem, name):
+    """What the packed kernel counts on Triton's compiler for."""
+    assert not re.search(r"wgmma.wait_group\S* [1-9]", ptx), f"{name} leaves an MMA running"
+    if "mma.sync" in ptx:
+        assert set(re.findall(r"kWidth = (\d+)", ir)) == {"4"}, f"{name} sums in another order"
+    if problem.b.layout.column_major and not problem.device.has_tensor_memory:
+        assert not re.search(r"local_alloc %", ir), f"{name} stores an operand"
+
+
+def main(in_full):
+    jobs = {job.wanted.key(): job for job in sample(in_full)}.values()
+    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:  # Other tests run meanwhile.
+        for job, _ in zip(jobs, pool.map(check, jobs), strict=True):
+            print(job.title)
+
+
+if __name__ == "__main__":
+    main(in_full=[int(arch) for arch in sys.argv[1:]])
