@@ -1,5 +1,7 @@
 """Running a chosen kernel, on operands inside buffers of NaN."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -10,6 +12,16 @@ from tests.reference import ON_GPU, Guarded, assert_right
 from tritongemm.tuning import cost
 
 LAYOUTS = ["NN", "NT", "TN", "TT"]
+
+
+def crossed(cases, variants):
+    """Pairs of a case and a variant: all on a GPU, and in the slow interpreter one for each case.
+
+    There the cases take the variants in turn.
+    """
+    if ON_GPU:
+        return list(itertools.product(cases, variants))
+    return list(zip(cases, itertools.cycle(variants)))
 
 
 def operands(m, n, k, dtype=torch.bfloat16, layout="NN", batch=(), shift=0):

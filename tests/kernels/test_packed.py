@@ -7,8 +7,10 @@ import torch
 
 import tritongemm
 from tests.calls import problem_of, run
+from tests.forcing import crossed
 from tests.reference import (
     DEVICE,
+    ON_GPU,
     Guarded,
     assert_fused,
     assert_right,
@@ -24,6 +26,7 @@ from tritongemm.tuning.candidates import candidates, is_legal
 from tritongemm.weights import formats
 from tritongemm.weights.plain import PlainWeight
 
+TILES = [tile for tiles in KERNELS["packed"].tiles.values() for tile in tiles]
 ROUTES = {
     "in the loop": {"kernel": "packed", "splits": 1},
     "unpacked": {"repack": True, "splits": 1},
@@ -75,14 +78,13 @@ def test_it_multiplies_the_very_values_of_dequantize(name, scale_dtype, dtype, r
     assert launches[0] == ("packed" if route == "in the loop" else "unpack")
 
 
-@pytest.mark.parametrize("index", range(sum(map(len, KERNELS["packed"].tiles.values()))))
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
-def test_each_tile_on_a_ragged_shape(format, index):
-    tile = [tile for tiles in KERNELS["packed"].tiles.values() for tile in tiles][index]
+@pytest.mark.parametrize(("tile", "format"), crossed(TILES, ["int4", "fp8", "nvfp4"]), ids=str)
+def test_each_tile_on_a_ragged_shape(tile, format):
     x, w = Guarded(tile[0] + 3, 1120, dtype=BF16), weight(70, 1120, format=format, **_of_32(format))
     call = call_of(tritongemm.linear, x.tensor, w)
     configs = [c for c in candidates(problem_of(call)) if tuple(vars(c).values())[1:6] == tile]
-    if not (configs := [c for c in configs if c.kernel == "packed"]):
+    configs = [c for c in configs if c.kernel == "packed"]
+    if ON_GPU and not configs:  # In the interpreter this is the tile's only case, so it must run.
         pytest.skip("it does not fit this format")
     for config in configs[0], replace(configs[0], splits=2):
         out = Guarded(tile[0] + 3, 70, dtype=BF16, fill=False)

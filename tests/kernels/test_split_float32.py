@@ -9,7 +9,7 @@ import torch
 import tritongemm
 from tests import calls
 from tests.calls import run
-from tests.forcing import LAYOUTS, check, operands, pick
+from tests.forcing import LAYOUTS, check, crossed, operands, pick
 from tests.reference import DEVICE, ON_GPU, assert_right, randn
 from tritongemm.kernels.device import pieces
 
@@ -28,8 +28,7 @@ def split_product(a, b, precision="bf16x6", kernel="split_float32", **kind):
 
 
 @SCHEMES
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(("layout", "splits"), crossed(LAYOUTS, [1, 2]))
 def test_ragged_layouts(precision, layout, splits, launches):
     a, b = operands(140, 99, 201, F32, layout, shift=1)
     config = pick(a, b, "split_float32", splits=splits, precision=precision)
@@ -98,8 +97,9 @@ def test_only_the_steps_that_need_it_are_left_to_ieee(value, ieee_steps, monkeyp
     assert len(steps) == ieee_steps
 
 
-@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 3.4e38, 1e-38, 1e-45])
-@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(
+    ("value", "splits"), crossed([math.inf, -math.inf, math.nan, 3.4e38, 1e-38, 1e-45], [1, 2])
+)
 @pytest.mark.parametrize(
     ("precision", "kernel"),
     [("bf16x6", "split_float32"), ("fp16x3", "split_float32"), ("bf16x6", "split_in_loop")],

@@ -80,21 +80,23 @@ PRODUCTS = {
 }
 pytestmark = pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
 
+SIDE = 64 if ON_GPU else 16  # The interpreter takes its time over each tile.
+SQUARE = SIDE, SIDE
 STRIDED = {
-    "transposed": lambda x: x[:64, :64].T,
-    "odd row stride": lambda x: x.as_strided((64, 64), (65, 1)),
-    "offset of 1": lambda x: x.as_strided((64, 64), (64, 1), 1),
+    "transposed": lambda x: x[:SIDE, :SIDE].T,
+    "odd row stride": lambda x: x.as_strided(SQUARE, (SIDE + 1, 1)),
+    "offset of 1": lambda x: x.as_strided(SQUARE, (SIDE, 1), 1),
     "stepped": lambda x: x[::2, ::3],
-    "expanded rows": lambda x: x[:1, :64].expand(64, 64),
-    "expanded columns": lambda x: x[:64, :1].expand(64, 64),
-    "expanded scalar": lambda x: x[0, 0].expand(64, 64),
-    "overlapping rows": lambda x: x.as_strided((64, 64), (8, 1)),
+    "expanded rows": lambda x: x[:1, :SIDE].expand(SQUARE),
+    "expanded columns": lambda x: x[:SIDE, :1].expand(SQUARE),
+    "expanded scalar": lambda x: x[0, 0].expand(SQUARE),
+    "overlapping rows": lambda x: x.as_strided(SQUARE, (8, 1)),
 }
 
 
 @pytest.mark.parametrize("view", STRIDED)
 def test_strides_right_after_an_aligned_call(product, view, launches):
-    plain, odd = product.random(64, 64), STRIDED[view](product.random(128, 192))
+    plain, odd = product.random(*SQUARE), STRIDED[view](product.random(2 * SIDE, 3 * SIDE))
     for a, b in (plain, plain), (odd, plain), (plain, odd):
         product.check(product.run(a, b), a, b)
     assert len(launches) >= 3
@@ -102,8 +104,8 @@ def test_strides_right_after_an_aligned_call(product, view, launches):
 
 @pytest.mark.parametrize("stride", [0, 7, 2**40])
 def test_any_stride_on_a_dimension_of_size_one(product, stride):
-    x = product.random(64)
-    row, column = x.as_strided((1, 64), (stride, 1)), x.as_strided((64, 1), (1, stride))
+    x = product.random(SIDE)
+    row, column = x.as_strided((1, SIDE), (stride, 1)), x.as_strided((SIDE, 1), (1, stride))
     for a, b in (row, column), (column, row):
         product.check(product.run(a, b), a, b)
 

@@ -248,8 +248,10 @@ TRAINED = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("name", TRAINED)
+# "aot_eager" traces all that "eager" does, and then traces it again.
+@pytest.mark.parametrize(
+    ("name", "backend"), [("linear", "eager"), *((name, "aot_eager") for name in TRAINED)]
+)
 def test_compiled_autograd_of_an_eager_forward(name, backend, launches):
     ours, theirs = TRAINED[name]
     torch._dynamo.reset()

@@ -127,4 +127,5 @@ def main(rank, rendezvous):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
+    # Forked ranks share this process's imports, which take longer than the checks.
+    torch.multiprocessing.start_processes(main, (sys.argv[1],), nprocs=2, start_method="fork")
