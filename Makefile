@@ -4,8 +4,12 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
 .PHONY: test sweep lint
 
+# The tests start many Pythons, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# There is a process for each core, so threads within one would only wait for each other.
 test: $(SETUP)
-	$(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
 sweep: $(SETUP)
 	$(PYTHON) -m perf.sweep $(ARGS)
