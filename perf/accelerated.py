@@ -6,21 +6,25 @@ models together, warm up one after another, and then take turns.
 
 import importlib.util
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from perf import serving, timing
+from perf.comparing import compared, serve, with_empty_caches
 from perf.measure import Row
 from perf.processes import new_process
 from perf.providers import OURS
 from perf.suites import Suite
 
 SECONDS = 4.0  # For one case.
+EARLY_REQUESTS = 10 if timing.ON_GPU else 1
 
 
 class Task(NamedTuple):
@@ -53,16 +57,29 @@ def jobs(suite: Suite, skipped: list[str]) -> dict[str, Callable[[], list[Row]]]
 def compare(model: str, task: Task, providers: list[str]) -> list[Row]:
     task = task if timing.ON_GPU else task._replace(length=3)
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(new_process()) for name in providers}
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        processes = {
+            name: stack.enter_context(with_empty_caches(root) if name == OURS else new_process())
+            for name in providers
+        }
         builds = [
             process.submit(serving.build, model, task.program, provider=name, batch=task.batch)
             for name, process in processes.items()
         ]
         for build in builds:
             build.result()
+        rows = starts(model, task, processes)
         for process in processes.values():
             process.submit(serving.warm, task.length).result()
-        return measure(model, task, processes)
+        return rows + measure(model, task, processes)
+
+
+def starts(model: str, task: Task, processes: Mapping[str, Executor]) -> list[Row]:
+    """The first request with empty caches, and those that follow it at once."""
+    lengths, program = [task.length] * (1 + EARLY_REQUESTS), f"{model} {task.program}"
+    theirs, ours = (serve(processes[name], lengths) for name in ("torch", OURS))
+    rows = compared(program, "accelerate, first", theirs[:1], ours[:1])
+    return rows + compared(program, "accelerate, next", theirs[1:], ours[1:])
 
 
 def measure(model: str, task: Task, processes: Mapping[str, Executor]) -> list[Row]:

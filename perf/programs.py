@@ -6,21 +6,17 @@ models together, to save time, and then only one works at once.
 
 import importlib.util
 import shutil
-import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from perf import accelerated, serving, timing
+from perf.comparing import compared, serve, with_empty_caches
 from perf.measure import Row
-from perf.processes import new_process
-from perf.providers import OURS
 from perf.serving import Response
 from perf.suites import Suite
 
@@ -50,48 +46,37 @@ def compare(model: str, task: str) -> list[Row]:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         names = "rehearsal", "torch", "default", "copied", "background"
-        processes = [stack.enter_context(_with_empty_caches(root / name)) for name in names]
+        processes = [stack.enter_context(with_empty_caches(root / name)) for name in names]
         for built in [process.submit(serving.build, model, task) for process in processes]:
             built.result()
         rehearsal, theirs, default, copied, background = processes
         program = f"{model} {task}"
 
         # Otherwise torch's process alone would wait for its libraries to be read from disk.
-        _serve(rehearsal, FIRST_LENGTHS)
+        serve(rehearsal, FIRST_LENGTHS)
         rehearsal.shutdown()
-        first = _serve(theirs, FIRST_LENGTHS)
+        first = serve(theirs, FIRST_LENGTHS)
 
-        rows = _rows(program, "empty caches", first, _first_requests(default))
+        rows = compared(program, "empty caches", first, _first_requests(default))
         default.submit(serving.wait).result()
         shutil.copytree(root / "default/ours", root / "copied/ours", dirs_exist_ok=True)
-        unseen = [_serve(process, UNSEEN_LENGTHS) for process in (theirs, default)]
-        rows += _rows(program, "unseen lengths", *unseen)
-        rows += _rows(program, "steady", *_steady(theirs, default))
+        unseen = [serve(process, UNSEEN_LENGTHS) for process in (theirs, default)]
+        rows += compared(program, "unseen lengths", *unseen)
+        rows += compared(program, "steady", *_steady(theirs, default))
         theirs.shutdown()
         default.shutdown()
 
-        rows += _rows(program, "copied cache", first, _first_requests(copied))
+        rows += compared(program, "copied cache", first, _first_requests(copied))
         copied.shutdown()
         # Last, so that the compiling it leaves unfinished disturbs nothing.
         ours = _first_requests(background, tuning="background")
-        return rows + _rows(program, "empty caches, background", first, ours)
-
-
-def _with_empty_caches(folder: Path) -> Executor:
-    ours, triton = folder / "ours", folder / "triton"
-    ours.mkdir(parents=True)
-    triton.mkdir()
-    return new_process(TRITONGEMM_CACHE_DIR=str(ours), TRITON_CACHE_DIR=str(triton))
-
-
-def _serve(process: Executor, lengths: Sequence[int]) -> list[Response]:
-    return [process.submit(serving.serve, length).result() for length in lengths]
+        return rows + compared(program, "empty caches, background", first, ours)
 
 
 def _first_requests(process: Executor, **options: Any) -> list[Response]:
     """The call to `override()` counts as part of the first."""
     seconds = process.submit(serving.override, options).result()
-    first, *rest = _serve(process, FIRST_LENGTHS)
+    first, *rest = serve(process, FIRST_LENGTHS)
     return [first._replace(seconds=seconds + first.seconds), *rest]
 
 
@@ -111,24 +96,3 @@ def _steady(*processes: Executor) -> list[list[Response]]:
     medians = timing.interleave(timers, STEADY_SECONDS)
     responses = [Response(medians[name], outputs[name]) for name in timers]
     return [responses[index :: len(processes)] for index in range(len(processes))]
-
-
-def _rows(program: str, phase: str, theirs: list[Response], ours: list[Response]) -> list[Row]:
-    """torch's row and ours. The times are sums over the requests."""
-    rows: list[Row] = []
-    for name, responses in ("torch", theirs), (OURS, ours):
-        seconds = sum(response.seconds for response in responses)
-        named = {"case": phase, "dtype": f"bfloat16 {program}", "provider": name}
-        rows.append(named | {"s": seconds, "requests/s": len(responses) / seconds})
-    lost = [y.seconds - x.seconds for x, y in zip(theirs, ours, strict=True)]
-    ratio = rows[0]["s"] / rows[1]["s"]
-    rows[1] |= {
-        "ratio": ratio,
-        "lost s": sum(lost),
-        "most lost s": max(lost),
-        **serving.check(theirs, ours),
-        "detail": "lost " + " ".join(f"{seconds:.2f}" for seconds in lost),
-    }
-    # The suite is long, so a run that is cut short should have shown something.
-    tqdm.write(f"{program}, {phase}: ratio {ratio:.3f}, {rows[1]['detail']} s", file=sys.stderr)
-    return rows

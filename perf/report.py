@@ -24,6 +24,7 @@ PHASES = [  # The cases of `programs`.
     "empty caches, copied cache: a new process's first requests, with no cache or another's.",
     'background: the same with tuning="background".',
     "unseen lengths: its next requests, whose lengths are new to it.",
+    "accelerate, first and next: the first request with empty caches, and the ten after it.",
     "steady, accelerate: a warm program, under override() or after accelerate().",
 ]
 

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 import tritongemm
-from perf import host, loss, measure, models, programs, providers, weights
+from perf import host, lengths, loss, measure, models, programs, providers, weights
 from perf.processes import new_process
 from perf.report import Report
 from perf.suites import FIXED, Case, Suite
@@ -30,14 +31,7 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
     total = sum(map(len, work.values()))
     with second, tritongemm.options(strict=True), tqdm(total=total, leave=False) as progress:
         for name, jobs in work.items():
-            rows = []
-            for label, job in jobs.items():
-                progress.set_description(f"{name} {label}")
-                try:
-                    rows += job()
-                except torch.OutOfMemoryError:
-                    skipped.append(f"{name} {label}: does not fit in memory")
-                progress.update()
+            rows = _measure(name, suites[name], jobs, skipped, progress)
             if rows:
                 texts.append(report.add(name, suites[name], rows))
             wrong += [row for row in rows if row.get("check") == "FAIL"]
@@ -53,6 +47,26 @@ def run(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
     if texts:
         print(f"Saved in {folder}")
     return not wrong
+
+
+def _measure(
+    name: str, suite: Suite, jobs: Jobs, skipped: list[str], progress: tqdm
+) -> list[measure.Row]:
+    rows = []
+    with ExitStack() as stack:
+        if suite.shuffles_first_calls:
+            stack.enter_context(lengths.empty_store())
+            progress.set_description(f"{name}, first calls")
+            call = weights.first_call if name == "weights" else lengths.multiply
+            lengths.first_calls(suite.cases(), call)
+        for label, job in jobs.items():
+            progress.set_description(f"{name} {label}")
+            try:
+                rows += job()
+            except torch.OutOfMemoryError:
+                skipped.append(f"{name} {label}: does not fit in memory")
+            progress.update()
+    return rows
 
 
 def _jobs(name: str, suite: Suite, chosen: list[str], skipped: list[str], second: Executor) -> Jobs:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 Shape = tuple[int, int, int]
 
 LLAMA = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]  # Llama-3-8B's (N, K).
+QWEN = [(1152, 896), (4864, 896), (896, 4864)]  # Qwen2.5-0.5B's.
 FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4", "nf4")
+WEIGHT_ROWS = (1, 4, 16, 32, 64, 128, 200, 400, 700, 1500, 4096)
 GELU_LAYERS = [(8192, 3072, 768), (4096, 16384, 4096)]
 SWIGLU_LAYERS = [(8192, 4864, 896), (4096, 14336, 4096), (16, 14336, 4096)]
 RESIDUAL_LAYERS = [(8192, 768, 3072)]
@@ -53,6 +55,8 @@ class Suite:
     metric: str = "TFLOP/s"
     models: tuple[str, ...] = ()  # `programs` runs each of `tasks` on each of these.
     tasks: tuple[str, ...] = ()
+    # It starts with an empty store, and runs all its cases in a random order before it times any.
+    shuffles_first_calls: bool = False
 
     def cases(self) -> list[Case]:
         return [
@@ -91,12 +95,13 @@ def quantized(*shapes: Shape) -> list[Case]:
 def with_weights(
     format: str, n: int, k: int, rows: Sequence[int], experts: tuple[int, ...] = ()
 ) -> list[Case]:
-    """The mode sorts them into decode, small batches and prefill, each with a mean of its own."""
+    """The mode sorts them by their rows, into ranges that each have a mean of their own."""
 
     def mode(m: int) -> str:
         if experts:
             return f"{format} experts, {'≤256' if m <= 256 else 'many'} rows"
-        return f"{format}, {'≤16' if m <= 16 else '17–128' if m <= 128 else 'many'} rows"
+        ranges = {"≤16": 16, "17–128": 128, "129–2048": 2048, "many": math.inf}
+        return f"{format}, {next(name for name, most in ranges.items() if m <= most)} rows"
 
     return [Case((m, n, k), "NT", experts, mode=mode(m), variant=format) for m in rows]
 
@@ -108,6 +113,14 @@ def experts(count: int, shape: Shape) -> list[Case]:
         for filling in ("even", "uneven")
         for layout in ("NT", "NN", "TN")
     ]
+
+
+def real_lengths(count: int) -> list[int]:
+    """Seeded, and log-uniform from 129 to 4096 tokens."""
+    draw, lengths = random.Random(0), set[int]()
+    while len(lengths) < count:
+        lengths.add(round(129 * (4096 / 129) ** draw.random()))
+    return sorted(lengths)
 
 
 def unseen(count: int) -> list[Case]:
@@ -155,6 +168,13 @@ SUITES = {
         small=[(1, 128, 512), (4, 64, 4096), (16, 128, 512)],
         layouts=("NT",),
         metric="GB/s",
+    ),
+    "prefill": Suite(
+        "Prompts of any length through Llama-3-8B's and Qwen2.5-0.5B's layers",
+        [(m, n, k) for n, k in LLAMA + QWEN for m in real_lengths(40)],
+        small=[(m, 32, 64) for m in (131, 150)],
+        layouts=("NT",),
+        shuffles_first_calls=True,
     ),
     "host": Suite(
         "Eager calls back to back, in wall time: direct, through override(), and after it",
@@ -266,7 +286,7 @@ SUITES = {
                 case
                 for name in (*FORMATS, "fp8 activations")
                 for n, k in LLAMA
-                for case in with_weights(name, n, k, rows=(1, 4, 16, 32, 64, 128, 4096))
+                for case in with_weights(name, n, k, rows=WEIGHT_ROWS)
             ),
             *with_weights("mxfp4", 5760, 2880, rows=(4, 256, 16384), experts=(32,)),
         ],
@@ -275,6 +295,7 @@ SUITES = {
             *with_weights("fp8 activations", 32, 128, rows=(32,)),
             *with_weights("mxfp4", 32, 64, rows=(8,), experts=(5,)),
         ],
+        shuffles_first_calls=True,
     ),
     "grouped": Suite(
         "Experts: forward (NT), input gradient (NN), weight gradient (TN)",
@@ -317,5 +338,5 @@ SUITES = {
 }
 # These have shapes and dtypes of their own.
 FIXED = ("fused", "epilogues", "quantized", "weights", "grouped", "models", "programs")
-DEFAULT = ("square", "train", "decode", "host")
+DEFAULT = ("square", "train", "decode", "prefill", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])

@@ -55,6 +55,22 @@ def compare(suite: Suite, case: Case) -> list[measure.Row]:
     return measure.with_times(suite, case, rows, timing.interleave(timers), 2 * m * n * k, math.nan)
 
 
+def first_call(case: Case) -> None:
+    """Our product alone, on a weight of its own."""
+    (m, n, k), experts = case.shape, case.batch
+    weight = _quantized(case.variant, *experts, n, k)
+    if experts:
+        tritongemm.grouped_mm(random(m, k), weight.mT, offs=_group_ends(m, *experts))
+    else:
+        tritongemm.linear(random(m, k), weight)
+
+
+def _quantized(variant: str, *shape: int) -> QuantizedWeight:
+    format, _, activations = variant.partition(" ")
+    source = random(*shape, scale=shape[-1] ** -0.5)
+    return tritongemm.quantize(source, format, activations="fp8" if activations else None)
+
+
 def _group_ends(rows: int, experts: int) -> Tensor:
     """Each token goes to four different experts, as in gpt-oss."""
     draws = torch.rand(-(-rows // 4), experts, generator=torch.Generator().manual_seed(0))
@@ -76,12 +92,10 @@ def _check(result: Tensor, x: Tensor, dense: Tensor, ends: Any, rough: float | N
 
 @functools.lru_cache(1)  # A layer's cases come one after another.
 def _layer(variant: str, *shape: int) -> Layer:
-    format, _, activations = variant.partition(" ")
-    source = random(*shape, scale=shape[-1] ** -0.5)
-    weight = tritongemm.quantize(source, format, activations="fp8" if activations else None)
+    weight = _quantized(variant, *shape)
     dense = weight.dequantize()
     makers: dict[str, Callable[[], Any]] = {}
-    if format == "int4" and timing.ON_GPU:
+    if variant == "int4" and timing.ON_GPU:
         makers["int4pack"] = partial(_for_int4pack, weight)
         if importlib.util.find_spec("humming"):
             makers["Humming"] = partial(_for_humming, dense)

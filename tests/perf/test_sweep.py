@@ -85,9 +85,9 @@ def test_accelerated_programs(tmp_path):
         pytest.skip("at full size its peers take minutes to compile")
     chosen = ["--suite", "programs", "--model", "llama-8b", "--task", "accelerate-train"]
     assert sweep.main([*chosen, "--out", str(tmp_path)]) == 0
-    ours = pd.read_csv(tmp_path / "programs.csv").set_index("provider").loc["tritongemm"]
-    assert ours["check"] == "pass"
-    assert ours["ratio"] < 1  # The interpreter did the work.
+    ours = pd.read_csv(tmp_path / "programs.csv").set_index(["provider", "case"]).loc["tritongemm"]
+    assert list(ours["check"]) == ["pass"] * 3
+    assert ours.loc["accelerate", "ratio"] < 1  # The interpreter did the work.
     assert_explained(tmp_path)
 
 
@@ -100,6 +100,7 @@ def test_accelerated_programs(tmp_path):
         "weights",
         "grouped",
         "loss",
+        "prefill",
         "untuned",
         "thin",
         "random",

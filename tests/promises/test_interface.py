@@ -151,4 +151,4 @@ def test_the_sweep_takes_the_commands_that_the_docs_show(capsys):
         assert sweep.main([*flags.split(), "--list"]) == 0
     listed = capsys.readouterr().out.splitlines()
     defaults = {line.split()[0] for line in listed if "(default)" in line}
-    assert defaults == {"square", "train", "decode", "host"}
+    assert defaults == {"square", "train", "decode", "prefill", "host"}
