@@ -56,6 +56,13 @@ def is_plain(tensors: Iterable[Any]) -> bool:
     return True
 
 
+def needs_only_autograd(tensors: Iterable[Any]) -> bool:
+    """The same, but for recording a gradient. A batch of `is_grads_batched` has no storage."""
+    if not is_eager() or is_any_autocast_enabled():
+        return False
+    return all(x is None or (is_ordinary(x) and _C._has_storage(x)) for x in tensors)
+
+
 def is_ordinary(x: Any) -> bool:
     """Whether it is a tensor whose elements are what its memory holds."""
     return type(x) in PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor() or x.is_meta)

@@ -6,13 +6,14 @@ composable: a second derivative or a vmap of a gradient needs no more.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.ops import operators, sharding
+from tritongemm.ops import operators, routing, sharding
 from tritongemm.ops.dense import RANKS, Dense, with_factors
 from tritongemm.ops.grouped import Grouped
 from tritongemm.runtime import native
@@ -33,7 +34,13 @@ class Arguments(NamedTuple):
 
 
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None, **rest: Any) -> Tensor:
-    return torch.ops.tritongemm.gemm.default(*Arguments(a, b, bias, **rest))
+    """Call the operator. In eager code, going round the dispatcher saves much host time."""
+    args = Arguments(a, b, bias, **rest)
+    tensors = a, b, bias, args.offsets
+    if not dispatcher.needs_only_autograd(tensors):
+        return torch.ops.tritongemm.gemm.default(*args)
+    compute = partial(kernel, routing.below_autograd, *args)
+    return Gemm.apply(compute, *args) if dispatcher.is_tracked(*tensors) else compute()
 
 
 class _Gemm(Dense):
