@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from perf.suites import Shape
 from tritongemm.ops.dense import Dense
 from tritongemm.ops.scaled import Scaled
 from tritongemm.runtime import cache, devices, loading
@@ -22,6 +23,7 @@ from tritongemm.spec.device import Device
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import cost, fitted, folder, sample, timing
 
+PROGRAM = "python -m perf.fit"
 # Each limit of the model decides the time of some of these: launches, latency, DRAM, the MMA.
 SHAPES = [
     (256, 256, 256),
@@ -32,11 +34,13 @@ SHAPES = [
 ]
 ODD_SHAPE = (1023, 1025, 1027)
 THIN_SHAPES = [(1, 4096, 4096), (2**20, 3, 3), (4, 4, 2**18), (33, 4097, 2049)]  # In float32.
-CONFIGS_FOR_A_PROBLEM = 10  # The model's best half of them, and a random half of the others.
-ROUNDS = 12  # Of Gauss-Newton. It has settled by then.
+RAGGED_SHAPES = 60  # Real lengths through real layers. They tell the 16-bit tiles apart.
+CONFIGS_FOR_A_PROBLEM = 16  # The model's best half of them, and a random half of the others.
+ROUNDS = 6  # Of Gauss-Newton. It has settled by then.
 # The weight that keeps a constant where it was, against 1 for each timing. One that no timing
 # depends on then stays.
 PRIOR = 0.3
+TRIES = 3  # To time a problem undisturbed.
 NUDGE = 0.01  # Of a constant's logarithm, to find the slope.
 
 
@@ -46,16 +50,29 @@ class Timing(NamedTuple):
     seconds: float
 
 
+def ragged_shapes() -> list[Shape]:
+    """Seeded and log-uniform: 16 to 4096 rows, through layers that are 768 to 16,384 wide."""
+    draw = random.Random(0)
+
+    def size(least: int, most: int, multiple: int) -> int:
+        return multiple * round(least * (most / least) ** draw.random() / multiple)
+
+    return [
+        (size(16, 4096, 1), size(768, 16384, 128), size(768, 16384, 128))
+        for _ in range(RAGGED_SHAPES)
+    ]
+
+
 def calls(device: torch.device) -> Iterator[Call]:
-    def operands(
-        shape: tuple[int, int, int], dtype: torch.dtype, by_rows: bool
-    ) -> list[torch.Tensor]:
+    def operands(shape: Shape, dtype: torch.dtype, by_rows: bool) -> list[torch.Tensor]:
         m, n, k = shape
         a, b = (torch.empty(x, k, dtype=dtype, device=device) for x in (m, n))
         return [a, b.view(k, n) if by_rows else b.T]
 
     for shape, by_rows in itertools.product([*SHAPES, ODD_SHAPE], (False, True)):
         yield Call(Dense("mm"), (*operands(shape, torch.bfloat16, by_rows), None))
+    for shape in ragged_shapes():
+        yield Call(Dense("mm"), (*operands(shape, torch.bfloat16, False), None))
     for shape in THIN_SHAPES:
         yield Call(Dense("mm"), (*operands(shape, torch.float32, False), None))
     for shape in SHAPES[2:4]:
@@ -83,8 +100,17 @@ def measure(device: torch.device) -> list[Timing]:
     return [
         Timing(problem, config, seconds)
         for problem, configs in tqdm(work.items(), leave=False)
-        for config, seconds in timing.measure(problem, loading.load(problem, configs)).items()
+        for config, seconds in undisturbed(problem, configs).items()
     ]
+
+
+def undisturbed(problem: Problem, configs: list[Config]) -> dict[Config, float]:
+    """Constants that were fitted to a busy GPU would mislead every later choice."""
+    for _ in range(TRIES):
+        measured = timing.measure(problem, loading.load(problem, configs))
+        if not measured.is_disturbed:
+            return measured.seconds
+    sys.exit(f"{PROGRAM}: the GPU is throttled, or another process is using it; nothing was saved")
 
 
 def errors(device: Device, timings: list[Timing]) -> np.ndarray:
@@ -109,14 +135,21 @@ def fit(device: Device, timings: list[Timing]) -> Device:
     point = start
     for _ in range(ROUNDS):
         here = residuals(point)
-        slopes = np.stack(
-            [(residuals(point + NUDGE * unit) - here) / NUDGE for unit in identity], 1
-        )
+        slopes = np.vstack([np.zeros((len(timings), len(named))), PRIOR * identity])
+        for column, (name, unit) in enumerate(zip(named, identity, strict=True)):
+            rows = [row for row, x in enumerate(timings) if _depends_on(x.config, name)]
+            nudged = errors(at(point + NUDGE * unit), [timings[row] for row in rows])
+            slopes[rows, column] = (nudged - here[rows]) / NUDGE
         step = np.linalg.lstsq(slopes, -here, rcond=None)[0]
         # The model has corners, so a whole step may overshoot.
         tries = [point + share * step for share in (0, 0.25, 0.5, 1)]
         point = min(tries, key=lambda x: float(np.linalg.norm(residuals(x))))
     return at(point)
+
+
+def _depends_on(config: Config, constant: str) -> bool:
+    """A kernel's constants, and a tile's, change the time of no other."""
+    return constant.rpartition(".")[0] in ("", config.kernel, config.tile_name)
 
 
 def report(before: Device, after: Device, timings: list[Timing]) -> str:
@@ -127,7 +160,7 @@ def report(before: Device, after: Device, timings: list[Timing]) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m perf.fit", description=__doc__)
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="print them, but do not save them")
     args = parser.parse_args(argv)
     if not (torch.cuda.is_available() and timing.is_meaningful()):

@@ -76,14 +76,13 @@ def launches(monkeypatch):
 @pytest.fixture
 def cold(monkeypatch):
     """As if nothing had been planned yet."""
-    from tritongemm.runtime import cache, choosing
-    from tritongemm.tuning import store
+    from tritongemm.runtime import ahead, cache
+    from tritongemm.tuning import evidence
 
     cache.clear()
-    choosing.first_choices.clear()
-    monkeypatch.setattr(choosing, "_compile_ahead", lambda _: None)
-    monkeypatch.setattr(choosing, "_compile_for_bucket", lambda *_: None)
-    store._tuned.clear()
+    evidence.forget()
+    monkeypatch.setattr(ahead, "compile_for_family", lambda *_: None)
+    monkeypatch.setattr(ahead, "compile_for_bucket", lambda _: None)
 
 
 @pytest.fixture
@@ -93,8 +92,7 @@ def timings(monkeypatch, cold):
     The interpreter has no clock worth reading, so there every config takes the same time.
     """
     import tritongemm
-    from tritongemm.runtime import choosing
-    from tritongemm.tuning import cost, timing
+    from tritongemm.tuning import cost, ranking, timing
 
     timed, measure = [], timing.measure
 
@@ -104,9 +102,10 @@ def timings(monkeypatch, cold):
 
     monkeypatch.setattr(timing, "measure", record)
     monkeypatch.setattr(cost, "SHORT_LIST", 2)
-    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 0)
+    monkeypatch.setattr(ranking, "MIN_TIMED_SECONDS", 0)
+    monkeypatch.setattr(timing, "MAX_OUTLIERS", 1)  # Other tests share the GPU.
     if not torch.cuda.is_available():
         monkeypatch.setattr(timing, "is_meaningful", lambda: True)
-        monkeypatch.setattr(timing, "_reading", lambda *_: lambda: 1e-6)
+        monkeypatch.setattr(timing, "_reading", lambda *_: lambda: timing.Reading(1e-6, 2e9))
     with tritongemm.options(tuning="auto"):
         yield timed

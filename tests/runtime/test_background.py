@@ -19,16 +19,18 @@ from tests.reference import DEVICE, ON_GPU, assert_right, randn
 from tests.runtime import stand_in
 from tests.spying import record_launches
 from tritongemm.compat import compiler
-from tritongemm.runtime import choosing, native, workers
-from tritongemm.tuning import store, timing
+from tritongemm.runtime import ahead, binaries, choosing, native, workers
+from tritongemm.tuning import folder, ranking, store, timing
 
 print("main", flush=True)
 if not ON_GPU:
     stand_in.install(tempfile.mkdtemp(dir=os.path.dirname(__file__)), lambda *_: None)
-    timing.measure = lambda problem, programs: dict.fromkeys(programs, 1e-5)
-compile_ahead, choosing._compile_ahead = choosing._compile_ahead, lambda _: None
+    timing.measure = lambda problem, programs: timing.Measurement(dict.fromkeys(programs, 1e-5))
+timing.MAX_OUTLIERS = 1  # Other tests share the GPU.
+compile_for_family, ahead.compile_for_family = ahead.compile_for_family, lambda *_: None
+is_well_modelled, ranking.is_well_modelled = ranking.is_well_modelled, lambda _: False
 native._failure, launches = "it is not under test", record_launches()
-tg.tuning.cost.SHORT_LIST = 4
+tg.tuning.cost.SHORT_LIST = 2
 a, b = randn(200, 1024, dtype=torch.bfloat16), randn(1024, 1024, dtype=torch.bfloat16)
 
 def is_ours(rows=200, function=tg.mm):
@@ -72,37 +74,43 @@ def test_torch_stands_in_until_our_kernel_is_ready_and_only_wait_times(program):
 compile, compiler.compile = compiler.compile, None  # Nothing is compiled in this process.
 assert not is_ours()
 assert [row.ran_by for row in tg.stats()] == ["torch"]
+deadline = time.monotonic() + 300
+while not list(folder.path().glob("binaries/[!.]*")):  # Saved, though it is not called again.
+    assert time.monotonic() < deadline
+    time.sleep(0.1)
 until_ours()
-assert all(is_ours(rows) for rows in (129, 201, 255))
 assert not store.files() and "not yet timed" in tg.stats()[-1].why
 assert tg.stats()[-1].compile_seconds > 0
 compiler.compile = compile
 assert not is_ours(rows=5)
 tg.wait()
 assert is_ours(rows=5) and len(store.files()) == 2
-assert "from the tuning store" in repr(tg.plan(a[:130], b))
+assert tg.stats()[-1].why.startswith("the fastest")
+assert "from the tuning store" in repr(tg.plan(a[:200], b[:, :1024].view(1, 1024, 1024)))
 assert "while our kernel" in str(tg.stats())
 """)
 
 
-def test_a_bucket_that_is_called_once_is_saved_for_the_next_process(program):
-    program("""
-assert not is_ours()
-deadline = time.monotonic() + 300
-while not tg.runtime.binaries._binaries and time.monotonic() < deadline:
-    time.sleep(0.1)
-workers.submit(os.getpid).result()  # Its answer comes after the saving ends.
-""")
-    assert list(folder.path().glob("binaries/*"))
-
-
-def test_stats_drop_not_yet_timed_once_it_has_been(program):
-    program("""
-tg.tuning.cost.SHORT_LIST = 1
-until_ours()
-tg.wait()
-assert [row.why[:11] for row in tg.stats() if row.ran_by != "torch"] == ["the fastest"]
-""")
+def test_a_length_starts_on_a_tile_with_the_same_bits_and_moves_to_its_own(program):
+    code = """
+from tritongemm.spec.config import Config
+ranking.is_well_modelled, ahead.compile_for_bucket = lambda _: True, lambda _: None
+first, own = (Config("persistent", 64, width, 128, 4, 4) for width in (32, 128))
+ranking.best_first = lambda problem, _: iter([first if problem.m == 200 else own])
+tg.tuning.cost.HOPELESS, timing.measure = 100, None
+assert is_ours()
+compiler.compile, held = None, workers.Future()
+workers.submit = lambda *job: held
+early = tg.mm(a[:150], b)
+assert is_ours(150) and [row.ran_by for row in tg.stats()] == [str(first)]
+problem = tg.runtime.cache.executables()[-1].problem
+(wanted,) = choosing.loading.specialisations(problem, own).values()
+held.set_result(compile(wanted))
+late = tg.mm(a[:150], b)
+assert [row.ran_by for row in tg.stats()] == [str(first), str(own)]
+assert not ON_GPU or torch.equal(early, late)
+"""
+    program("compile = compiler.compile" + code, TRITONGEMM_TUNING="auto")
 
 
 def test_torch_stops_standing_in_when_it_turns_to_tf32(program):
@@ -137,14 +145,18 @@ until_ours(200, overridden)
 """)
 
 
-def test_a_second_size_starts_compiling_for_the_others(program):
+def test_a_second_bucket_starts_compiling_for_a_models_other_layers(program):
     code = """
-from tritongemm.runtime import binaries
-choosing._compile_ahead = compile_ahead
-assert is_ours() and not binaries._jobs
-assert is_ours(rows=100)
-ahead = set(binaries._jobs) | set(binaries._binaries)
-assert is_ours(rows=3) and set(binaries._binaries) <= ahead
+ahead.compile_for_family, ahead.compile_for_bucket = compile_for_family, lambda _: None
+asked = set()
+binaries.start_compiling = lambda wanted: asked.update(wanted) or []
+workers.start = lambda: False
+assert is_ours(rows=37) and not asked
+b = b[:, :256].contiguous()
+assert is_ours(rows=37)
+problem = tg.plan(a[:1], randn(1024, 4096, dtype=a.dtype))._executable.problem
+for config in choosing.cost.short_list(problem):
+    assert set(choosing.loading.specialisations(problem, config)) <= asked
 """
     program(code, TRITONGEMM_TUNING="auto")
 
@@ -159,9 +171,6 @@ assert is_ours(rows=3) and set(binaries._binaries) <= ahead
 def test_after_wait_the_folder_has_binaries_for_a_whole_bucket(program, operands, tuned, unseen):
     first = f"""
 {operands}
-if not ON_GPU:  # The stand-in's times are all equal, and this kernel has the most variants.
-    choosing.cost.short_list = lambda x: [c for c in choosing.cost.ranked(x) if c.splits == 1
-                                          and c.kernel == "general"][:1]
 assert is_ours({tuned})
 tg.wait()
 """
@@ -211,11 +220,11 @@ assert is_ours() and is_ours(rows=5)
 
 
 def test_a_copied_folder_gives_a_warm_start_even_if_it_cannot_be_written(program, tmp_path):
-    program("assert is_ours()", TRITONGEMM_TUNING="auto")
+    program("assert is_ours(); tg.wait()", TRITONGEMM_TUNING="auto")
     copy = shutil.copytree(folder.path(), tmp_path / "copy")
     code = """
 compiler.compile = workers.submit = timing.measure = tempfile.mkdtemp = None
-assert all(is_ours(rows) for rows in (200, 131, 256))
+assert all(is_ours(rows) for rows in (200, 129, 256))
 """
     for tuning in "auto", "background":
         program(code, TRITONGEMM_TUNING=tuning, TRITONGEMM_CACHE_DIR=str(copy))

@@ -1,6 +1,7 @@
 """The cost model, the tuner and the store."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import multiprocessing
@@ -15,8 +16,8 @@ from tests.calls import described, meta, plain, problem_of
 from tests.reference import ON_GPU, assert_right, ones, python, randn
 from tritongemm import matmul
 from tritongemm.kernels import KERNELS
-from tritongemm.runtime import cache, choosing, loading
-from tritongemm.tuning import cost, folder, store, timing
+from tritongemm.runtime import cache, loading
+from tritongemm.tuning import cost, evidence, folder, ranking, store, timing
 
 BF16 = torch.bfloat16
 
@@ -34,7 +35,7 @@ def _no_warning_yet(monkeypatch):
 def restart():
     """Forget what a new process would not know."""
     cache._cache.clear()
-    store._tuned.clear()
+    evidence.forget()
 
 
 def entries():
@@ -72,7 +73,10 @@ def test_winner_is_stored_and_reused(timings, operands, caplog):
 
 
 def test_fastest_wins(timings, operands, monkeypatch):
-    monkeypatch.setattr(timing, "measure", lambda _, p: {c: 1 / (i + 1) for i, c in enumerate(p)})
+    def measure(_, programs):
+        return timing.Measurement({config: 1 / (i + 1) for i, config in enumerate(programs)})
+
+    monkeypatch.setattr(timing, "measure", measure)
     plan = tritongemm.plan(*operands)
     assert plan.config == cost.short_list(plan._executable.problem)[-1]
 
@@ -80,7 +84,7 @@ def test_fastest_wins(timings, operands, monkeypatch):
 def test_autotune_times_every_candidate(timings):
     a, b = randn(8, 8, dtype=torch.float64), randn(8, 8, dtype=torch.float64)
     plan = tritongemm.plan(a, b)
-    assert plan.autotune() == plan.config == store.read(timings[0])
+    assert plan.autotune() == plan.config == next(iter(store.read(timings[0]).seconds))
     assert f"the fastest of {len(plan.candidates)} timed" in repr(plan)
     assert_right(plan(a, b), a, b)
 
@@ -126,13 +130,11 @@ def test_nothing_is_timed_when_off_or_deterministic(timings, operands):
 
 def test_a_product_too_short_to_time_settles_its_bucket(timings, monkeypatch):
     a, b = randn(64, 64, dtype=BF16), randn(64, 32, dtype=BF16)
-    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 1)
-    short = tritongemm.plan(a[:33], b)
-    assert "too short" in repr(short)
-    monkeypatch.setattr(choosing, "MIN_TIMED_SECONDS", 0)  # So that the next is not too short.
+    monkeypatch.setattr(ranking, "MIN_TIMED_SECONDS", 1)
+    tritongemm.plan(a[:33], b)
+    monkeypatch.setattr(ranking, "MIN_TIMED_SECONDS", 0)  # So that the next is not too short.
     restart()
-    choosing.first_choices.clear()
-    assert tritongemm.plan(a, b).config == short.config
+    assert repr(tritongemm.plan(a, b)).endswith("the cost model's first choice)")
     assert not timings
 
 
@@ -171,9 +173,17 @@ def test_rows_from_1_to_2048_take_about_a_dozen_tunings(timings):
     assert len(timings) <= 14
 
 
-def entry(**changes):
+def entry(seconds=1e-6, sizes=None, **changes):
     config = dataclasses.asdict(KERNELS["general"].configs(plain(90, 8, 8, 8, BF16))[-1])
-    return json.dumps({"format": 1, "config": config | changes})
+    sizes = {"batch": [1], "m": 32, "n": 32, "k": 64} | (sizes or {})
+    timings = [{"config": config | changes, "seconds": seconds}]
+    return json.dumps({"format": 2, "sizes": sizes, "disturbed": False, "timings": timings})
+
+
+def test_the_entry_that_the_next_test_damages_is_used(timings, operands):
+    folder.write(store.name(problem_of(calls.dense(*operands))), entry(swap=True).encode())
+    assert tritongemm.plan(*operands).config.swap
+    assert not timings
 
 
 @pytest.mark.parametrize(
@@ -183,6 +193,7 @@ def entry(**changes):
         entry()[:30],
         "[1]",
         '{"format": 1}',
+        '{"format": 2, "sizes": [], "timings": 3}',
         "\udcff",
         entry(block_m=48),
         entry(warps=2.0),
@@ -190,9 +201,15 @@ def entry(**changes):
         entry(swap=[]),
         entry(kernel={}),
         entry(splits=0),
+        entry(seconds=0),
+        entry(seconds=float("nan")),
+        entry(seconds="1"),
+        entry(sizes={"m": 10**30}),
+        entry(sizes={"batch": [1, 1]}),
+        entry(sizes={"k": 64.0}),
         "[" * 100_000,
     ],
-    ids=lambda text: ascii(text[-40:]),
+    ids=itertools.count(),
 )
 def test_damaged_entry_is_tuned_again(text, timings, operands, caplog):
     matmul(*operands)
@@ -205,23 +222,63 @@ def test_damaged_entry_is_tuned_again(text, timings, operands, caplog):
     assert not warnings(caplog)
 
 
-def test_a_winner_serves_its_whole_bucket(timings, operands):
-    matmul(*operands)
-    entries()[0].write_text(entry(swap=True, splits=8))  # Neither could pay at this size.
-    restart()
-    assert_right(matmul(*operands), *operands)
-    assert tritongemm.plan(*operands).config.splits == 8
+def test_a_new_length_is_not_timed_and_keeps_its_config_whatever_others_store(timings, operands):
+    a, b = operands
+    matmul(a, b)
+    first = tritongemm.plan(a[:20], b).config
+    entries()[0].write_text(entry(seconds=1e-9, swap=True, splits=2))
+    cache.clear()
+    assert tritongemm.plan(a[:20], b).config == first
     assert len(timings) == 1
+
+
+def reading(seconds, clock_rate=2e9):
+    return timing.Reading(seconds, clock_rate)
+
+
+@pytest.mark.parametrize(
+    ("readings", "is_disturbed"),
+    [
+        ([reading(1)] * 9 + [reading(5)], False),  # One hiccup.
+        ([reading(1, 1.6e9)] * 10, False),  # At its power limit.
+        ([reading(1)] * 4 + [reading(5)] * 6, True),  # Another process takes turns.
+        ([reading(1, 0.8e9)] * 10, True),  # Throttled.
+    ],
+)
+def test_what_counts_as_disturbed(readings, is_disturbed):
+    assert timing.summarise({"config": readings}, 2e9) == ({"config": 1}, is_disturbed)
+
+
+def test_a_disturbed_timing_serves_its_own_process_and_the_next_times_again(
+    timings, operands, monkeypatch
+):
+    measure = timing.measure
+
+    def upside_down(problem, programs):
+        seconds = dict(zip(measure(problem, programs).seconds, (9e-3, 8e-3), strict=True))
+        return timing.Measurement(seconds, is_disturbed=True)
+
+    with monkeypatch.context() as disturbance:
+        disturbance.setattr(timing, "measure", upside_down)
+        bad = tritongemm.plan(*operands)
+    assert "busy or throttled" in repr(bad)
+    cache.clear()
+    assert (tritongemm.plan(*operands).config, len(timings)) == (bad.config, 1)
+    for _ in range(2):
+        restart()
+        matmul(*operands)
+    assert len(timings) == 2
+    assert max(store.read(problem_of(calls.dense(*operands))).seconds.values()) < 8e-3
 
 
 def test_newer_format_is_kept(timings, operands, caplog):
     matmul(*operands)
     (file,) = entries()
-    file.write_text('{"format": 2}')
+    file.write_text('{"format": 3}')
     for _ in range(2):
         restart()
         assert_right(matmul(*operands), *operands)
-    assert file.read_text() == '{"format": 2}'
+    assert file.read_text() == '{"format": 3}'
     (warning,) = warnings(caplog)
     assert "a newer tritongemm" in warning
 
@@ -250,9 +307,8 @@ def _write_many(worker):
     for _ in range(20):
         for m in 16, 2 ** (worker + 5):
             case = plain(90, m, 64, 64, BF16)
-            store.write(case, config)
-            store._tuned.clear()
-            assert store.read(case) == config
+            store.write(case, written := store.Entry(case.sizes, {config: 1e-6}))
+            assert store.read(case) == written
 
 
 def test_eight_processes_share_one_folder():

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import logging
 import os
+import shutil
 import signal
 
 import pytest
@@ -13,10 +15,9 @@ from tests import calls
 from tests.calls import described, meta, plain
 from tests.reference import ON_GPU, ROOT, python
 from tritongemm import __main__
-from tritongemm.rewrites import triangle
 from tritongemm.runtime import choosing, loading
 from tritongemm.spec.config import Config
-from tritongemm.tuning import cost, folder, store, timing
+from tritongemm.tuning import candidates, cost, folder, hopper, store, timing
 
 BF16, F32 = torch.bfloat16, torch.float32
 CONFIG = Config("general", 64, 64, 64, 4, 4)
@@ -42,46 +43,59 @@ FORMAT_1 = [
 
 
 @pytest.fixture(autouse=True)
-def _nothing_tuned_yet():
-    store._tuned.clear()
+def _nothing_tuned_yet(cold):
     store.name.cache_clear()
     yield
     store.name.cache_clear()
 
 
-def test_a_store_of_format_1_opens_whole(monkeypatch):
-    monkeypatch.setenv("TRITONGEMM_CACHE_DIR", str(ROOT / "tests/stores/format-1"))
-    monkeypatch.setattr(triton, "__version__", "3.6.0")
-    assert len(store.files()) == len(FORMAT_1)
-    # The GPU that wrote it is not here, so nothing is loaded, and any timing would fail.
+@pytest.fixture
+def untimed(monkeypatch):
+    """The GPU that wrote a store is not here, so nothing is loaded. Lists what would be timed."""
+    timed = []
+
+    def measure(problem, programs):
+        timed.append(list(programs))
+        return timing.Measurement({x: cost.gpu_seconds(problem, x) for x in programs})
+
     monkeypatch.setattr(loading, "load", lambda _, configs: dict.fromkeys(configs))
+    monkeypatch.setattr(loading, "is_compiled", lambda *_: True)
     monkeypatch.setattr(timing, "is_meaningful", lambda: True)
-    monkeypatch.setattr(timing, "measure", None)
+    monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    return timed
+
+
+def write(case, config=CONFIG):
+    store.write(case, store.Entry(case.sizes, {config: 1e-6}))
+
+
+def test_a_store_of_format_1_opens_whole_and_its_winners_compete_again(untimed, caplog):
+    shutil.copytree(ROOT / "tests/stores/format-1", folder.path())
+    assert [store.read(case) for case, _ in FORMAT_1] == [config for _, config in FORMAT_1]
+    assert len(store.files()) == len(FORMAT_1)
     for case, config in FORMAT_1:
         choice = choosing.choose(case, tuning=True)
-        assert (choice.config, choice.reason) == (config, "from the tuning store")
+        assert (config in untimed[-1]) == candidates.is_choosable(case, config)
+        assert next(iter(store.read(case).seconds)) == choice.config
+    assert not [x for x in caplog.records if x.levelno >= logging.WARNING]
 
 
-def test_an_old_entry_serves_thin_and_symmetric_problems_unless_it_is_hopeless():
-    few_rows, dot = plain(90, 4, 64, 64, F32), plain(90, 1, 1, 2**24, F32)
-    gram = triangle.recognised(plain(90, 512, 512, 512, BF16))
-    for case, wider, is_served in [
-        (few_rows, plain(90, 16, 64, 64, F32), True),
-        (gram, plain(90, 512, 512, 512, BF16), True),
-        (dot, plain(90, 16, 16, 2**24, F32), False),
-    ]:
-        config = next(c for c in cost.ranked(wider) if c.kernel == "general")
-        assert store.name(case) != store.name(wider)
-        store.write(wider, config)
-        assert choosing.known(case) is None
-        file = folder.path() / store._name(case, store.family(case), store.SMALLEST_BUCKET)
-        file.write_text(json.dumps({"format": 1, "config": dataclasses.asdict(config)}))
-        assert choosing.known(case) == ((config, True) if is_served else None)
+def test_a_winner_of_format_1_settles_only_near_ties(untimed):
+    h100 = dataclasses.replace(calls.gpu(90), sms=132, tile_costs=tuple(hopper.TILES.items()))
+    won, other = (dataclasses.replace(plain(90, x, x, x), device=h100) for x in (1280, 1536))
+    winner = Config("persistent", 128, 128, 64, 5, 4)
+    text = json.dumps({"format": 1, "revision": 2, "config": dataclasses.asdict(winner)}).encode()
+    folder.write(store.name(won), text)
+    assert choosing.choose(other, tuning=True).config == cost.ranked(other)[0] != winner
+    assert choosing.choose(won, tuning=True).config == winner
+    assert folder.read(store.name(won)) == text
+    assert not untimed
 
 
 def test_a_kill_in_mid_write_loses_nothing():
     case = plain(90, 64, 64, 64, BF16)
-    store.write(case, CONFIG)
+    write(case)
     code = """
 import os, pathlib, signal
 from tests.tuning.test_store import *
@@ -92,20 +106,18 @@ def half_written(file, text):
     os.kill(os.getpid(), signal.SIGKILL)
 
 pathlib.Path.write_bytes = half_written
-store.write(plain(90, 64, 64, 64, BF16), dataclasses.replace(CONFIG, swap=True))
+write(plain(90, 64, 64, 64, BF16), dataclasses.replace(CONFIG, swap=True))
 """
     assert python("-c", code, check=False).returncode == -signal.SIGKILL
-    store._tuned.clear()
-    assert store.read(case) == CONFIG
-    store.write(case, dataclasses.replace(CONFIG, splits=2))
-    store._tuned.clear()
-    assert store.read(case).splits == 2
+    assert list(store.read(case).seconds) == [CONFIG]
+    write(case, split := dataclasses.replace(CONFIG, splits=2))
+    assert list(store.read(case).seconds) == [split]
     assert store.clear() == 1
     assert not os.listdir(folder.path())
 
 
 def test_report(capsys):
-    store.write(plain(90, 64, 64, 64, BF16), CONFIG)
+    write(plain(90, 64, 64, 64, BF16))
     __main__.main([])
     printed, (file,) = capsys.readouterr().out, store.files()
     assert f"torch {torch.__version__}, Triton {triton.__version__}" in printed
@@ -123,7 +135,7 @@ def test_report_with_no_gpu_and_no_store():
 
 def test_clear_cache_removes_only_our_files(tmp_path, capsys):
     for case, config in FORMAT_1:
-        store.write(case, config)
+        write(case, config)
     ours = store.files()[0]
     theirs = [
         folder.path() / "notes.txt",

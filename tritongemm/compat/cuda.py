@@ -40,13 +40,18 @@ def allocator(
     return partial(guards._empty_strided_cuda, shape, strides, dtype)
 
 
+def spin(cycles: int) -> None:
+    """Keep the current stream busy for so many cycles of the GPU's clock."""
+    torch.cuda._sleep(cycles)
+
+
 def time_behind_stall(run: Callable[[], Any], stall: float) -> Callable[[], float]:
     """Queue a timing of `run`, and return the function that waits for its seconds.
 
     The stream is first kept busy for about `stall` seconds, so the GPU never waits for the host.
     """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(int(stall * 2e9))  # It counts cycles, of a clock below 2 GHz.
+    spin(int(stall * 2e9))  # The clock is about 2 GHz.
     start.record()
     run()
     end.record()

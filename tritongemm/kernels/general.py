@@ -36,7 +36,6 @@ TILES = {
         (64, 32, 128, 6, 4, 1),
         (64, 32, 64, 4, 4, 2),
         (64, 16, 128, 3, 4, 1),
-        (64, 16, 128, 6, 4, 1),
         (32, 32, 32, 2, 2, 1),
         (64, 128, 64, 4, 4, 1),
         (32, 64, 32, 2, 4, 1),
@@ -157,7 +156,7 @@ class General(Kernel):
         can_unroll = compiler.CHAINS_MMAS_IN_TENSOR_MEMORY or not problem.device.has_tensor_memory
         return [
             config
-            for config in self._listed(problem.dtype.itemsize)
+            for config in self.listed(problem.dtype.itemsize)
             if config.block_n >= MIN_WIDTH * problem.products
             and (config.unroll == 1 or can_unroll)
             and scaling.fit(problem, config, mma_width=config.block_n)

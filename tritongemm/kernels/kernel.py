@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ class Profile(NamedTuple):
     preparing_seconds: float = 0  # Of one step's tiles, between their load and the MMA.
     uses_tma: bool = False
     moves_last_row: bool = False  # Of tiles, up to end at the edge.
-    stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
+    moves_last_column: bool = False
     overlaps_tiles: bool = False  # The next tile loads while this one is stored.
     gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
 
@@ -85,9 +86,14 @@ class Kernel(ABC):
     def gains_from_peeling(self, config: Config) -> bool:
         return False
 
-    def _listed(self, kind: Any) -> list[Config]:
-        fields: Any = self.tiles.get(kind, [])
-        return [Config(self.name, *tile) for tile in fields]
+    def listed(self, kind: Any) -> list[Config]:
+        """The configs that `tiles` has for one kind of problem."""
+        return list(self._configs.get(kind, ()))
+
+    @cached_property
+    def _configs(self) -> dict[Any, list[Config]]:
+        tiles: Any = self.tiles
+        return {kind: [Config(self.name, *fields) for fields in tiles[kind]] for kind in tiles}
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:

@@ -220,7 +220,7 @@ class Packed(Kernel):
     def configs(self, problem: Problem) -> list[Config]:
         return [
             replace(config, block_n=config.block_n * problem.products)
-            for config in self._listed("sliced") + self._listed("whole")
+            for config in self.listed("sliced") + self.listed("whole")
             if (config.block_n >= MIN_ROW_LENGTH or not _is_across(problem))
             and config.block_m * config.block_n * problem.products
             <= MAX_VALUES_FOR_A_THREAD * config.threads

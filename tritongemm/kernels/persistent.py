@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongemm.kernels import copies
+from tritongemm.kernels import copies, edges
 from tritongemm.kernels.device import (
     arithmetic,
     epilogue,
@@ -19,12 +19,13 @@ from tritongemm.kernels.device import (
 from tritongemm.kernels.kernel import Kernel, Profile, flops_rate, stage_bytes
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import KernelCosts
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import SCALE_BLOCK
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.program import Integer, Launch, Program
+from tritongemm.spec.program import Launch, Program
 
-# By bytes in an element: block_m, block_n, block_k, stages, warps.
+# By bytes in an element: block_m, block_n, block_k, stages, warps. No width ends in a part of 8:
+# on Triton 3.6, a block with several such tiles gave wrong sums.
 TILES = {
     1: [
         (128, 256, 128, 4, 8),
@@ -35,18 +36,23 @@ TILES = {
         (64, 32, 256, 8, 4),
     ],
     2: [
+        (128, 320, 64, 4, 8),
+        (128, 288, 64, 4, 8),
         (128, 256, 64, 4, 8),
         (128, 256, 64, 3, 8),
-        (128, 192, 64, 4, 4),
+        (128, 192, 64, 5, 4),
+        (128, 160, 64, 6, 4),
         (128, 128, 64, 5, 4),
         (128, 128, 64, 5, 8),  # The largest with registers for a long sum's total.
         (128, 128, 64, 3, 4),
         (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
         (64, 320, 64, 4, 4),
         (64, 256, 64, 5, 4),
-        (64, 192, 64, 6, 4),
+        (64, 192, 64, 7, 4),
+        (64, 160, 128, 4, 4),
         (64, 128, 128, 4, 4),
         (64, 128, 64, 4, 4),
+        (64, 96, 128, 5, 4),
         (64, 64, 128, 6, 4),
         (64, 64, 128, 3, 4),
         (64, 32, 128, 8, 4),
@@ -72,15 +78,18 @@ def tritongemm_persistent(
     a_scales: scaling.Scales,
     b_scales: scaling.Scales,
     ending: epilogue.Epilogue,
+    extra_ending: epilogue.Epilogue,
     mirror: epilogue.Epilogue,
     schedule: tiles.Schedule,
     last_row: tl.tensor,
+    last_column: tl.tensor,
     prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     EXTRA_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STORE_N: tl.constexpr,
+    EXTRA_STORE_N: tl.constexpr,
     FLATTEN: tl.constexpr,
     STAGES: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -95,11 +104,17 @@ def tritongemm_persistent(
     overlap.prefetch(prefetches, PDL)
     overlap.await_inputs(PDL)
     count, groups = tiles.count(schedule, BLOCK, SLOTS)
-    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=FLATTEN):
+    # With one stage, Triton keeps no buffer for the stores. They borrow the idle pipeline's memory.
+    TILE_STAGES: tl.constexpr = 1 if EXTRA_N > 0 else None
+    first, stride = tl.program_id(0), tl.num_programs(0)
+    for index in tl.range(first, count, stride, flatten=FLATTEN, num_stages=TILE_STAGES):
         tile = tiles.place(index, groups, schedule, BLOCK)
         if last_row is not None:
             tile = tiles.at_row(tile, tl.minimum(tile.row, last_row))
         left, right = tile.column, tile.column + BLOCK_N
+        if last_column is not None:  # In a matrix narrower than the tile, the two parts overlap.
+            left = tl.maximum(tl.minimum(left, last_column), 0)
+            right = tl.minimum(right, last_column + BLOCK_N)
         acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
         total = acc
         if EXTRA_N > 0:
@@ -133,26 +148,31 @@ def tritongemm_persistent(
             epilogue.finish((acc,), ending, tile, left, STORE_N)
             epilogue.finish_mirrored(acc, mirror, tile, schedule.m, STORE_N)
         if EXTRA_N > 0:
-            epilogue.finish((extra,), ending, tile, right, STORE_N)
+            epilogue.finish((extra,), extra_ending, tile, right, EXTRA_STORE_N)
     overlap.release(PDL)
 
 
 class Widths(NamedTuple):
     main: int  # This and `extra` are the two powers of two that make up a tile's width.
     extra: int
-    store: int  # Of one store.
+    store: int  # Of one store of the main part.
+    extra_store: int
+
+
+def _main_width(problem: Problem, config: Config) -> int:
+    main = 1 << config.block_n.bit_length() - 1
+    return min(main, SCALE_BLOCK) if problem.promotes else main  # A step's sum needs registers too.
 
 
 def _widths(problem: Problem, config: Config) -> Widths:
-    main = 1 << config.block_n.bit_length() - 1
-    if problem.promotes:
-        main = min(main, SCALE_BLOCK)  # A step's own sum needs registers too.
+    main = _main_width(problem, config)
     extra = config.block_n - main
-    # Storing in halves frees the shared memory for another stage.
-    store = min(extra, MIN_STORE_WIDTH) if extra else max(main // 2, MIN_STORE_WIDTH)
+    # Each store waits for the one before, so fewer are faster. But a tile of one part keeps a
+    # buffer for them, and storing it in halves leaves the shared memory for another stage.
+    store = main if extra else max(main // 2, MIN_STORE_WIDTH)
     moved = *problem.epilogue.outputs, *(x for x in problem.epilogue.inputs if x.is_full)
     widest = STORE_BYTES // max(x.dtype.itemsize for x in moved)
-    return Widths(main, extra, min(store, main // problem.products, widest))
+    return Widths(main, extra, min(store, main // problem.products, widest), min(extra, widest))
 
 
 def _is_flattened(problem: Problem, config: Config) -> bool:
@@ -162,30 +182,11 @@ def _is_flattened(problem: Problem, config: Config) -> bool:
     would run the MMAs one at a time. A promoted sum has no registers to spare for it.
     """
     is_one_sum = not (problem.promotes or long_sums.period(problem, config))
-    return _widths(problem, config).extra == 0 and is_one_sum
+    return _main_width(problem, config) == config.block_n and is_one_sum
 
 
 def _holds_a_pair(problem: Problem, config: Config) -> bool:
     return config.block_n in paired.WIDTHS and not _widths(problem, config).extra
-
-
-def _last_row(problem: Problem, config: Config) -> int | None:
-    """Where the last row of tiles starts, if it can move up to end at the edge.
-
-    TMA is slow to fill in zeros, so computing some rows twice is faster. They get the same bits
-    both times, unless an input that varies by row is the output itself.
-    """
-    ending = problem.epilogue
-    lines = problem.a.layout, *ending.outputs
-    if (
-        problem.groups
-        or problem.triangular
-        or problem.scales_each_step
-        or any(x.strides[-2] for x in ending.inputs)
-        or any(x.column_major for x in lines)
-    ):
-        return None
-    return max(problem.m - config.block_m, 0)
 
 
 class Persistent(Kernel):
@@ -209,9 +210,9 @@ class Persistent(Kernel):
             legal &= size == 2
         return [
             config
-            for config in (self._listed(size) if legal else [])
+            for config in (self.listed(size) if legal else [])
             if (not problem.second_b or _holds_a_pair(problem, config))
-            and scaling.fit(problem, config, mma_width=_widths(problem, config).main)
+            and scaling.fit(problem, config, mma_width=_main_width(problem, config))
         ]
 
     def gains_from_peeling(self, config: Config) -> bool:
@@ -235,7 +236,8 @@ class Persistent(Kernel):
             # 4 KB for each warp. Only a flattened loop cannot also use that memory for staging.
             change = 4096 * config.warps if any(x.is_full for x in inputs) else 4 * longer_side
             staging = staging + change if _is_flattened(problem, config) else max(staging, change)
-        return config.stages * stage + staging + BARRIER_BYTES
+        pipeline = config.stages * stage
+        return (max(pipeline, staging) if widths.extra else pipeline + staging) + BARRIER_BYTES
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         return Profile(
@@ -243,8 +245,8 @@ class Persistent(Kernel):
             problem.b.layout,
             flops_rate(problem, tf32_from_shared_memory=True),
             uses_tma=True,
-            moves_last_row=_last_row(problem, config) is not None,
-            stays_resident=True,
+            moves_last_row=edges.can_move(problem, ROWS),
+            moves_last_column=edges.can_move(problem, COLUMNS),
             overlaps_tiles=_is_flattened(problem, config),
         )
 
@@ -258,8 +260,6 @@ class Persistent(Kernel):
         head_start = blocks == count and (overlap.is_short(problem) or min(grid) <= 2)
         is_large = config.block_m * config.block_n > MAX_PREFETCHING_TILE
 
-        last_row = _last_row(problem, config)
-
         def loads(layout: Layout, rows: int, columns: int) -> tma.Tiles:
             grouped, tf32 = problem.grouped == "k", problem.arithmetic == "tf32"
             return tma.tiles(layout, rows, columns, grouped=grouped, tf32=tf32)
@@ -267,7 +267,10 @@ class Persistent(Kernel):
         b, flipped = loads(problem.b.layout, config.block_k, widths.main), None
         if problem.second_b:
             b, flipped = paired.join(b, problem.second_b.layout)
-        b_extra = loads(problem.b.layout, config.block_k, widths.extra) if widths.extra else None
+        b_extra = extra_ending = None
+        if widths.extra:
+            b_extra = loads(problem.b.layout, config.block_k, widths.extra)
+            extra_ending = epilogue.argument(problem, (config.block_m, widths.extra_store))
         arguments = {
             "a": loads(problem.a.layout, config.block_m, config.block_k),
             "b": b,
@@ -275,15 +278,18 @@ class Persistent(Kernel):
             "flipped": flipped,
             **scaling.arguments(problem, config),
             "ending": epilogue.argument(problem, tma_block=(config.block_m, widths.store)),
+            "extra_ending": extra_ending,
             "mirror": epilogue.mirrored(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
-            "last_row": None if last_row is None else Integer(last_row),
+            "last_row": edges.last_start(problem, ROWS, config.block_m, config.block_m),
+            "last_column": edges.last_start(problem, COLUMNS, config.block_n, widths.main),
             "prefetches": None if is_large else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": widths.main,
             "EXTRA_N": widths.extra,
             "BLOCK_K": config.block_k,
             "STORE_N": widths.store,
+            "EXTRA_STORE_N": widths.extra_store,
             "FLATTEN": _is_flattened(problem, config),
             "CARRY": long_sums.period(problem, config),
             **arithmetic.arguments(problem),

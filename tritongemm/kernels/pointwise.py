@@ -40,7 +40,7 @@ class Pointwise(Kernel):
     multiplies = False
 
     def configs(self, problem: Problem) -> list[Config]:
-        return self._listed(any(x.is_full and x.column_major for x in problem.epilogue.inputs))
+        return self.listed(any(x.is_full and x.column_major for x in problem.epilogue.inputs))
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
         return True

@@ -154,7 +154,7 @@ class SplitFloat32(Kernel):
     def configs(self, problem: Problem) -> list[Config]:
         is_plain = not (problem.groups or problem.second_b)
         legal = is_plain and len(problem.a.layout.shape) == 3 and problem.k > 0
-        return self._listed(problem.arithmetic) if legal else []
+        return self.listed(problem.arithmetic) if legal else []
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         cut = pieces.CUTS[problem.arithmetic]

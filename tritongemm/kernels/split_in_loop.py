@@ -91,7 +91,7 @@ class SplitInLoop(Kernel):
     sums_symmetrically = False
 
     def configs(self, problem: Problem) -> list[Config]:
-        return [] if problem.groups or problem.second_b else self._listed(problem.arithmetic)
+        return [] if problem.groups or problem.second_b else self.listed(problem.arithmetic)
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         """The stage that is being multiplied is held as pieces, which are half as large again."""

@@ -121,7 +121,7 @@ class Thin(Kernel):
         # Rows are counted through the whole batch in 32 bits, and so are tiles.
         return [
             config
-            for config in (self._listed("any") if problem.is_thin else [])
+            for config in (self.listed("any") if problem.is_thin else [])
             if problem.batch * max(problem.m, math.prod(config.grid(problem))) <= MAX_INDEX
         ]
 

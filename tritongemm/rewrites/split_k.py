@@ -6,6 +6,7 @@ waits for another, calls share no state and cannot hang.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -53,18 +54,19 @@ def tritongemm_split_k_sum(
 
 
 def worthwhile(problem: Problem, config: Config, tiles: int) -> list[int]:
-    """The splits of so many tiles that fit the GPU, and leave at most one slice in 16 empty."""
     steps = config.steps(problem)
     room = KERNELS[config.kernel].blocks_to_fill_an_sm * problem.device.sms
-    return [
-        splits
-        for splits in SPLITS
-        if tiles * splits <= room and ceil_div(steps, splits) * (splits - 1 - splits // 16) < steps
-    ]
+    return [splits for splits in SPLITS if is_worthwhile(splits, tiles, steps, room)]
 
 
-def workspace_bytes(problem: Problem, splits: int) -> int:
-    return problem.batch * splits * problem.m * problem.n * problem.accumulator.itemsize
+def is_worthwhile(splits: Any, tiles: Any, steps: Any, room: Any) -> Any:
+    """Whether the blocks fit the room, and at most one slice in 16 is empty. It takes arrays."""
+    is_filled = ceil_div(steps, splits) * (splits - 1 - splits // 16) < steps
+    return (tiles * splits <= room) & is_filled
+
+
+def workspace_bytes(problem: Problem, splits: Any) -> Any:
+    return problem.batch * problem.m * problem.n * problem.accumulator.itemsize * splits
 
 
 def is_legal(problem: Problem, splits: int) -> bool:

@@ -14,11 +14,13 @@ from tritongemm.runtime import binaries, choosing, loading, settings, workers
 from tritongemm.runtime.choosing import Choice
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import cost, store
+from tritongemm.tuning import ranking, screening, store
+from tritongemm.tuning.evidence import Evidence
+from tritongemm.tuning.screening import Screen
 
 
 class Prepared(NamedTuple):
-    config: Config
+    screen: Screen | None
     binaries: dict[str, Binary]
     seconds: float
 
@@ -51,11 +53,17 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
         _jobs.pop(bucket, None)
         passing_by.clear()
         _save(job)  # A job is done a moment before its callback runs.
-        choosing.first_choices[bucket], seconds = job.result().config, job.result().seconds
-    known = choosing.known(problem)
-    if INTERPRETING or (known and loading.is_compiled(problem, known.config)):
-        return choosing.without_timing(problem, known)._replace(compile_seconds=seconds)
-    job = _jobs[bucket] = workers.submit(_prepare, problem, known and known.config)
+        seconds = job.result().seconds
+        if screen := job.result().screen:
+            screening.keep(screen)
+    config = None
+    # The first look at a bucket takes some milliseconds, which a model's many would add up.
+    if INTERPRETING or job or screening.is_made(problem) or store.read(problem):
+        outcome = choosing.without_waiting(problem)
+        if isinstance(outcome, Choice):
+            return outcome._replace(compile_seconds=seconds)
+        config = outcome
+    job = _jobs[bucket] = workers.submit(_prepare, problem, config)
     job.add_done_callback(_save)
     return job
 
@@ -69,10 +77,11 @@ def _save(job: Future[Prepared]) -> None:
 def _prepare(problem: Problem, config: Config | None) -> Prepared:
     """In a worker."""
     start = time.perf_counter()
-    config = config or cost.ranked(problem)[0]
+    config = config or next(ranking.best_first(problem, Evidence({})))
     wanted = loading.specialisations(problem, config)
     compiled = {name: binaries.find(name) or compiler.compile(x) for name, x in wanted.items()}
-    return Prepared(config, compiled, time.perf_counter() - start)
+    screen = screening.of(problem) if screening.applies(problem) else None
+    return Prepared(screen, compiled, time.perf_counter() - start)
 
 
 def forget() -> None:

@@ -122,12 +122,14 @@ def _compile_here(wanted: dict[str, Specialisation]) -> None:
         add(dict(zip(wanted, compiled, strict=True)))
 
 
-def start_compiling(wanted: dict[str, Specialisation]) -> None:
+def start_compiling(wanted: dict[str, Specialisation]) -> list[Future[Binary]]:
+    """Returns the jobs for those that are not there yet."""
     with _lock:
         for name, x in wanted.items():
             if name not in _jobs and not find(name):
                 job = _jobs[name] = workers.submit(compiler.compile, x)
                 job.add_done_callback(partial(_save, name))
+        return [job for name in wanted if (job := _jobs.get(name))]
 
 
 def _save(name: str, job: Future[Binary]) -> None:

@@ -2,135 +2,105 @@
 
 import logging
 import threading
-from collections import Counter
-from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.rewrites import unaligned
-from tritongemm.runtime import loading, statistics, workers
+from tritongemm.runtime import ahead, loading, statistics, workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import candidates, cost, sample, store, timing
+from tritongemm.tuning import candidates, cost, evidence, ranking, sample, store, timing
+from tritongemm.tuning.evidence import Evidence
 from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
 
 MODELLED = "the cost model's first choice"
-# Below this a product is mostly its launch, and configs differ by a fraction of a microsecond.
-MIN_TIMED_SECONDS = 2.5e-6
+MAX_STORED = 16  # Of a bucket's timings. `autotune()` makes hundreds, and the rest are far behind.
 
 _timing_lock = threading.RLock()  # Timings on two threads at once would measure each other.
-
-
-# By bucket, for problems that are not timed: the cost model's choice for the first of them.
-first_choices: dict[Path, Config] = {}
-_tunings: Counter[Path] = Counter()  # By family.
-
-
-class Known(NamedTuple):
-    config: Config
-    is_stored: bool
 
 
 class Choice(NamedTuple):
     config: Config
     program: Runnable
     reason: str
-    is_final: bool = True  # Otherwise timing was wanted, and has not been done.
+    is_final: bool = True  # Otherwise `wait()` may find a better one.
+    # If any, it is an interim choice, with the bits of the config that these jobs are compiling.
+    awaited: tuple[Future[Any], ...] = ()
     compile_seconds: float = 0.0  # By this process or a worker.
 
 
-def choose(problem: Problem, tuning: bool) -> Choice:
+def choose(problem: Problem, *, tuning: bool, may_be_interim: bool = False) -> Choice:
+    """Time its bucket if that is new and needs it. Otherwise wait only for compiling."""
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
-    found = known(problem) or _modelled(problem)
-    if not (found.is_stored or loading.is_compiled(problem, found.config)):
+    known = evidence.of(problem)
+    best = next(ranking.best_first(problem, known))
+    is_compiled = loading.is_compiled(problem, best)
+    if not is_compiled:
         workers.start()  # The cache is cold, so they will be wanted soon.
-    if found.is_stored or _is_too_short(problem, found.config) or not timing.is_possible():
-        return without_timing(problem, found)
-    try:
-        with _timing_lock:
-            found = known(problem) or found  # Another thread may have tuned this bucket meanwhile.
-            if found.is_stored:
-                return without_timing(problem, found)
-            _compile_ahead(problem)
-            return tune(problem, cost.short_list(problem))
-    except torch.OutOfMemoryError:
-        log.info("%s: no memory to tune in", problem)
-    return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
+    if not (known.is_settled or _needs_timing(problem, best)):
+        evidence.settle(problem)
+        ahead.compile_for_bucket(problem)
+    elif not known.is_settled and timing.is_possible():
+        try:
+            return _tune_once(problem, known)
+        except torch.OutOfMemoryError:
+            log.info("%s: no memory to tune in", problem)
+        return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
+    interim = _interim(problem, best, known) if may_be_interim and not is_compiled else None
+    return interim or _loaded(problem, best)
 
 
-def known(problem: Problem) -> Known | None:
-    """The config that its bucket already has, if that is legal."""
-    stored = store.read(problem) or _inherited(problem)
-    for config, is_stored in (stored, True), (first_choices.get(store.name(problem)), False):
-        if config and candidates.is_legal(problem, config) and candidates.is_lean(problem, config):
-            # A strip's config follows its size. It gains too little to be worth a wait.
-            whole = replace(config, peel=False)
-            if config.peel and loading.is_compiled(problem, whole):
-                config = config if loading.is_compiled(problem, config) else whole
-            return Known(config, is_stored)
+def without_timing(problem: Problem) -> Choice:
+    """Wait for compiling, but use only the timings that are already there."""
+    return _loaded(problem, next(ranking.best_first(problem, evidence.of(problem))))
+
+
+def without_waiting(problem: Problem) -> Choice | Config:
+    """What can run at once. If nothing can, the config that is to be compiled."""
+    known = evidence.of(problem)
+    best = next(ranking.best_first(problem, known))
+    if loading.is_compiled(problem, best):
+        return _loaded(problem, best)
+    return _interim(problem, best, known) or best
+
+
+def _needs_timing(problem: Problem, best: Config) -> bool:
+    return not (ranking.is_well_modelled(problem) or ranking.is_too_short(problem, best))
+
+
+def _loaded(problem: Problem, best: Config) -> Choice:
+    known = evidence.of(problem)
+    reason = "from the tuning store" if best in known.slowdowns else MODELLED
+    is_final = known.is_settled or not timing.is_meaningful()
+    if not is_final and _needs_timing(problem, best):
+        reason = f"{reason}, {statistics.NOT_YET_TIMED}"
+    if programs := loading.load(problem, [best]):
+        return Choice(best, programs[best], reason, is_final)
+    choice = first_that_fits(problem, ranking.best_first(problem, known), reason)
+    return choice._replace(is_final=is_final)
+
+
+def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
+    """A config that is already compiled and has the bits of `best`, while workers compile that."""
+    limit = cost.HOPELESS * ranking.expected(problem, best, known)
+    seconds = {
+        x: ranking.expected(problem, x, known)
+        for x in loading.used_for_family(problem)
+        if ranking.have_same_bits(problem, x, best) and candidates.is_choosable(problem, x)
+    }
+    for config in sorted(seconds, key=seconds.__getitem__):
+        is_ready = seconds[config] <= limit and loading.is_compiled(problem, config)
+        if is_ready and (programs := loading.load(problem, [config])):
+            jobs = loading.start_compiling(problem, [best])
+            workers.hurry(jobs)
+            reason = "while a faster tile with the same bits was being compiled"
+            return Choice(config, programs[config], reason, False, tuple(jobs)) if jobs else None
     return None
-
-
-def _inherited(problem: Problem) -> Config | None:
-    config = store.read_inherited(problem)
-    is_usable = config and candidates.is_legal(problem, config)
-    return config if config and is_usable and not cost.is_hopeless(problem, config) else None
-
-
-def _modelled(problem: Problem) -> Known:
-    config = cost.ranked(problem)[0]
-    first_choices.setdefault(store.name(problem), config)
-    return Known(config, is_stored=False)
-
-
-def _is_too_short(problem: Problem, config: Config) -> bool:
-    if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
-        return True
-    return cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
-
-
-def _compile_ahead(problem: Problem) -> None:
-    """A second size with the same layouts and epilogue is seldom the last: a model has many.
-
-    Each would wait for a few binaries, with most cores idle. So those cores start on all of them.
-    """
-    family = store.name(problem).with_name(store.family(problem))
-    _tunings[family] += 1
-    if _tunings[family] == 2:
-        loading.start_compiling(problem, cost.short_list(problem))
-        loading.start_compiling(problem, candidates.with_other_sizes(problem))
-
-
-def _compile_for_bucket(problem: Problem, config: Config) -> None:
-    """A few of a bucket's sizes need another binary of its config. Workers make those now.
-
-    A kernel may be told that the rows come in eights, or that it is short enough to prefetch.
-    """
-    whole = replace(config, peel=False)  # What `known` falls back to.
-    for other in sample.at_bucket_edges(problem):
-        if store.name(other) == store.name(problem) and candidates.is_legal(other, whole):
-            loading.start_compiling(other, [whole])
-
-
-def without_timing(problem: Problem, found: Known | None = None) -> Choice:
-    config, is_stored = found or known(problem) or _modelled(problem)
-    programs = loading.load(problem, [config])
-    if not programs:
-        return first_that_fits(problem, cost.ranked(problem), MODELLED)
-    if is_stored:
-        return Choice(config, programs[config], "from the tuning store")
-    if not _is_too_short(problem, config):
-        is_final = not timing.is_meaningful()
-        return Choice(config, programs[config], f"{MODELLED}, {statistics.NOT_YET_TIMED}", is_final)
-    # That settles its bucket, or a slightly longer product would stop a warm program to tune.
-    if timing.is_meaningful() and not store.read(problem):
-        store.write(problem, config)
-    return Choice(config, programs[config], f"{MODELLED}: too short to be worth timing")
 
 
 def without_workspace(problem: Problem) -> Choice | None:
@@ -138,37 +108,50 @@ def without_workspace(problem: Problem) -> Choice | None:
     return first_that_fits(problem, configs, "no memory for a workspace") if configs else None
 
 
-def first_that_fits(problem: Problem, configs: list[Config], reason: str) -> Choice:
+def first_that_fits(problem: Problem, configs: Iterable[Config], reason: str) -> Choice:
+    tried = []
     for config in configs:
         if programs := loading.load(problem, [config]):
             return Choice(config, programs[config], reason)
-    raise RuntimeError(f"{problem}: [{configs[0]}] does not fit on {problem.device.name}")
+        tried.append(config)
+    raise RuntimeError(f"{problem}: [{tried[0]}] does not fit on {problem.device.name}")
+
+
+def _tune_once(problem: Problem, known: Evidence) -> Choice:
+    with _timing_lock:
+        if evidence.of(problem).is_settled:  # Another thread has tuned this bucket meanwhile.
+            return without_timing(problem)
+        earlier = [x for x in list(known.slowdowns)[:1] if candidates.is_choosable(problem, x)]
+        configs = list(dict.fromkeys(cost.short_list(problem) + earlier))
+        ahead.compile_for_family(problem, configs)
+        return tune(problem, configs)
 
 
 def tune(problem: Problem, configs: list[Config]) -> Choice:
-    """Time `configs`, or all the others if none of those works, and store the winner."""
+    """Time `configs`, or all the others if none of those works, and store the timings."""
     with _timing_lock:
-        seconds = gpu_seconds(problem, configs)
-        if not seconds:
-            seconds = gpu_seconds(problem, [c for c in cost.ranked(problem) if c not in configs])
-    if not seconds:
+        measured = _measure(problem, configs)
+        if not measured.seconds:
+            measured = _measure(problem, [c for c in cost.ranked(problem) if c not in configs])
+    if not (seconds := measured.seconds):
         raise RuntimeError(f"{problem}: no config both fits and gives the right result")
     ranked = sorted(seconds, key=lambda c: cost.caller_seconds(problem, c, seconds[c]))
     choice = first_that_fits(problem, ranked, "")
     reason = f"the fastest of {len(seconds)} timed, at {seconds[choice.config] * 1e6:.1f} µs"
+    reason += ", on a busy or throttled GPU" * measured.is_disturbed
     log.info("tuned %s: %s, %s", problem, choice.config, reason)
-    store.write(problem, choice.config)
-    _compile_for_bucket(problem, choice.config)
+    kept = {c: seconds[c] for c in ranked[ranked.index(choice.config) :][:MAX_STORED]}
+    evidence.record(problem, store.Entry(problem.sizes, kept, measured.is_disturbed))
+    ahead.compile_for_bucket(problem)
     return choice._replace(reason=reason)
 
 
-def gpu_seconds(problem: Problem, configs: list[Config]) -> dict[Config, float]:
-    """Of those that fit and are right: timed on a sample, and scaled up by the cost model."""
+def _measure(problem: Problem, configs: list[Config]) -> timing.Measurement:
+    """Those that fit and are right are timed on a sample, and scaled up by the cost model."""
     timed = sample.of(problem)
-    seconds = timing.measure(timed, loading.load(timed, configs))
-    return {
-        config: seconds[config]
-        * cost.gpu_seconds(problem, config)
-        / cost.gpu_seconds(timed, config)
-        for config in seconds
+    measured = timing.measure(timed, loading.load(timed, configs))
+    seconds = {
+        config: taken * cost.gpu_seconds(problem, config) / cost.gpu_seconds(timed, config)
+        for config, taken in measured.seconds.items()
     }
+    return measured._replace(seconds=seconds)

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import triton
 
 from tritongemm.compat import compiler, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.spec.device import Device
-from tritongemm.tuning import fitted
+from tritongemm.spec.device import Costs, Device
+from tritongemm.tuning import fitted, hopper
 
 OLDEST_ARCH, OLDEST_FP8_ARCH = 80, 89
 # An sm_90 makes every kernel legal. With so few SMs, small problems take several waves.
@@ -22,6 +23,8 @@ def describe(device: torch.device) -> Device:
     if INTERPRETING:
         return INTERPRETER
     gpu: Any = torch.cuda.get_device_properties(device)  # The stubs of torch 2.11 lack a field.
+    # The clocks are in kHz, and the memory moves its width in bits twice in each cycle.
+    bandwidth = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
     described = Device(
         name=gpu.name,
         arch=10 * gpu.major + gpu.minor,
@@ -29,7 +32,11 @@ def describe(device: torch.device) -> Device:
         shared_bytes=gpu.shared_memory_per_block_optin,
         l2_bytes=gpu.L2_cache_size,
         index=device.index,
+        clock_rate=1e3 * gpu.clock_rate,
+        costs=Costs().for_memory(bandwidth),
     )
+    if hopper.is_described(described):
+        described = replace(described, tile_costs=tuple(hopper.TILES.items()))
     return fitted.loaded(described)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class Executable:
         self.is_empty = 0 in problem.out.shape
         self.choice: Choice | None = None
         self.is_pending = False  # There is compiling or timing that `wait()` would finish.
-        self._job: Future[Any] | None = None
+        self._interim: Choice | None = None  # What runs while a faster tile is compiled.
+        self._job: Future[Any] | None = None  # What torch stands in for, in the background.
         self._allocators = [cuda.allocator(*result, self.device) for result in results]
         self._reads = reads
 
@@ -44,8 +46,8 @@ class Executable:
         if why_torchs:
             statistics.record(problem, statistics.TORCH, why_torchs)
 
-    def choose(self) -> Choice:
-        """Waits for it."""
+    def choose(self, may_be_interim: bool = False) -> Choice:
+        """Wait for its own config, unless an interim one is allowed and there is one."""
         if self.choice:
             return self.choice
         with devices.selected(self.problem.device):
@@ -54,8 +56,8 @@ class Executable:
                     choosing.first_that_fits, configs=[self.forced], reason="given as config="
                 )
             if self._waits:
-                tuning = self.mode.tunes and not self.is_empty
-                return self._choose_by(choosing.choose, tuning=tuning)
+                choose = partial(choosing.choose, may_be_interim=may_be_interim)
+                return self._choose_by(choose, tuning=self.mode.tunes and not self.is_empty)
             return self._choose_by(choosing.without_timing)
 
     def _choose_by(self, choose: Callable[..., Choice], **arguments: Any) -> Choice:
@@ -66,13 +68,24 @@ class Executable:
     def _adopt(self, choice: Choice) -> Choice:
         statistics.record(self.problem, str(choice.config), choice.reason, choice.compile_seconds)
         self.is_pending = not choice.is_final
+        self._interim = choice if choice.awaited else None
         # What a graph's capture had to settle for is chosen again by the next call outside one.
-        if choice.is_final or not self._waits:
+        if choice.is_final or not (self._waits or choice.awaited):
             self.choice = choice
         return choice
 
+    def _choose_for_call(self) -> Choice:
+        """A graph keeps what it captured, so a capture waits for the best config."""
+        is_capturing = not timing.is_possible()
+        if interim := self._interim:
+            is_due = is_capturing or all(job.done() for job in interim.awaited)
+            return self.choose() if is_due else interim
+        if self._waits:
+            return self.choose(may_be_interim=not is_capturing)
+        return self._choose_without_waiting()
+
     def _choose_without_waiting(self) -> Choice:
-        """Or raise StandInError. A graph keeps what it captured, so a capture waits."""
+        """Or raise StandInError."""
         if self.is_torchs:
             raise StandInError
         if not timing.is_possible() or not background.can_stand_in(self.problem):
@@ -108,7 +121,7 @@ class Executable:
         if self.is_empty:
             return self._allocate(out)
         # Before the results are allocated, which leaves their memory for tuning.
-        choice = self.choice or (self.choose() if self._waits else self._choose_without_waiting())
+        choice = self.choice or self._choose_for_call()
         program = choice.program
         results = self._allocate(out)
         tensors = [*call.tensors, *results]

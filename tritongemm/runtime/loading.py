@@ -4,7 +4,9 @@ import functools
 import logging
 import threading
 import time
-from typing import NamedTuple
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tritongemm import rewrites
 from tritongemm.compat.compiler import Specialisation
@@ -15,12 +17,13 @@ from tritongemm.runtime.runner import LoadedProgram
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
-from tritongemm.tuning import cost
+from tritongemm.tuning import cost, store
 from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
 
 _thread = threading.local()
+_used: dict[str, dict[Config, None]] = {}  # By family. The inner ones are ordered sets.
 
 
 def specialisations(problem: Problem, config: Config) -> dict[str, Specialisation]:
@@ -44,9 +47,15 @@ def is_compiled(problem: Problem, config: Config) -> bool:
     return INTERPRETING or all(map(binaries.find, specialisations(problem, config)))
 
 
-def start_compiling(problem: Problem, configs: list[Config]) -> None:
-    for config in [] if INTERPRETING else configs:
-        binaries.start_compiling(specialisations(problem, config))
+def start_compiling(problem: Problem, configs: list[Config]) -> list[Future[Any]]:
+    """Returns the workers' jobs for the binaries that are not there yet."""
+    wanted = [specialisations(problem, config) for config in ([] if INTERPRETING else configs)]
+    return [job for each in wanted for job in binaries.start_compiling(each)]
+
+
+def used_for_family(problem: Problem) -> list[Config]:
+    """The configs that were loaded for problems like this one, and so are probably compiled."""
+    return list(_used.get(store.family(problem), ()))
 
 
 def seconds_compiling() -> float:
@@ -70,4 +79,6 @@ def load(problem: Problem, configs: list[Config]) -> dict[Config, Runnable]:
             log.debug("%s: skipping [%s]: %s", problem, config, error)
         else:
             loaded[config] = LoadedProgram(linking.link(program, functions, problem.device))
+    unpeeled = (replace(config, peel=False) if config.peel else config for config in loaded)
+    _used.setdefault(store.family(problem), {}).update(dict.fromkeys(unpeeled))
     return loaded

@@ -28,6 +28,13 @@ class Config:
         return ceil_div(problem.m, m), ceil_div(problem.n * problem.products, n)
 
     @property
+    def tile_name(self) -> str:
+        """Names the main loop alone, without the rewrites."""
+        sides = f"{self.block_m}×{self.block_n}×{self.block_k}"
+        unrolling = f", unroll {self.unroll}" if self.unroll > 1 else ""
+        return f"{self.kernel} {sides}, {self.stages} stages, {self.warps} warps{unrolling}"
+
+    @property
     def threads(self) -> int:
         return WARP_THREADS * self.warps
 
@@ -58,10 +65,7 @@ class Config:
 
     def __str__(self) -> str:
         words = [
-            f"{self.kernel} {self.block_m}×{self.block_n}×{self.block_k}",
-            f"{self.stages} stages",
-            f"{self.warps} warps",
-            f"unroll {self.unroll}" if self.unroll > 1 else "",
+            self.tile_name,
             f"split-K {self.splits}" if self.splits > 1 else "",
             "swapped" if self.swap else "",
             "repacked" if self.repack else "",

@@ -2,7 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
+
+H100_BANDWIDTH = 3.35e12  # The peak of the card that `Costs` describes, in bytes a second.
 
 
 class KernelCosts(NamedTuple):
@@ -14,6 +17,14 @@ class KernelCosts(NamedTuple):
     tile_gap_seconds: float  # Idle time between two tiles.
     softness: float = 6  # Of the maximum of its limits. At 6, two level ones take 12% longer.
     wide_element_slowdown: float = 3  # Of irregular loads, which take 4 or 8 bytes at a time.
+
+
+class TileCosts(NamedTuple):
+    """How much slower one tile is than the cost model's formulas say, as measured on a GPU."""
+
+    step: float = 1  # Of a step along K, on an SM that other blocks keep busy.
+    lone_step: float = 1  # Of the same, for a block that has to wait for its own loads.
+    ending: float = 1  # Of storing the tile, and starting the next.
 
 
 class Costs(NamedTuple):
@@ -50,11 +61,16 @@ class Costs(NamedTuple):
     promotion_slowdown: float = 1.2  # Adding each step of an fp8 sum outside the tensor cores.
     bank_conflict_slowdown: float = 7  # The FMA loop on a column-major b.
 
-    # Of the whole GPU.
+    # Of the whole GPU. `for_memory` scales the first two to another card's.
     dram_rate: float = 3.3e12
     copy_rate: float = 3.2e12
     pass_launch_seconds: float = 2e-6  # For each launch before or after the product.
     head_start_seconds: float = 0.2e-6  # What a prefetching launch saves.
+
+    def for_memory(self, bandwidth: float) -> "Costs":
+        """For a card whose memory has this peak bandwidth."""
+        scale = bandwidth / H100_BANDWIDTH
+        return self._replace(dram_rate=self.dram_rate * scale, copy_rate=self.copy_rate * scale)
 
 
 @dataclass(frozen=True)
@@ -65,8 +81,14 @@ class Device:
     shared_bytes: int  # The most that one block may use.
     l2_bytes: int
     index: int = 0
+    clock_rate: float = 1.98e9  # The highest, in cycles a second.
     costs: Costs = Costs()  # noqa: RUF009 (It is immutable.)
     kernel_costs: tuple[tuple[str, KernelCosts], ...] = ()  # In place of the named kernels' own.
+    tile_costs: tuple[tuple[str, TileCosts], ...] = ()  # By `Config.tile_name`.
+
+    @cached_property
+    def measured_tiles(self) -> dict[str, TileCosts]:
+        return dict(self.tile_costs)
 
     @property
     def has_tensor_memory(self) -> bool:

@@ -48,6 +48,13 @@ class Groups(NamedTuple):
     ends: Layout  # A vector of where each range ends.
 
 
+class Sizes(NamedTuple):
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+
+
 @dataclass(frozen=True)
 class Problem:
     """epilogue(a @ b), or epilogue(a @ b, a @ second_b).
@@ -106,6 +113,10 @@ class Problem:
     def k(self) -> int:
         depth = self.a.layout.shape[COLUMNS]
         return depth if self.b.packing else min(depth, self.b.layout.shape[ROWS])
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.out.shape[:-2], self.m, self.n, self.k)
 
     @property
     def operands(self) -> tuple[Operand, ...]:

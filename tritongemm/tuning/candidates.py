@@ -1,5 +1,7 @@
 """The configs that can run a problem."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -13,18 +15,12 @@ from tritongemm.spec.problem import Problem
 # With twice the operands, the most that a call's workspaces may take.
 SPARE_WORKSPACE_BYTES = 64_000_000
 MAX_PADDING = 8  # What an MMA of 64 rows adds to the eight of a thin problem.
-MIN_LAYER_TILE = 64  # Rows. Smaller tiles are for small matrices.
 
 
 def candidates(problem: Problem) -> list[Config]:
     """The legal configs, less the swaps, splits and peels that cannot pay."""
-    whole: list[Config] = []
     count = cache(partial(rewrites.tiles, problem))
-    for repacked in False, True:
-        straight = _tiles(problem, repacked, swapped=False)
-        counts = {replace(config, swap=True): count(config) for config in straight}
-        swapped = _tiles(problem, repacked, swapped=True)
-        whole += straight + [c for c in swapped if c not in counts or count(c) < counts[c]]
+    whole = _worth_swapping(problem, count)
 
     # A tile that is mostly padding, where its kernel has a better fit, is not worth splitting too.
     padded = {c: count(c) * c.block_m * c.block_n for c in whole}
@@ -42,6 +38,23 @@ def candidates(problem: Problem) -> list[Config]:
         if KERNELS[config.kernel].gains_from_peeling(config) and peel.parts(problem, config)
     ]
     return [c for c in whole + split + peeled if _meets_limits(problem, c) and is_lean(problem, c)]
+
+
+def whole_configs(problem: Problem) -> list[Config]:
+    """The candidates that neither split nor peel."""
+    whole = _worth_swapping(problem, partial(rewrites.tiles, problem))
+    return [c for c in whole if _meets_limits(problem, c) and is_lean(problem, c)]
+
+
+def every_tile(problem: Problem) -> list[Config]:
+    """The same with every swap, since one that saves nothing here may at another size."""
+    both = itertools.product((False, True), repeat=2)
+    whole = [c for repacked, swapped in both for c in _tiles(problem, repacked, swapped)]
+    return [c for c in whole if _meets_limits(problem, c)]
+
+
+def is_choosable(problem: Problem, config: Config) -> bool:
+    return is_legal(problem, config) and is_lean(problem, config)
 
 
 def is_legal(problem: Problem, config: Config) -> bool:
@@ -62,23 +75,19 @@ def is_lean(problem: Problem, config: Config) -> bool:
     return workspace <= allowed and not long_sums.spills(problem, config)
 
 
-def with_other_sizes(problem: Problem) -> list[Config]:
-    """One config for each binary that a problem laid out like this one is likely to need."""
-    repacked = repack.is_needed(problem)
-    tiles = _tiles(problem, repacked, swapped=False) + _tiles(problem, repacked, swapped=True)
-    tiles = [config for config in tiles if config.block_m >= MIN_LAYER_TILE]
-    if problem.b.packing:  # It is unpacked only for many rows, and so for large tiles.
-        large = [config for config in tiles if config.block_m >= 2 * MIN_LAYER_TILE]
-        tiles = _tiles(problem, repacked=False, swapped=False) + large
-    configs = [replace(config, splits=2) for config in tiles] + tiles
-    # The kernel that sums the slices has a binary for each power of two.
-    configs += [replace(config, splits=splits) for config in tiles[:1] for splits in (4, 8, 16)]
-    return [config for config in configs if _meets_limits(problem, config)]
-
-
 def needs_workspace(problem: Problem, config: Config) -> bool:
     passes = KERNELS[config.kernel].passes(problem)
     return bool(passes) or config.splits > 1 or config.repack or config.peel
+
+
+def _worth_swapping(problem: Problem, count: Callable[[Config], int]) -> list[Config]:
+    whole: list[Config] = []
+    for repacked in False, True:
+        straight = _tiles(problem, repacked, swapped=False)
+        counts = {replace(config, swap=True): count(config) for config in straight}
+        swapped = _tiles(problem, repacked, swapped=True)
+        whole += straight + [c for c in swapped if c not in counts or count(c) < counts[c]]
+    return whole
 
 
 def _tiles(problem: Problem, repacked: bool, swapped: bool) -> list[Config]:

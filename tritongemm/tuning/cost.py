@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tritongemm import rewrites
-from tritongemm.kernels import KERNELS, copies
-from tritongemm.rewrites import peel, repack, split_k
+from tritongemm.kernels import KERNELS
+from tritongemm.rewrites import peel, repack
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import loop_time
-from tritongemm.tuning.candidates import candidates
+from tritongemm.tuning import loop_time, overheads, screening
+from tritongemm.tuning.candidates import candidates, is_choosable, whole_configs
 
 SHORT_LIST = 8
 MAX_TWINS = 2  # Configs in the short list that differ only in splits, stages or warps.
@@ -24,28 +24,16 @@ LEADERS_OF_A_KERNEL = 3  # Two kernels then leave room for a third, or for more 
 FIRST_IS_CLOSE, NEXT_IS_CLOSE = 1.3, 1.15
 HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
 
-# The host's time for a call, and for each launch of it with its workspace.
-HOST_CALL_SECONDS, HOST_LAUNCH_SECONDS = 6e-6, 7e-6
-HOST_WRAPPER_SECONDS = 5e-6  # To take a quantised weight apart.
-EAGER_SHARE = 0.25  # The weight of callers that do not replay a CUDA graph.
-
 
 def caller_seconds(problem: Problem, config: Config, on_gpu: float) -> float:
-    """What choices are made by: a weighted mean of what a graph and an eager caller wait for.
-
-    An eager caller waits for the host or the GPU, whichever is slower. One config serves both, so
-    that a graph's replay has the bits of the eager call.
-    """
-    launches = 1 + len(_other_passes(problem, config)) + config.peel
-    on_host = HOST_CALL_SECONDS + HOST_LAUNCH_SECONDS * launches
-    on_host += HOST_WRAPPER_SECONDS if problem.b.packing else 0
-    return on_gpu ** (1 - EAGER_SHARE) * max(on_gpu, on_host) ** EAGER_SHARE
+    """What choices are made by."""
+    launches = 1 + len(overheads.other_passes(problem, config)) + config.peel
+    return float(overheads.waited_seconds(problem, on_gpu, launches))
 
 
 def gpu_seconds(problem: Problem, config: Config) -> float:
-    costs = problem.device.costs
-    passes = _other_passes(problem, config)
-    others = len(passes) * costs.pass_launch_seconds + sum(passes) / costs.copy_rate
+    passes = overheads.other_passes(problem, config)
+    others = overheads.passes_seconds(problem, len(passes), sum(passes))
     if config.peel:
         whole = repack.repacked(problem) if config.repack else problem
         if parts := peel.parts(whole, config):
@@ -56,14 +44,6 @@ def gpu_seconds(problem: Problem, config: Config) -> float:
 
 def _multiplying(problem: Problem, config: Config) -> float:
     return loop_time.seconds(rewrites.inner_problem(problem, config), replace(config, swap=False))
-
-
-def _other_passes(problem: Problem, config: Config) -> list[int]:
-    """The bytes that each launch before or after the product moves."""
-    moved = [split_k.workspace_bytes(problem, config.splits)] if config.splits > 1 else []
-    if config.repack:
-        moved += [copies.bytes_worth(*move) for move in repack.moves(problem)]
-    return moved + KERNELS[config.kernel].passes(problem)
 
 
 def _score(problem: Problem, config: Config) -> float:
@@ -77,13 +57,10 @@ def ranked(problem: Problem) -> list[Config]:
 
 @lru_cache(64)
 def for_strip(problem: Problem) -> Config:
-    """The config of a peeled strip, whose host time is hidden."""
-    configs = [config for config in candidates(problem) if not config.peel]
-    return min(configs, key=partial(gpu_seconds, problem))
-
-
-def is_hopeless(problem: Problem, config: Config) -> bool:
-    return _score(problem, config) > HOPELESS * _score(problem, ranked(problem)[0])
+    """The config of a peeled strip. It leaves K whole, so that peeling changes no bit."""
+    screened = screening.finalists(problem, whole=True) if screening.applies(problem) else []
+    configs = [config for config in screened if is_choosable(problem, config)]
+    return min(configs or whole_configs(problem), key=partial(gpu_seconds, problem))
 
 
 def short_list(problem: Problem) -> list[Config]:

@@ -2,31 +2,41 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tritongemm.kernels import KERNELS
-from tritongemm.spec.device import Costs, Device, KernelCosts
+from tritongemm.spec.device import Costs, Device, KernelCosts, TileCosts
 from tritongemm.tuning import folder, loop_time
+
+# The tiles of 16-bit operands, which have constants of their own.
+TILE_NAMES = [tile.tile_name for kernel in KERNELS.values() for tile in kernel.listed(2)]
 
 
 def constants(device: Device) -> dict[str, float]:
-    """All of them, by name. A kernel's own are named `kernel.constant`."""
+    """All of them, by name. A kernel's own are `kernel.constant`, and a tile's `tile.constant`."""
+    owners: dict[str, Any] = {name: loop_time.kernel_costs(device, name) for name in KERNELS}
+    owners |= {name: device.measured_tiles.get(name, TileCosts()) for name in TILE_NAMES}
     named = device.costs._asdict()
-    for kernel in KERNELS:
-        own = loop_time.kernel_costs(device, kernel)._asdict()
-        named |= {f"{kernel}.{name}": value for name, value in own.items()}
+    for owner, own in owners.items():
+        named |= {f"{owner}.{name}": value for name, value in own._asdict().items()}
     return named
 
 
 def with_constants(device: Device, changes: dict[str, float]) -> Device:
     named = constants(device) | changes
-    kernel_costs = tuple(
-        (kernel, KernelCosts._make(named[f"{kernel}.{name}"] for name in KernelCosts._fields))
-        for kernel in KERNELS
+
+    def of(owners: Iterable[str], kind: Any) -> tuple[tuple[str, Any], ...]:
+        return tuple((x, kind._make(named[f"{x}.{name}"] for name in kind._fields)) for x in owners)
+
+    return replace(
+        device,
+        costs=Costs._make(named[name] for name in Costs._fields),
+        kernel_costs=of(KERNELS, KernelCosts),
+        tile_costs=of(TILE_NAMES, TileCosts),
     )
-    costs = Costs._make(named[name] for name in Costs._fields)
-    return replace(device, costs=costs, kernel_costs=kernel_costs)
 
 
 def file(device: Device) -> Path:

@@ -4,14 +4,14 @@ An SM has two limits. Its blocks share its units, so their work adds up. And eac
 its own loads, which only the blocks that are resident beside it can hide.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tritongemm.kernels import KERNELS
 from tritongemm.kernels.kernel import Profile, Work
 from tritongemm.spec.config import Config
-from tritongemm.spec.device import Costs, Device, KernelCosts
+from tritongemm.spec.device import Costs, Device, KernelCosts, TileCosts
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import LINE_BYTES, MMA_ROWS, ceil_div
@@ -22,12 +22,19 @@ BASE_REGISTERS = 40  # Of a thread, besides what grows with its tile.
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
 
 
-class Limits(NamedTuple):
-    """Seconds, on the busiest SM."""
+class Pace(NamedTuple):
+    """What a tile costs in seconds, whatever the number of tiles and of steps.
 
-    working: float
-    waiting: float
-    exposed: float  # Before the first load and after the last step, which nothing hides.
+    The fields may be NumPy arrays, so that `count` takes many configs at once.
+    """
+
+    step: Any  # The share of its SM that one step along K takes.
+    lone_step: Any  # How long that step lasts for a block that has the SM to itself.
+    gap: Any  # Between two tiles, in the same two ways.
+    lone_gap: Any
+    exposed: Any  # Before the first load and after the last step, which nothing hides.
+    resident: Any  # Blocks that share an SM.
+    softness: Any
 
 
 def kernel_costs(device: Device, name: str) -> KernelCosts:
@@ -35,20 +42,38 @@ def kernel_costs(device: Device, name: str) -> KernelCosts:
 
 
 def seconds(problem: Problem, config: Config) -> float:
-    """Of the problem that the kernel is given, with a config that no longer swaps."""
-    kernel, device = KERNELS[config.kernel], problem.device
-    own, profile = kernel_costs(device, config.kernel), kernel.profile(problem, config)
-    tiles = max(ceil_div(kernel.tile_count(problem, config), device.sms), 1)
-    if isinstance(profile, Work):
-        limits = _without_mma(problem, config, profile, own, tiles)
-    else:
-        limits = _tiled(problem, config, profile, own, tiles)
+    """The time of the problem that the kernel is given, with a config that no longer swaps."""
+    tiles = KERNELS[config.kernel].tile_count(problem, config)
+    own_pace = pace(problem, config, is_one_wave=tiles <= problem.device.sms)
+    return count(problem, own_pace, max(tiles, 1), config.steps(problem))
+
+
+def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
+    """Count the waves of so many tiles, and add up their time on the busiest SM."""
+    tiles = ceil_div(tiles, problem.device.sms)
+    waves = ceil_div(tiles, pace.resident)
+    working = tiles * steps * pace.step + (tiles - 1) * pace.gap
+    waiting = waves * steps * pace.lone_step + (waves - 1) * pace.lone_gap
     moved = sum(x.layout.nbytes for x in problem.operands) + problem.out.nbytes
-    in_dram = moved / device.costs.dram_rate
-    return limits.exposed + _larger(limits.working, limits.waiting, in_dram, softness=own.softness)
+    in_dram = moved / problem.device.costs.dram_rate
+    return pace.exposed + _larger(working, waiting, in_dram, softness=pace.softness)
 
 
-def _larger(*times: float, softness: float) -> float:
+def pace(problem: Problem, config: Config, is_one_wave: bool = False) -> Pace:
+    """For the problem that the kernel is given, with a config that no longer swaps."""
+    own = kernel_costs(problem.device, config.kernel)
+    profile = KERNELS[config.kernel].profile(problem, config)
+    if isinstance(profile, Work):
+        return _without_mma(problem, config, profile, own)
+    return _tiled(problem, config, profile, own, is_one_wave)
+
+
+def has_measured_tiles(problem: Problem) -> bool:
+    """Whether its operands are of the kind on which a GPU's tiles are measured."""
+    return problem.dtype.itemsize == 2 and all(x.layout.regular for x in problem.operands)
+
+
+def _larger(*times: Any, softness: Any) -> Any:
     """A soft maximum: limits that are nearly level get in each other's way."""
     return sum(time**softness for time in times) ** (1 / softness)
 
@@ -64,23 +89,28 @@ def _spilling(registers: float, costs: Costs) -> float:
     return costs.spill_slowdown if BASE_REGISTERS + registers > MAX_THREAD_REGISTERS else 1
 
 
-def _without_mma(
-    problem: Problem, config: Config, work: Work, own: KernelCosts, tiles: int
-) -> Limits:
-    costs = problem.device.costs
+def _without_mma(problem: Problem, config: Config, work: Work, own: KernelCosts) -> Pace:
+    costs, steps = problem.device.costs, max(config.steps(problem), 1)
     looking_up = work.cache_lines / costs.cache_line_rate
     issuing, loading = work.instructions / costs.instruction_rate, work.l2_bytes / own.load_rate
     busy = _larger(issuing, looking_up, loading, softness=own.softness)
-    alone = config.steps(problem) * own.step_gap_seconds
+    alone = steps * own.step_gap_seconds
     alone += looking_up + work.instructions / config.warps / costs.warp_instruction_rate
-    waves = ceil_div(tiles, _resident(config, 2 * work.values))
-    return Limits(tiles * (busy + own.tile_gap_seconds), waves * alone, own.launch_seconds)
+    return Pace(
+        step=(busy + own.tile_gap_seconds) / steps,
+        lone_step=alone / steps,
+        gap=0,
+        lone_gap=0,
+        exposed=own.launch_seconds,
+        resident=_resident(config, 2 * work.values),
+        softness=own.softness,
+    )
 
 
 def _tiled(
-    problem: Problem, config: Config, profile: Profile, own: KernelCosts, tiles: int
-) -> Limits:
-    device, costs, steps = problem.device, problem.device.costs, config.steps(problem)
+    problem: Problem, config: Config, profile: Profile, own: KernelCosts, is_one_wave: bool
+) -> Pace:
+    device, costs = problem.device, problem.device.costs
     area, depth = config.block_m * config.block_n, config.block_k * config.unroll
     sides = (profile.a, config.block_m), (profile.b, config.block_n)
     by_element = sum(lines * depth for x, lines in sides if not x.regular)
@@ -89,10 +119,9 @@ def _tiled(
     in_loop = (area * (1 if problem.dtype.itemsize <= 2 else 2) + 2 * by_element) / config.threads
     in_store = area * (1 if problem.out.regular else 2) / config.threads
     resident = min(fitting, _resident(config, max(in_loop, in_store)))
-    waves = ceil_div(tiles, resident)
 
     starting, latency = own.launch_seconds, costs.dram_latency_seconds
-    if tiles == 1 and profile.gains_head_start:
+    if is_one_wave and profile.gains_head_start:
         starting = own.launch_seconds - costs.head_start_seconds
         if resident > 1:  # Blocks that fit beside the last launch's prefetch all their operands.
             latency = costs.l2_latency_seconds
@@ -106,12 +135,17 @@ def _tiled(
     storing = _storing(problem.out, area, costs) * _spilling(in_store, costs)
     opening = own.tile_gap_seconds + by_element * costs.element_address_seconds
     refilling = 0 if profile.overlaps_tiles else costs.refill_seconds
-    if profile.stays_resident:
-        tiles = waves * min(resident, tiles)
-    return Limits(
-        working=tiles * steps * busy + (tiles - 1) * (opening + storing),
-        waiting=waves * steps * alone + (waves - 1) * (refilling + opening + storing),
-        exposed=starting + opening + storing,
+    measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None
+    slowdown = measured or TileCosts()
+    ending = (opening + storing) * slowdown.ending
+    return Pace(
+        step=busy * slowdown.step,
+        lone_step=alone * slowdown.lone_step,
+        gap=ending,
+        lone_gap=refilling + ending,
+        exposed=starting + ending,
+        resident=resident,
+        softness=own.softness,
     )
 
 
@@ -126,9 +160,9 @@ def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) 
     of_b = columns * column * _load_slowdown(profile.b, own, costs)
     loading = (of_a + of_b) / own.load_rate
     if profile.uses_tma:  # It fills in what the last tile has outside the operands.
-        missing = -problem.m % rows if problem.m < rows or not profile.moves_last_row else 0
-        filled = max(0, missing - FREE_LINES) * row
-        filled += max(0, -problem.n * problem.products % columns - FREE_LINES) * column
+        filled = _filled_lines(problem.m, rows, profile.moves_last_row) * row
+        width = problem.n * problem.products
+        filled += _filled_lines(width, columns, profile.moves_last_column) * column
         loading += filled / costs.zero_fill_rate
 
     # A tile is written to shared memory once. Each MMA then reads its rows of a, and its columns
@@ -139,12 +173,21 @@ def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) 
     return _larger(multiplying, loading, shared / costs.shared_memory_rate, softness=own.softness)
 
 
+def _filled_lines(size: int, side: int, can_move: bool) -> int:
+    """A tile that can move back has nothing outside, once its first part fits inside."""
+    is_inside = can_move and size >= 1 << side.bit_length() - 1
+    return 0 if is_inside else max(0, -size % side - FREE_LINES)
+
+
 def _load_slowdown(layout: Layout, own: KernelCosts, costs: Costs) -> float:
-    size = layout.dtype.itemsize
     if not layout.regular:
+        size = layout.dtype.itemsize
         return costs.irregular_load_slowdown if size <= 2 else own.wide_element_slowdown
-    straddles = max(layout.strides[-2:]) * size % LINE_BYTES
-    return costs.straddled_line_slowdown if straddles else 1
+    return costs.straddled_line_slowdown if straddles_lines(layout) else 1
+
+
+def straddles_lines(layout: Layout) -> bool:
+    return max(layout.strides[-2:]) * layout.dtype.itemsize % LINE_BYTES != 0
 
 
 def _storing(out: Layout, area: int, costs: Costs) -> float:

@@ -3,13 +3,11 @@
 import itertools
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from tritongemm.spec.layout import Address, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand, Packing
-from tritongemm.spec.problem import Groups, Problem
+from tritongemm.spec.problem import Groups, Problem, Sizes
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
-from tritongemm.tuning import store
 
 # Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
 MAX_INPUT_BYTES = 120 << 20
@@ -20,35 +18,15 @@ TILE = 256  # The widest. Sizes shrink by multiples of it, so that their last ti
 MANY_WAVES = 8  # With so many, the last one's waste no longer ranks configs.
 
 
-class Sizes(NamedTuple):
-    batch: tuple[int, ...]
-    m: int
-    n: int
-    k: int
-
-
 def of(problem: Problem) -> Problem:
     """Each of its layouts is a tensor of its own, numbered as `inputs` and then outputs."""
-    sizes = Sizes(problem.out.shape[:-2], problem.m, problem.n, problem.k)
+    sizes = problem.sizes
     while True:
-        sample = _resized(problem, sizes)
+        sample = resized(problem, sizes)
         smaller = _halved(problem, sizes)
         if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and not _is_too_long(sizes)):
             return sample
         sizes = smaller
-
-
-def at_bucket_edges(problem: Problem) -> list[Problem]:
-    """With each of M, N and K in turn at either end of its bucket."""
-    sizes = Sizes(problem.out.shape[:-2], problem.m, problem.n, problem.k)
-    return [
-        _resized(problem, other)
-        for other in (
-            *(sizes._replace(m=m) for m in store.bucket_edges(sizes.m)),
-            *(sizes._replace(n=n) for n in store.bucket_edges(sizes.n)),
-            *(sizes._replace(k=k) for k in store.bucket_edges(sizes.k)),
-        )
-    ]
 
 
 def inputs(problem: Problem) -> list[Layout]:
@@ -87,7 +65,8 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
     return sizes
 
 
-def _resized(problem: Problem, sizes: Sizes) -> Problem:
+def resized(problem: Problem, sizes: Sizes) -> Problem:
+    """A problem of other sizes, whose tensors are laid out in the same way."""
     batch, m, n, k = sizes
     positions = itertools.count()
 
@@ -133,9 +112,11 @@ def _compact_strides(x: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
     """In the same order and at the same places in a cache line, but with no larger gaps."""
     line = LINE_BYTES // x.dtype.itemsize
     strides, span = list(x.strides), 1
+    grows = any(new > old for new, old in zip(shape, x.shape, strict=True))
     for dim in sorted(range(len(shape)), key=lambda dim: x.strides[dim]):
         if strides[dim] > 1:
             least = max(span, 2)  # A stride of 1 would be another kind of layout.
-            strides[dim] = min(strides[dim], least + (strides[dim] - least) % line)
+            compact = least + (strides[dim] - least) % line
+            strides[dim] = compact if grows else min(strides[dim], compact)
         span += (shape[dim] - 1) * strides[dim]
     return tuple(strides)

@@ -1,4 +1,4 @@
-"""The winners of tuning, on disk: one small JSON file each. docs/tuning.md has the format.
+"""Timings on disk, in one small JSON file for each bucket. docs/tuning.md has the format.
 
 Damage to one file costs no other.
 """
@@ -7,28 +7,33 @@ import bisect
 import contextlib
 import dataclasses
 import json
+import math
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
 from tritongemm.spec.config import Config
 from tritongemm.spec.layout import Layout
-from tritongemm.spec.problem import Problem
+from tritongemm.spec.problem import Problem, Sizes
 from tritongemm.spec.sizes import dtype_name, next_power_of_2
 from tritongemm.tuning import folder
 
-FORMAT = 1
-# An entry without this mark is from before thin and symmetric problems had entries of their own.
-MARK = {"revision": 2}
+FORMAT = 2
+MAX_SECONDS = 1e6  # A longer time can only be damage.
 SMALLEST_BUCKET = 16  # The narrowest MMA. Only a thin problem tells smaller sizes apart.
 SMALLEST_QUANTIZED_BUCKET = 8  # Tiles of so few rows would decode the weight twice for sixteen.
 ENTRY = re.compile(r"\w+_[\w.]+_\d+in\d+d_\d+x\d+x\d+\.json")  # The name of a file of ours.
 
-# What this process tuned, in case the folder cannot be written.
-_tuned: dict[Path, Config] = {}
+
+class Entry(NamedTuple):
+    """The timings of one size of a bucket. It has none if the bucket is left to the cost model."""
+
+    sizes: Sizes
+    seconds: dict[Config, float]  # The winner comes first.
+    is_disturbed: bool = False  # The GPU was busy or throttled, so it is to be timed again.
 
 
 def bucket(size: int, smallest: int = SMALLEST_BUCKET) -> int:
@@ -70,49 +75,58 @@ def family(problem: Problem) -> str:
 def name(problem: Problem) -> Path:
     """Of its entry, which all the problems of a bucket share."""
     kind = family(problem) + ".symmetric" * problem.is_symmetric
-    smallest = SMALLEST_QUANTIZED_BUCKET if problem.b.packing else SMALLEST_BUCKET
-    return _name(problem, kind, smallest=1 if problem.is_thin else smallest)
-
-
-def _name(problem: Problem, kind: str, smallest: int) -> Path:
-    batch = f"{next_power_of_2(problem.batch)}in{len(problem.out.shape) - 2}d"
-    sizes = "x".join(str(bucket(size, smallest)) for size in (problem.m, problem.n, problem.k))
     gpu, version = problem.device.file_name, f"triton-{triton.__version__}"
-    return Path("tuning", gpu, version, f"{kind}_{batch}_{sizes}.json")
+    return Path("tuning", gpu, version, f"{kind}_{_buckets(problem, problem.sizes)}.json")
 
 
-def read(problem: Problem) -> Config | None:
-    """The stored winner. The caller must check that it is still legal."""
-    file = name(problem)
-    return _tuned.get(file) or _config(_entry(file))
+def _buckets(problem: Problem, sizes: Sizes) -> str:
+    smallest = SMALLEST_QUANTIZED_BUCKET if problem.b.packing else SMALLEST_BUCKET
+    smallest = 1 if problem.is_thin else smallest
+    sides = "x".join(str(bucket(size, smallest)) for size in (sizes.m, sizes.n, sizes.k))
+    return f"{next_power_of_2(math.prod(sizes.batch))}in{len(sizes.batch)}d_{sides}"
 
 
-def read_inherited(problem: Problem) -> Config | None:
-    """The winner of the wider bucket that a thin or symmetric problem used to be in."""
-    if not (problem.is_thin or problem.is_symmetric):
-        return None
-    entry = _entry(_name(problem, family(problem), SMALLEST_BUCKET))
-    return None if MARK.keys() & entry.keys() else _config(entry)
+def read(problem: Problem) -> Entry | Config | None:
+    """Its bucket's entry, or the bare winner that format 1 has. The configs may be illegal now.
 
-
-def _config(entry: dict[str, Any]) -> Config | None:
+    A missing or damaged file gives None, and tuning again repairs it.
+    """
+    fields = _fields(name(problem))
     try:
-        config = Config(**entry["config"])
-    except (KeyError, TypeError):
+        if fields["format"] == 1:
+            return _config(fields["config"])
+        entry = _entry(fields)
+        is_its_own = _buckets(problem, entry.sizes) == _buckets(problem, problem.sizes)
+        return entry if fields["format"] == FORMAT and is_its_own else None
+    except (KeyError, TypeError, ValueError):
         return None
-    is_typed = all(type(getattr(config, x.name)) is x.type for x in dataclasses.fields(Config))
-    return config if is_typed and entry.get("format") == FORMAT else None
 
 
-def write(problem: Problem, config: Config) -> None:
+def _entry(fields: dict[str, Any]) -> Entry:
+    batch, *sides = (fields["sizes"][x] for x in Sizes._fields)
+    seconds = {_config(x["config"]): x["seconds"] for x in fields["timings"]}
+    are_counts = all(type(size) is int and size >= 0 for size in (*batch, *sides))
+    if not (are_counts and all(0 < x < MAX_SECONDS for x in seconds.values())):
+        raise ValueError("a size or a time is out of range")
+    return Entry(Sizes(tuple(batch), *sides), seconds, bool(fields["disturbed"]))
+
+
+def _config(fields: dict[str, Any]) -> Config:
+    config = Config(**fields)
+    if any(type(getattr(config, x.name)) is not x.type for x in dataclasses.fields(Config)):
+        raise TypeError("a field of a config has the wrong type")
+    return config
+
+
+def write(problem: Problem, entry: Entry) -> None:
     file = name(problem)
-    _tuned[file] = config
-    version = _entry(file).get("format")
+    version = _fields(file).get("format")
     if isinstance(version, int) and version > FORMAT:
         folder.warn_not_saved(file, "a newer tritongemm wrote it")
-    else:
-        entry = {"format": FORMAT, **MARK, "config": dataclasses.asdict(config)}
-        folder.write(file, json.dumps(entry).encode())
+        return
+    timings = [{"config": dataclasses.asdict(c), "seconds": x} for c, x in entry.seconds.items()]
+    fields = {"sizes": entry.sizes._asdict(), "disturbed": entry.is_disturbed, "timings": timings}
+    folder.write(file, json.dumps({"format": FORMAT, **fields}).encode())
 
 
 def _folders() -> list[Path]:
@@ -136,12 +150,10 @@ def clear() -> int:
     for empty in drafts + [y for x in folders for y in (x, x.parent, x.parent.parent)]:
         with contextlib.suppress(OSError):  # It has someone else's files.
             empty.rmdir()
-    _tuned.clear()
     return len(entries)
 
 
-def _entry(file: Path) -> dict[str, Any]:
-    """A missing or damaged file is an empty entry: tuning again repairs it."""
+def _fields(file: Path) -> dict[str, Any]:
     try:
         entry = json.loads(folder.read(file))
     except (RecursionError, ValueError):

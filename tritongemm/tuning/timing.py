@@ -4,6 +4,8 @@ import logging
 import random
 import statistics
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -18,10 +20,25 @@ from tritongemm.tuning.verification import Check
 
 log = logging.getLogger("tritongemm")
 
-ROUNDS = 5  # Their median outlasts two that something else disturbed.
+ROUNDS = 5  # Enough to tell which of them something else disturbed.
 READING_SECONDS = 400e-6  # Long against the microsecond that an event is good to.
 MAX_CALLS = 16  # In one reading.
 HOST_SECONDS = 50e-6  # More than it takes to queue one call.
+SHORT_STALL_SECONDS = 30e-6  # More than it takes to queue an event and a kernel.
+# Readings of one program agree within a few percent, unless another process took a turn in one.
+OUTLIER = 1.2  # Times the fastest.
+MAX_OUTLIERS = 0.15  # Of all readings. The host's own hiccups spoil a few.
+THROTTLED = 0.7  # Of the GPU's highest clock. Its power limit alone does not slow it so far.
+
+
+class Reading(NamedTuple):
+    seconds: float  # Of one call.
+    clock_rate: float  # That the GPU seemed to have, while it waited just before.
+
+
+class Measurement(NamedTuple):
+    seconds: dict[Config, float]  # For one call of each right program.
+    is_disturbed: bool = False  # Another process was using the GPU, or it was throttled.
 
 
 def is_meaningful() -> bool:
@@ -32,8 +49,8 @@ def is_possible() -> bool:
     return INTERPRETING or not torch.cuda.is_current_stream_capturing()
 
 
-def measure(problem: Problem, programs: dict[Config, Runnable]) -> dict[Config, float]:
-    """Seconds for one call of each right program, for a problem that `sample.of` made."""
+def measure(problem: Problem, programs: dict[Config, Runnable]) -> Measurement:
+    """For a problem that `sample.of` made."""
     estimate = min((cost.gpu_seconds(problem, config) for config in programs), default=1)
     calls = max(2, min(MAX_CALLS, int(READING_SECONDS / estimate)))
     # Enough sets of inputs that they come from DRAM.
@@ -42,7 +59,7 @@ def measure(problem: Problem, programs: dict[Config, Runnable]) -> dict[Config, 
     scratch = Scratch(problem, max(sets, 1))
 
     check = Check(scratch)
-    readings: dict[Config, list[Callable[[], float]]] = {}
+    readings: dict[Config, list[Callable[[], Reading]]] = {}
     for config, program in programs.items():
         if check.passes(program):
             readings[config] = []
@@ -55,10 +72,24 @@ def measure(problem: Problem, programs: dict[Config, Runnable]) -> dict[Config, 
     for _ in range(ROUNDS):
         for config in shuffler.sample(list(readings), len(readings)):
             readings[config].append(_reading(scratch, programs[config], calls))
-    return {c: statistics.median(read() for read in reads) for c, reads in readings.items()}
+    taken = {config: [read() for read in reads] for config, reads in readings.items()}
+    return summarise(taken, problem.device.clock_rate)
 
 
-def _reading(scratch: Scratch, program: Runnable, calls: int) -> Callable[[], float]:
+def summarise(readings: dict[Config, list[Reading]], highest_clock_rate: float) -> Measurement:
+    """Each program's time is the median of its readings, without the outliers.
+
+    Another process's turn on the GPU makes a reading long, or the clock before it seem slow.
+    """
+    seconds, spoilt = {}, []
+    for config, each in readings.items():
+        limit = OUTLIER * min(x.seconds for x in each)
+        seconds[config] = statistics.median(x.seconds for x in each if x.seconds <= limit)
+        spoilt += [x.seconds > limit or x.clock_rate < THROTTLED * highest_clock_rate for x in each]
+    return Measurement(seconds, is_disturbed=sum(spoilt) > MAX_OUTLIERS * len(spoilt))
+
+
+def _reading(scratch: Scratch, program: Runnable, calls: int) -> Callable[[], Reading]:
     """Not a CUDA graph: capturing one could break whatever the user's other threads are doing."""
 
     def run() -> None:
@@ -67,5 +98,8 @@ def _reading(scratch: Scratch, program: Runnable, calls: int) -> Callable[[], fl
 
     # Reading this evicts the operands from L2.
     torch.empty(scratch.problem.device.l2_bytes, dtype=torch.uint8, device=scratch.device).max()
-    read = cuda.time_behind_stall(run, calls * HOST_SECONDS)
-    return lambda: read() / calls
+    # The GPU is kept waiting while the host queues the calls. That wait is timed too.
+    cycles = int((calls + 1) * HOST_SECONDS * scratch.problem.device.clock_rate)
+    read_wait = cuda.time_behind_stall(partial(cuda.spin, cycles), SHORT_STALL_SECONDS)
+    read = cuda.time_behind_stall(run, 0)
+    return lambda: Reading(read() / calls, cycles / read_wait())

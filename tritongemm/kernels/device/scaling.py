@@ -37,7 +37,9 @@ def arguments(problem: Problem, config: Config) -> dict[str, Any]:
 
 def fit(problem: Problem, config: Config, mma_width: int) -> bool:
     """Whether a step is one block of K, and an MMA meets one scale or one for each line."""
-    if problem.promotes and config.block_k != SCALE_BLOCK:
+    if not problem.promotes:
+        return True
+    if config.block_k != SCALE_BLOCK:
         return False
     if problem.scales_each_step and config.block_m > ROWS_FOR_A_WARP * config.warps:
         return False

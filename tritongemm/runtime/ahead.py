@@ -1,0 +1,67 @@
+"""Has the workers compile what later calls are likely to want, so that those need not wait."""
+
+from pathlib import Path
+
+from tritongemm.runtime import loading
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem, Sizes
+from tritongemm.spec.sizes import round_up
+from tritongemm.tuning import cost, evidence, ranking, sample, screening, store
+
+LENGTHS = 8  # That are tried across a bucket's rows. The best tile seldom changes more often.
+LAYER_RATIO = 4  # About how much wider a transformer's MLP is, and how much narrower its keys.
+LAYER_MULTIPLE = 128  # Of the widths of layers.
+
+# The first problem of each family that was timed, until a second one comes. Then None.
+_firsts: dict[Path, Problem | None] = {}
+
+
+def compile_for_bucket(problem: Problem) -> None:
+    """Start on the winners at its other lengths, and at the edges of its N and K.
+
+    A size may also need another binary of the same config: a kernel may be told that the rows come
+    in eights, or that it is short enough to prefetch.
+    """
+    known, sizes = evidence.of(problem), problem.sizes
+    if not (screening.applies(problem) or known.sizes):
+        return  # Each size would take a ranking of all the candidates.
+    least, most = store.bucket_edges(sizes.m)
+    step = max((most - least + 1) // LENGTHS, LENGTHS)
+    others = [
+        *(sizes._replace(m=m) for m in (least, *range(most, least, -step))),
+        *(sizes._replace(n=n) for n in store.bucket_edges(sizes.n)),
+        *(sizes._replace(k=k) for k in store.bucket_edges(sizes.k)),
+    ]
+    for other in (sample.resized(problem, x) for x in others):
+        if store.name(other) == store.name(problem):
+            loading.start_compiling(other, [next(ranking.best_first(other, known))])
+
+
+def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
+    """A second bucket with the same layouts and epilogue is seldom the last: a model has many.
+
+    Each would wait for a few binaries, with most cores idle. So those cores start on the short
+    lists of the sizes that a model is likely to have.
+    """
+    family = store.name(problem).with_name(store.family(problem))
+    first = _firsts.setdefault(family, problem)
+    if first is None or first is problem:
+        return
+    _firsts[family] = None
+    loading.start_compiling(problem, short_list)
+    for other in (sample.resized(first, x) for x in _likely_sizes(first.sizes)):
+        loading.start_compiling(other, cost.short_list(other))
+
+
+def _likely_sizes(sizes: Sizes) -> list[Sizes]:
+    """After a few tokens come the other layers, and decoding. After many come other lengths."""
+    if sizes.m > ranking.FEW_TOKENS:
+        return [sizes._replace(m=m) for m in (sizes.m // LAYER_RATIO, sizes.m * LAYER_RATIO)]
+    narrow = round_up(max(sizes.n // LAYER_RATIO, 1), LAYER_MULTIPLE)
+    layers = [
+        sizes._replace(n=sizes.n * LAYER_RATIO),
+        sizes._replace(k=sizes.k * LAYER_RATIO),
+        sizes,
+        sizes._replace(n=narrow),
+    ]
+    return list(dict.fromkeys(x._replace(m=m) for m in (sizes.m, 1) for x in layers))

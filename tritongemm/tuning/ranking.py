@@ -1,0 +1,75 @@
+"""The best configs for one exact size: by the cost model, corrected by its bucket's timings."""
+
+import itertools
+from collections.abc import Iterator
+
+from tritongemm.kernels import KERNELS
+from tritongemm.rewrites import peel, repack, unaligned
+from tritongemm.spec.config import Config
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import candidates, cost, hopper, loop_time, screening, store
+from tritongemm.tuning.evidence import Evidence
+
+# Below this a product is mostly its launch, and configs differ by a fraction of a microsecond.
+MIN_TIMED_SECONDS = 2.5e-6
+# Up to so many tokens, or with so short a side, DRAM and split-K decide, and the model is rough.
+FEW_TOKENS, SHORT_SIDE = 128, 64
+SMALL_PRODUCT = 512**3  # Multiply-adds. Up to so many, the time to start and to end decides.
+# An epilogue of only these steps costs too little to change which tile wins.
+LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "relu"}
+
+
+def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
+    """The first is found quickly. The later ones are for when it does not fit the GPU."""
+    timed = list(itertools.islice(known.slowdowns, cost.SHORT_LIST))
+    if known.sizes == problem.sizes:
+        finalists = timed
+    else:
+        finalists = timed + (screening.finalists(problem) if screening.applies(problem) else [])
+        finalists = sorted(dict.fromkeys(finalists), key=lambda x: expected(problem, x, known))
+    if known.sizes or screening.applies(problem):
+        yield from (x for x in finalists if candidates.is_choosable(problem, x))
+    yield from sorted(candidates.candidates(problem), key=lambda x: expected(problem, x, known))
+
+
+def expected(problem: Problem, config: Config, known: Evidence) -> float:
+    """The seconds that a caller should wait."""
+    slowdown = known.slowdowns.get(config, known.of_others)
+    return cost.caller_seconds(problem, config, slowdown * cost.gpu_seconds(problem, config))
+
+
+def is_too_short(problem: Problem, config: Config) -> bool:
+    if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
+        return True
+    return cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
+
+
+def is_well_modelled(problem: Problem) -> bool:
+    """Whether its bucket is of the kind that the GPU's tiles were measured on.
+
+    There the model's choice is within about 1% of the best, which is not worth a wait.
+    """
+    m, n, k = (store.bucket(size) for size in (problem.m, problem.n, problem.k))
+    # A weight's gradient has a column-major a, whose rows are not tokens.
+    has_few_tokens = m <= FEW_TOKENS and not problem.a.layout.column_major
+    is_large = min(m, n, k) > SHORT_SIDE and m * n * k > SMALL_PRODUCT and not has_few_tokens
+    is_plain = problem.batch == 1 and not (problem.groups or problem.second_b or problem.b.packing)
+    steps = {step.operator for step in problem.epilogue.formula.steps}
+    is_light = steps <= LIGHT_STEPS and len(problem.epilogue.outputs) == 1 and problem.out.regular
+    is_measured = hopper.is_described(problem.device) and loop_time.has_measured_tiles(problem)
+    return is_measured and is_large and is_plain and is_light and screening.applies(problem)
+
+
+def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:
+    """Whether both add the same products in the same order. Batch invariance rests on this too."""
+    lengths = {x.steps(problem) * x.block_k * x.unroll for x in (config, other)}
+    is_cut_alike = config.splits == other.splits and (config.splits == 1 or len(lengths) == 1)
+    return is_cut_alike and _keeps_order(problem, config) and _keeps_order(problem, other)
+
+
+def _keeps_order(problem: Problem, config: Config) -> bool:
+    if config.peel:
+        parts = peel.parts(repack.repacked(problem) if config.repack else problem, config)
+        if parts and not _keeps_order(parts.strip, cost.for_strip(parts.strip)):
+            return False
+    return KERNELS[config.kernel].keeps_order(problem, config)
