@@ -298,6 +298,30 @@ def test_spectral_norm_iterates_once_in_each_call():
     assert_same(model.state_dict(), original.state_dict())
 
 
+def changes_its_input(self, x):
+    first = self.gate(x)
+    x.relu_()
+    return first, self.up(x)
+
+
+def has_a_child_change_its_input(self, x):
+    first = self.gate(x)
+    self.act(x)
+    return first, self.up(x)
+
+
+@pytest.mark.parametrize("forward", [changes_its_input, has_a_child_change_its_input])
+def test_an_input_that_changes_between_two_layers(forward, launches):
+    """Inference mode counts no versions, so nothing could notice the change afterwards."""
+    model = mlp(forward)
+    model.act = nn.ReLU(inplace=True)
+    original, model, _ = twins(model)
+    with torch.inference_mode():
+        x = randn(32, 8)
+        assert_same(model(x.clone()), original(x.clone()))
+    assert len(launches) == 2
+
+
 def test_a_child_that_fills_a_list_for_the_forward():
     class Recorded(nn.Module):
         def forward(self, x, seen):
