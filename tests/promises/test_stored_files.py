@@ -6,6 +6,7 @@
 import dataclasses
 import pickle
 import pickletools
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,15 @@ def test_quantised_weights():
         assert w.dequantize(torch.float32).equal(saved["values"][name])
     assert saved["weights"]["fp8 activations"].activations == "fp8"
     assert isinstance(saved["weights"]["odd"], torch.nn.Parameter)
+
+
+@pytest.mark.parametrize(
+    "path", ["quantizer:QuantizationConfig", "quantizer:Quantizer", "experts:SeparateExperts"]
+)
+def test_classes_that_a_pickle_of_a_loaded_checkpoint_names(path):
+    """No such file is stored, because it would also depend on the release of transformers."""
+    pytest.importorskip("transformers")
+    assert isinstance(pkgutil.resolve_name(f"tritongemm.models.{path}"), type)
 
 
 OPEN_IN_A_NEW_PROCESS = """
