@@ -5,6 +5,7 @@ Needs ``ncu`` on PATH, and permission to read the GPU's performance counters.
 
 import argparse
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def profile(size: int, dtype: str) -> str:
         f"--dtype={dtype}",
     ]
     command = ["ncu", *options.split(), "--metrics", metrics, *worker]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    in_english = os.environ | {"LC_ALL": "C"}  # Or its numbers could have decimal commas.
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=in_english)
     if result.returncode != 0:
         sys.exit(f"ncu failed:\n{result.stdout}")
     return result.stdout
@@ -109,6 +111,8 @@ def profile(size: int, dtype: str) -> str:
 def tabulate(report: str, names: list[str]) -> pd.DataFrame:
     """Turn ncu's log lines, header, row of units and row for each kernel into the table."""
     csv = "\n".join(line for line in report.splitlines() if line.startswith('"'))
+    if not csv:
+        sys.exit(f"ncu profiled no kernel:\n{report}")
     kernels = pd.read_csv(io.StringIO(csv), skiprows=[1], thousands=",")
     if len(kernels) != len(names):
         ran = "\n".join(kernels["Kernel Name"])

@@ -1,26 +1,22 @@
 """Draw the overview of all the suites from saved results. It needs no GPU."""
 
-import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
+from perf import arguments, saved
 from perf.plots import overview, style
+from perf.saved import BadInput
 from perf.sweep import Parser
-
-NEEDED = {"case": str, "dtype": str, "provider": str, "ratio": float, "check": str, "machine": str}
-
-
-class BadInput(Exception):
-    """Its message is for the user."""
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = Parser(prog="python -m perf.overview", description=__doc__)
-    add = parser.add_argument
-    add("results", type=Path, nargs="+", help="folders that the sweep wrote, or CSV files in them")
-    add("--out", type=Path, default="overview.png", help="a new PNG file (default: overview.png)")
+    add = partial(parser.add_argument, type=arguments.path)
+    add("results", nargs="+", help="folders that the sweep wrote, or CSV files in them")
+    add("--out", default="overview.png", help="a new PNG file (default: overview.png)")
     args = parser.parse_args(argv)
     try:
         draw(args.results, args.out)
@@ -37,7 +33,8 @@ def draw(results: list[Path], out: Path) -> None:
     if out.exists():
         raise BadInput(f"{out} exists and would be overwritten; choose another --out")
     files = [file for path in results for file in _files(path)]
-    rows = pd.concat([_read(file) for file in files], ignore_index=True)
+    tables = [saved.read(file).assign(suite=file.stem.lower(), file=str(file)) for file in files]
+    rows = pd.concat(tables, ignore_index=True)
     machine = _only_machine(rows)
     _refuse_repeats(rows[~rows["suite"].isin(overview.LEFT_OUT)])
     groups = overview.groups({str(name): x for name, x in rows.groupby("suite")})
@@ -53,21 +50,11 @@ def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise BadInput(f"{path} does not exist")
     names = {f"{suite}.csv" for suite in (*overview.ORDER, *overview.LEFT_OUT)}
-    files = sorted(x for x in (path.iterdir() if path.is_dir() else [path]) if x.name in names)
+    found = path.iterdir() if path.is_dir() else [path]
+    files = sorted(x for x in found if x.name.lower() in names)
     if not files:
         raise BadInput(f"found no CSV file of a suite, such as square.csv, at {path}")
     return files
-
-
-def _read(file: Path) -> pd.DataFrame:
-    try:
-        rows = pd.read_csv(file, usecols=list(NEEDED), dtype=NEEDED)
-    except ValueError as error:  # pandas's own errors are all of this kind.
-        raise BadInput(f"{file} is not a result of the sweep: {str(error).strip()}") from error
-    unnamed = rows[["case", "dtype", "provider", "machine"]].isna().any(axis=None)
-    if rows.empty or unnamed or not rows["ratio"].dropna().between(0, math.inf, "neither").all():
-        raise BadInput(f"{file} is not a result of the sweep: it is cut short or has bad values")
-    return rows.assign(suite=file.stem, file=str(file))
 
 
 def _only_machine(rows: pd.DataFrame) -> str:

@@ -1,10 +1,10 @@
 """`python -m perf.quality`: what each format does to a pretrained model's perplexity."""
 
-import argparse
 import math
+import os
 import platform
+from argparse import ArgumentTypeError
 from collections.abc import Iterable
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tritongemm
+from perf import arguments
+from perf.sweep import Parser
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The chapters of Python's language reference that are mostly prose. `help()` shows them.
@@ -76,12 +78,25 @@ def measure(model: Any, windows: Tensor) -> pd.DataFrame:
     return pd.DataFrame(rows).T
 
 
+def _device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text.lower()).device
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA raises the second.
+        raise ArgumentTypeError(str(error).splitlines()[0]) from None
+
+
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m perf.quality", description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="a name or a folder (default: %(default)s)")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's reference)")
-    parser.add_argument("--windows", type=int, default=8, help=f"how many, of {WINDOW} tokens each")
-    parser.add_argument("--device", default="cpu")
+    parser = Parser(prog="python -m perf.quality", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--model",
+        type=os.path.expanduser,
+        default=MODEL,
+        help=f"a name or a folder (default: {MODEL})",
+    )
+    add("--text", type=arguments.path, help="a UTF-8 file (default: Python's reference)")
+    add("--windows", type=int, default=8, help=f"how many, of {WINDOW} tokens each")
+    add("--device", type=_device, default="cpu")
     args = parser.parse_args(argv)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -93,13 +108,20 @@ def main(argv: list[str] | None = None) -> None:
         )
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {args.text}: {error}")
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
+
+    def loaded(kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(args.model, **options)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot load the model {args.model}: {str(error).splitlines()[0]}")
+
+    tokens = loaded(AutoTokenizer)(text, verbose=False)["input_ids"]
     if not 1 <= args.windows <= len(tokens) // WINDOW:
         parser.error(
             f"the text has {len(tokens)} tokens, so not {args.windows} windows of {WINDOW}"
         )
     windows = torch.tensor(tokens[: args.windows * WINDOW], device=args.device).view(-1, WINDOW)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    model = loaded(AutoModelForCausalLM, dtype=torch.bfloat16)
 
     source = args.text or f"the language reference of Python {platform.python_version()}"
     print(f"{args.model} on {args.device}, {windows.numel()} tokens of {source}")

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from perf import notation
+
+# Names come from files that people edit. None is to be read as a formula, by matplotlib or by TeX.
+matplotlib.rcParams.update({"text.parse_math": False, "text.usetex": False})
 
 NOT_A_GPU = "NOT GPU TIMINGS: Triton's interpreter on the CPU"
 
@@ -90,5 +94,5 @@ def write_column(
 
 def save(figure: Figure, title: str, machine: str, file: Path) -> None:
     colour = RED if NOT_A_GPU in machine else "black"
-    figure.suptitle(f"{title}\n{machine}", fontsize=FONT + 1.5, color=colour, parse_math=False)
+    figure.suptitle(f"{title}\n{machine}", fontsize=FONT + 1.5, color=colour)
     figure.savefig(file, dpi=DPI)

@@ -28,6 +28,8 @@ def test_the_table_has_its_own_units():
 def test_a_provider_with_two_kernels_is_not_mistaken_for_two():
     with pytest.raises(SystemExit, match="These ran:\nsplit\nsum"):
         counters.tabulate(report("split", "sum"), names=["cuBLAS"])
+    with pytest.raises(SystemExit, match="profiled no kernel:\n==WARNING=="):
+        counters.tabulate("==WARNING== No kernels were profiled.", names=["cuBLAS"])
 
 
 @pytest.mark.parametrize(

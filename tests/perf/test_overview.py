@@ -1,12 +1,14 @@
 """The picture of all the suites, and `python -m perf.overview`."""
 
 import itertools
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from perf import overview as command
+from perf import saved
 from perf.plots import overview, style
 from perf.suites import SUITES
 from tests.perf.results import texts, timed, with_ratios
@@ -74,16 +76,18 @@ def test_the_longest_names_and_figures_fit(ratio):
 
 def test_the_command_joins_folders_files_and_pieces_of_a_suite(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     figures, plot = [], overview.plot
     monkeypatch.setattr(overview, "plot", lambda x: figures.append(plot(x)) or figures[0])
     save("a/square.csv", with_ratios(2), style.NOT_A_GPU)
-    save("b/square.csv", with_ratios(3, dtype="float16"), style.NOT_A_GPU)
+    save("b/square.csv", with_ratios(3, dtype=r"$\foo$"), style.NOT_A_GPU)
     save("c/deep.csv", with_ratios(4), style.NOT_A_GPU)
     save("c/thin.csv", with_ratios(5), style.NOT_A_GPU)
     Path("a/notes.csv").write_text("mine")
-    assert command.main(["a", "b", "c/deep.csv"]) == 0
-    assert Path("overview.png").read_bytes().startswith(b"\x89PNG")
+    assert command.main(["a", "~/b", "c/deep.csv", "--out=~/o.png"]) == 0
+    assert Path("o.png").read_bytes().startswith(b"\x89PNG")
     assert {"2.00", "3.00", "4.00", "5.00"} & set(texts(figures[0])) == {"2.00", "3.00", "4.00"}
+    assert r"$\foo$" in texts(figures[0])
     assert "NOT GPU TIMINGS" in figures[0].get_suptitle()
 
 
@@ -99,8 +103,7 @@ def test_the_command_joins_folders_files_and_pieces_of_a_suite(tmp_path, monkeyp
         ("good --out mine", "must be a .png"),
         ("good --out mine.png/inside.png", "mine.png: "),
         ("untuned", "no ratios to torch"),
-        ("foreign", "foreign/square.csv is not a result"),
-        ("negative", "bad values"),
+        ("good --out ~nobody-at-all/o.png", "~nobody-at-all names no home folder"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, capsys):
@@ -109,8 +112,6 @@ def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, caps
     save("again/square.csv", with_ratios(3))
     save("other/deep.csv", with_ratios(2), machine="another")
     save("untuned/untuned.csv", with_ratios(2))
-    save("foreign/square.csv", [{"side": 2}])
-    save("negative/square.csv", with_ratios(-2))
     Path("empty").mkdir()
     Path("mine.png").write_text("mine")
     with pytest.raises(SystemExit, match="2"):
@@ -119,3 +120,36 @@ def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, caps
     assert message in line
     assert Path("mine.png").read_text() == "mine"
     assert not Path("overview.png").exists()
+
+
+HEADER, ROW = "case,dtype,provider,ratio,check,machine", '64³,NA,tritongemm,1.5,pass,"a, card"'
+
+
+def test_a_file_that_a_spreadsheet_saved_again_is_read(tmp_path):
+    text = f"\r\n{HEADER.title()},\r\n,,,\r\n{ROW.replace(',pass,', ', PASS , ')},\r\n"
+    (tmp_path / "square.csv").write_bytes(text.encode("utf-8-sig"))
+    (row,) = saved.read(tmp_path / "square.csv").to_dict("records")
+    assert row == ours("64³", "NA", 1.5) | {"machine": "a, card"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"{HEADER}\n{ROW}".replace(",", ";"), "line 1: its columns are separated by semicolons"),
+        (f"{HEADER}\n{ROW}".encode("cp1252"), "is not in UTF-8"),
+        (f"My results\n{HEADER}\n{ROW}", "line 1: the first line must name .* lacks case"),
+        (f"{HEADER},ratio\n{ROW},2", "line 1: it has two columns named ratio"),
+        (f"{HEADER}\n{ROW.replace('1.5', '1,5')}", "line 2: it has 7 cells"),
+        (HEADER + "\n" + ROW.replace("1.5", '"1,5"'), "line 2: its ratio is '1,5'"),
+        (f"{HEADER}\n{ROW.replace('1.5', '-2')}", "line 2: its ratio is '-2'"),
+        (f"{HEADER}\n{ROW.replace('pass', 'ok')}", "line 2: its check is 'ok'"),
+        (f"{HEADER}\n{ROW.replace('NA', ' ')}", "line 2: its dtype is blank"),
+        (f"{HEADER}\n{ROW[:-3]}", "line 2: a quote is left open"),
+        ("", "it has no rows"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_with_the_cause(text, cause, tmp_path, capsys):
+    (tmp_path / "square.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+    with pytest.raises(SystemExit, match="2"):
+        command.main([str(tmp_path), "--out", str(tmp_path / "o.png")])
+    assert re.search(f"square.csv.*{cause}", capsys.readouterr().err)

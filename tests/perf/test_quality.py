@@ -22,3 +22,12 @@ def test_table(launches):
     assert divergence["fp8, fp8 activations"] != divergence["fp8"]
     assert 4 < table.loc["mxfp4", "bits"] < table.loc["int8", "bits"] < 9
     assert launches
+
+
+def test_paths_start_at_the_home_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "text.txt").write_text("Some words.")
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        quality.main(["--text=~/text.txt", "--model=~/empty"])
+    assert f"cannot load the model {tmp_path}/empty" in capsys.readouterr().err

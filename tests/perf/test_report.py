@@ -78,7 +78,7 @@ def test_transfers_notes_say_where_the_gpu_wins_and_what_streams_gain(tmp_path):
 def test_text_stays_text_in_the_page(tmp_path):
     report = Report(tmp_path)
     report.machine = "<i>card</i> $^$"  # Between dollars, matplotlib would read it as a formula.
-    rows = [row | {"case": "<i>case</i>", "detail": "<i>detail</i>"} for row in with_ratios(2)]
+    rows = [row | {"case": "<i>case</i> $^$", "detail": "<i>detail</i>"} for row in with_ratios(2)]
     report.add("square", replace(SUITES["square"], about="<i>about</i>"), rows)
     assert "<i>" not in page(tmp_path)
     assert all(f"&lt;i&gt;{x}" in page(tmp_path) for x in ("card", "case", "detail", "about"))
