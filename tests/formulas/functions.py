@@ -36,6 +36,7 @@ OPERATIONS = {
     "losses": lambda p, v, i, s: (
         F.huber_loss(p, p.sin(), reduction="none") + p.hypot(v) + i**7 % 10
     ),
+    "integer powers": lambda p, v, i, s: p * (2**i + i**i) + torch.xlogy(v, p * p + s),
     "detach": lambda p, v, i, s: p + (p.round() - p).detach(),
     "options": lambda p, v, i, s: F.leaky_relu(p, s) + F.softplus(p, beta=s) + F.threshold(p, s, 1),
 }

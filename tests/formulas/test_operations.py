@@ -1,6 +1,5 @@
 """Each operation that an epilogue may use gives torch's values and gradients, or is refused."""
 
-import json
 import math
 
 import pytest
@@ -11,7 +10,6 @@ from torch.testing import assert_close
 from tests.formulas.functions import OPERATIONS, everything
 from tests.reference import DEVICE, ON_GPU, randn
 from tritongemm import epilogue
-from tritongemm.formulas.parsing import parse
 
 
 def arguments(dtype, grad=False):
@@ -94,6 +92,7 @@ def test_large_integers_are_compared_exactly():
         (lambda p: p if p > 0 else -p, "branch on data"),
         (lambda p: p * p.item(), "branch on data"),
         (lambda p: p / p.shape[-1], "shape"),
+        (lambda p: p if p.is_contiguous() else -p, "is_contiguous"),
         (lambda p: p[:, :2], "indexing"),
         (lambda p: p.int() & 3, "bitwise_and"),
         (lambda p, outside=torch.ones(4): p + outside, "not an argument"),  # noqa: B008
@@ -108,22 +107,6 @@ def test_what_cannot_be_fused_is_named(function, named, launches):
 def test_an_argument_cannot_be_written_to():
     with pytest.raises(NotImplementedError, match="add_ on an argument"):
         epilogue(lambda p, total: total.add_(p))(randn(4, 4), randn(4, 4), randn(4, 4))
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        ["print('text')", "float", [], ""],
-        ["constant", "float", [], "1) + print('text'"],
-        ["number", "float", [], "0] + x[0"],
-        ["product", "tl.float32", [], "0"],
-        ["neg", "float", ["0; y"], ""],
-        ["neg", "float", [0], ""],
-    ],
-)
-def test_text_from_a_file_never_becomes_source(step):
-    with pytest.raises(ValueError, match="cannot read the formula"):
-        parse(json.dumps({"format": 1, "steps": [step], "outputs": [0]}))
 
 
 def test_tanh_keeps_its_digits_at_every_size():

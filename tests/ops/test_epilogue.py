@@ -17,6 +17,7 @@ from tests.kernels.test_configs import a_wave_and_a_bit, peeled
 from tests.memory import with_peak
 from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, assert_within, randn
 from tritongemm import epilogue
+from tritongemm.kernels.device import epilogue as device_epilogue
 from tritongemm.runtime import choosing
 from tritongemm.spec.config import Config
 from tritongemm.tuning import cost
@@ -139,12 +140,29 @@ def test_a_new_number_is_no_new_binary():
         assert_close(epilogue(option)(a, b, slope), option(a @ b, slope))
 
 
-def test_namesakes_and_closures_share_nothing():
+class Annealed:
+    """It reads its state in each way in which a number can reach an operator."""
+
+    def __call__(self, product, bias, scale):
+        value = F.softplus(product / self.t + torch.tensor(self.t), beta=self.t) * scale
+        return value.clamp(max=3 * self.t) + self.t**bias + value ** (self.t + 4)
+
+
+def test_changing_state_has_one_binary_and_one_entry_in_the_store(timings):
+    function, binaries = Annealed(), set()
+    fused, a, b, bias = epilogue(function), randn(24, 16) / 8, randn(16, 24), randn(24)
+    for function.t in 1.0, 0.5, 2.0, 0.37, 3:
+        assert_close(fused(a, b, bias, 0.1), function(a @ b, bias, 0.1), rtol=1e-4, atol=1e-4)
+        binaries.add(frozenset(binaries_of(function, calls.meta(256), 0.1)))
+    assert len(binaries) == len(timings) == 1
+
+
+def test_namesakes_share_a_binary_but_no_value():
     def times(factor):
         return lambda product: product * factor
 
     a, b = randn(4, 4), randn(4, 4)
-    assert not binaries_of(times(2)) & binaries_of(times(3))
+    assert binaries_of(times(2)) == binaries_of(times(3))
     for factor in 2, 3:
         assert_close(epilogue(times(factor))(a, b), a @ b * factor)
 
@@ -176,6 +194,16 @@ def test_a_written_gelu_is_the_built_in_one():
     problem = calls.described(90, calls.fused(x, x, bias, "gelu"))
     built_in = {wanted.key() for wanted in specialisations(problem, cost.ranked(problem)[0])}
     assert binaries_of(lambda product, bias: F.gelu(product + bias), bias) == built_in
+
+
+@pytest.mark.parametrize(
+    ("function", "is_rough"),
+    [(lambda p: F.silu(p) * p / 2 + 1, True), (lambda p: F.gelu(p).abs().log(), False)],
+)
+def test_an_activation_is_rough_only_if_no_step_magnifies_its_error(function, is_rough):
+    x = calls.meta(256, 256)
+    functions = device_epilogue.argument(calls.described(90, written(function, x, x))).formula
+    assert f"ROUGH: tl.constexpr = {is_rough}" in functions.late.from_text[0]
 
 
 def smooth(product, row, column, tile):
@@ -260,6 +288,8 @@ def test_without_a_kernel_the_function_runs_in_torch(launches):
     with pytest.raises(RuntimeError, match=r"no kernel for torch\.complex64"):
         function(a, a, 2)
     with tritongemm.options(strict=False):
+        through_e8m0 = epilogue(lambda p: p.abs().to(torch.float8_e8m0fnu).float())
+        assert_close(through_e8m0(a.real, a.real), through_e8m0.__wrapped__(a.real @ a.real))
         assert_close(function(a, a, 2), a @ a * 2)
         assert_close(function(a.real, a.real, a), a.real @ a.real * a)
         assert_close(function(a.real, a.real, a.real.double()), a.real @ a.real * a.real.double())

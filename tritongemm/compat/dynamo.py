@@ -19,6 +19,11 @@ def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 
 
+def guarded(number: Any) -> Any:
+    """While Dynamo traces: the value of a number that may be a symbol. The graph is tied to it."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
 def shapes_differ(x: Sequence[int], y: Sequence[int]) -> bool:
     """While tracing, sizes that depend on the data are checked when the graph runs."""
     if not torch.compiler.is_compiling() or len(x) != len(y):

@@ -18,11 +18,10 @@ _inlined: list[GraphModule] = []  # Dynamo compiles one frame at a time.
 def inline(function: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> None:
     """While Dynamo traces: call it on stand-ins, which ties the graph to all that it reads."""
     args, kwargs = tree_map_only(Tensor, _stand_in, (args, kwargs))
-    with torch.enable_grad():  # Or Dynamo would leave out the function's `no_grad`.
-        first = torch.empty(1, 1, dtype=dtype, device="cpu")
-        tensors = [first, *_tensors(args, kwargs)]  # noqa: F841
-        returned = function(first, *args, **kwargs)  # noqa: F841  The compiler drops it.
-        torch._dynamo.comptime.comptime(_keep_nodes)
+    first = torch.empty(1, 1, dtype=dtype, device="cpu")
+    tensors = [first, *_tensors(args, kwargs)]  # noqa: F841
+    returned = function(first, *args, **kwargs)  # noqa: F841  The compiler drops it.
+    torch._dynamo.comptime.comptime(_keep_nodes)
 
 
 def last_inlined() -> Callable[..., Any]:

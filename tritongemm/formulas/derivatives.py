@@ -3,8 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
 from tritongemm.formulas.expression import Expression, apply, expressions, formula, tensor, where
-from tritongemm.formulas.operators import OPERATORS
+from tritongemm.formulas.operators import OPERATORS, through
 from tritongemm.spec.formula import FLOAT, Formula
 
 CHANGE = "change_"
@@ -27,7 +29,7 @@ def backward(original: Formula, outputs: tuple[int, ...], inputs: tuple[str, ...
     steps = expressions(original)
     gradients: dict[Expression, Expression] = {}
     for output in outputs:
-        _accumulate(gradients, steps[original.outputs[output]], tensor(change_name(output)))
+        _accumulate(gradients, steps[original.outputs[output]], _change(original, output))
     for step in reversed(steps):
         if step in gradients:
             for argument, term in zip(step.arguments, _terms(step, gradients[step]), strict=True):
@@ -43,11 +45,19 @@ def forward(original: Formula, inputs: tuple[str, ...]) -> Derived:
     tangents: dict[Expression, Expression] = {}
     for step in steps:
         if step.operator == "input" and step.label in inputs:
-            tangents[step] = tensor(change_name(step.label))
+            tangents[step] = _change(original, step.label)
         for position, argument in enumerate(step.arguments):
-            if argument in tangents:
+            if argument in tangents and step.operator == "no_grad":
+                tangents[step] = apply("no_grad", tangents[argument])
+            elif argument in tangents:
                 _accumulate(tangents, step, _terms(step, tangents[argument])[position])
     return _derived([tangents.get(steps[position]) for position in original.outputs])
+
+
+def _change(original: Formula, of: str | int) -> Expression:
+    """The derivative of a wide formula is wide too, even if it needs none of the wide steps."""
+    change = tensor(change_name(of))
+    return through(torch.float64, change) if original.is_wide else change
 
 
 def _terms(step: Expression, change: Expression) -> list[Expression | None]:
@@ -56,7 +66,8 @@ def _terms(step: Expression, change: Expression) -> list[Expression | None]:
     if derivative is None:
         return [None] * len(step.arguments)
     terms = derivative(change, step, *step.arguments)
-    if change.operator != "where":
+    last_term = change.arguments[1] if change.operator == "add" else change
+    if last_term.operator != "where":
         return list(terms)
     # The branch that `where` did not take adds nothing, even if its slope is infinite or NaN.
     is_zero = apply("eq", change, 0)

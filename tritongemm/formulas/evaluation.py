@@ -18,7 +18,7 @@ def evaluate(
 ) -> list[Tensor]:
     """The outputs, neither rounded nor broadcast. As in a kernel, floats are at least float32."""
     tensors = [*products, *inputs.values()]
-    is_wide = any(x.dtype == torch.float64 for x in tensors)
+    is_wide = formula.is_wide or any(x.dtype == torch.float64 for x in tensors)
     dtypes = {BOOL: torch.bool, INT: torch.int64, FLOAT: torch.double if is_wide else torch.float}
 
     def compute(step: Step, arguments: list[Tensor]) -> Tensor:

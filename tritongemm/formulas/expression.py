@@ -12,7 +12,11 @@ T = TypeVar("T")
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _LOGICAL = ("and", "or", "not")
-_EXACT_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "fmod", "quotient")
+_EXACT_ON_INTEGERS = (
+    *("add", "sub", "mul", "neg", "abs"),
+    *("minimum", "maximum", "relu", "fmod", "remainder"),
+)
+_ONLY_ON_INTEGERS = ("quotient", "integer_power")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +96,14 @@ def number(position: int, kind: str = FLOAT) -> Expression:
     return Expression("number", kind, label=str(position))
 
 
+def is_int64(x: object) -> bool:
+    return isinstance(x, int) and -(2**63) <= x < 2**63
+
+
 def expression(x: Value) -> Expression:
     if isinstance(x, Expression):
         return x
-    kind = BOOL if isinstance(x, bool) else INT if isinstance(x, int) and abs(x) < 2**63 else FLOAT
+    kind = BOOL if isinstance(x, bool) else INT if is_int64(x) else FLOAT
     return Expression("constant", kind, label=repr(float(x) if kind == FLOAT else int(x)))
 
 
@@ -122,6 +130,8 @@ def apply(operator: str, *values: Value) -> Expression:
     """One of `operators.OPERATORS`, with its arguments cast to the kind that it works on."""
     if operator in _LOGICAL:
         kind = BOOL
+    elif operator in _ONLY_ON_INTEGERS:
+        kind = INT
     elif operator in _COMPARISONS + _EXACT_ON_INTEGERS:
         kind = _common_kind(values, at_least=INT)
     else:

@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
-from operator import mul
+from functools import partial
 from typing import Any
 
-from tritongemm.formulas.activations import ACTIVATIONS
-from tritongemm.formulas.expression import Expression, Value, apply, expression, where
-from tritongemm.formulas.operators import OPERATORS, sign
+from tritongemm.formulas.expression import Expression, Value, apply, cast, expression, where
+from tritongemm.formulas.operators import OPERATORS, floor_divide, rounds_up, sign
 from tritongemm.spec.formula import BOOL, FLOAT
 
-MAX_MULTIPLIED_POWER = 4  # Beyond it, the rounding of repeated products passes that of `pow`.
-INTEGER_BITS = 64
+# The powers of a float that have a quicker form than `pow`. Beyond the fourth, the rounding of
+# repeated products would pass that of `pow`.
+QUICK_POWERS = (-4, -3, -2, -1, -0.5, 0.5, 1, 2, 3, 4)
 
 # Elementwise, though torch does not tag them so.
 UNTAGGED = (
     *("celu", "elu", "hardshrink", "heaviside", "leaky_relu"),
-    *("log_sigmoid_forward", "logaddexp", "mish", "softplus", "softshrink", "threshold"),
+    *("log_sigmoid_forward", "logaddexp", "softplus", "softshrink", "threshold"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
 )
 
@@ -26,40 +25,68 @@ def _is_nan(x: Value) -> Expression:
     return apply("ne", x, x)
 
 
-def _times(x: Value, alpha: Value) -> Value:
-    return x if not isinstance(alpha, Expression) and alpha == 1 else apply("mul", x, alpha)
+def _add(x: Value, y: Value, alpha: Value = 1) -> Expression:
+    """x + alpha * y. As in torch, the product of floats is neither rounded nor out of range."""
+    if not isinstance(alpha, Expression) and alpha == 1:
+        return apply("add", x, y)
+    scaled = apply("mul", y, alpha)
+    return apply("fma", y, alpha, x) if scaled.kind == FLOAT else scaled + x
 
 
-def _remainder(x: Value, y: Value) -> Expression:
-    """With the sign of y."""
-    rest = apply("fmod", x, y)
-    return where(apply("ne", rest, 0) & apply("ne", rest < 0, apply("lt", y, 0)), rest + y, rest)
+def _subtract(x: Value, y: Value, alpha: Value = 1) -> Expression:
+    if not isinstance(alpha, Expression) and alpha == 1:
+        return apply("sub", x, y)
+    return _add(x, apply("neg", y), alpha)
 
 
-def _divide(x: Value, y: Value, rounding_mode: str | None = None) -> Expression:
+def _addcmul(x: Expression, y: Expression, z: Expression, value: Value = 1) -> Expression:
+    is_one = not isinstance(value, Expression) and value == 1
+    return _add(x, y if is_one else y * cast(value, x.kind), alpha=z)
+
+
+def _divide(dividend: Value, divisor: Value, rounding_mode: str | None = None) -> Expression:
+    x, y = expression(dividend), expression(divisor)
     if rounding_mode is None:
-        return apply("div", x, y)
-    rest = _remainder(x, y) if rounding_mode == "floor" else apply("fmod", x, y)
-    return apply("round", (x - rest) / y) if rest.kind == FLOAT else apply("quotient", x - rest, y)
+        return x / y
+    if FLOAT not in (x.kind, y.kind):
+        truncated = apply("quotient", x, y)
+        return truncated - rounds_up(x, y) if rounding_mode == "floor" else truncated
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    return apply("trunc", apply("nearest_div", x, y))
 
 
-def is_option(name: str, value: Any) -> bool:
-    """Whether a number decides which steps an operator becomes, and so must stay a constant."""
-    return name in ("pow", "round") and (
-        type(value) is int or (type(value) is float and value in (-0.5, 0.5, 2))
-    )
+def is_option(name: str, parameter: int | str, value: Any) -> bool:
+    """Whether a number decides which steps an operator becomes, and so must stay a constant.
+
+    `parameter` is its position, or its keyword.
+    """
+    if (name, parameter) == ("pow", 1):
+        return isinstance(value, int | float) and value in QUICK_POWERS
+    return parameter == "decimals"
 
 
 def _power(x: Value, power: Value) -> Expression:
-    if isinstance(power, Expression):
-        return apply("pow", x, power)
+    """If torch's result is a float, then the tracer has made a float of x."""
+    base = expression(x)
+    if base.kind != FLOAT and expression(power).kind != FLOAT:
+        if isinstance(power, Expression) or power < 1:
+            return apply("integer_power", base, power)
+        return _multiplied(base, int(power))
+    if isinstance(power, Expression) or power not in QUICK_POWERS:
+        return apply("pow", base, power)
     if abs(power) == 0.5:
-        return apply("sqrt" if power > 0 else "rsqrt", x)
-    is_exact = expression(x).kind != FLOAT and power < INTEGER_BITS
-    if power and (abs(power) <= MAX_MULTIPLIED_POWER or is_exact) and power == int(power):
-        repeated = reduce(mul, [expression(x)] * int(abs(power)))
-        return repeated if power > 0 else 1 / repeated
-    return apply("pow", x, power)
+        return apply("sqrt" if power > 0 else "rsqrt", base)
+    # The reciprocal comes first, so that no step lies further out of range than the result.
+    return _multiplied(cast(base, FLOAT) if power > 0 else 1 / base, int(abs(power)))
+
+
+def _multiplied(x: Expression, count: int) -> Expression:
+    """x to a positive power, by repeated squaring."""
+    result = x
+    for bit in f"{count:b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return result
 
 
 def _clamp(x: Expression, min: Value | None = None, max: Value | None = None) -> Expression:
@@ -69,8 +96,18 @@ def _clamp(x: Expression, min: Value | None = None, max: Value | None = None) ->
     return x if max is None else where((x > max) | _is_nan(max), max, x)
 
 
+def _to_whole(operator: str, x: Expression) -> Expression:
+    """An integer is whole already, and would lose digits on its way through a float."""
+    return apply(operator, x) if x.kind == FLOAT else x
+
+
 def _round(x: Expression, decimals: int = 0) -> Expression:
-    return apply("round", x * 10.0**decimals) / 10.0**decimals if decimals else apply("round", x)
+    if not decimals:
+        return _to_whole("round", x)
+    scale = float(f"1e{abs(decimals)}")  # Unlike `10.0**n`, this overflows without an error.
+    if decimals > 0:
+        return apply("nearest_div", apply("round", x * scale), scale)
+    return apply("round", apply("nearest_div", x, scale)) * scale
 
 
 def _on_masks(operator: str) -> Callable[..., Expression]:
@@ -83,12 +120,31 @@ def _on_masks(operator: str) -> Callable[..., Expression]:
 
 
 def _gelu(x: Expression, approximate: str = "none") -> Expression:
-    return ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"].expression(x)
+    return apply("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
 def _hardsigmoid(x: Expression) -> Expression:
     """Not by `clamp`: torch gives it no slope at the corners."""
     return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
+
+
+def _mish(x: Expression) -> Expression:
+    """Far out it is a straight line. There x times a gradient could overflow, and then meet a 0."""
+    curve = x * apply("tanh", apply("log1p", apply("exp", x)))
+    return where(x > 20, x, where(x < -1000, x * 0, curve))  # Float64 shows no curve beyond these.
+
+
+def _logit(x: Expression, eps: Value | None = None) -> Expression:
+    if eps is not None:
+        x = where(x < eps, eps, where(x > 1 - expression(eps), 1 - expression(eps), x))
+    return apply("logit", x)
+
+
+def _times_logarithm(operator: str, x: Value, y: Value) -> Expression:
+    """It is 0 wherever x is. torch's decomposition would also lose the slope there."""
+    logarithm = apply(operator, y)
+    is_finite = apply("abs", logarithm) < math.inf
+    return where(apply("ne", x, 0) | is_finite | _is_nan(y), logarithm * x, 0)
 
 
 def _first(x: Value, *_: Any, **__: Any) -> Value:
@@ -107,16 +163,17 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["ones", "ones_like", "new_ones"], _constant(1)),
     **dict.fromkeys(["full", "full_like", "fill", "copy"], lambda _, value, *a, **k: value),
     "new_full": lambda x, size, value, **_: value,
-    "add": lambda x, y, alpha=1: apply("add", x, _times(y, alpha)),
-    "sub": lambda x, y, alpha=1: apply("sub", x, _times(y, alpha)),
-    "rsub": lambda x, y, alpha=1: apply("sub", y, _times(x, alpha)),
+    "add": _add,
+    "sub": _subtract,
+    "rsub": lambda x, y, alpha=1: _subtract(y, x, alpha),
+    "addcmul": _addcmul,
     "div": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
-    "remainder": _remainder,
-    "hypot": lambda x, y: apply("sqrt", x * x + y * y),
     "reciprocal": lambda x: 1 / x,
     "pow": _power,
     "round": _round,
+    **{name: partial(_to_whole, name) for name in ("floor", "ceil", "trunc")},
+    "detach": lambda x: apply("detach", x) if x.kind == FLOAT else x,
     "sign": sign,
     "sgn": sign,
     "gt": lambda x, y: apply("lt", y, x),
@@ -125,6 +182,8 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "fmin": lambda x, y: where((x <= y) | _is_nan(y), x, y),
     "isnan": _is_nan,
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+    "isposinf": lambda x: apply("eq", x, math.inf),
+    "isneginf": lambda x: apply("eq", x, -math.inf),
     "signbit": lambda x: (x < 0) | (apply("eq", x, 0) & (1 / x < 0)),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
@@ -136,7 +195,10 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "hardswish": lambda x: x * _hardsigmoid(x),
     "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
     "gelu": _gelu,
-    "silu": ACTIVATIONS["silu"].expression,
+    "mish": _mish,
+    "logit": _logit,
+    "xlogy": partial(_times_logarithm, "log"),
+    "special_xlog1py": partial(_times_logarithm, "log1p"),
     **{f"logical_{name}": partial(apply, name) for name in ("and", "or", "not")},
     **{f"bitwise_{name}": _on_masks(name) for name in ("and", "or", "not")},
     "logical_xor": lambda x, y: apply("ne", apply("not", x), apply("not", y)),

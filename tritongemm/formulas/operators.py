@@ -2,6 +2,9 @@
 
 Triton source is only ever put together from the templates here, so no other text can reach it.
 The names in them are those of `kernels/device/elementwise.py`.
+
+Exported programs name these operators, so none may be removed or change its meaning. A derivative
+is written so that no step of it overflows, underflows or cancels before torch's does.
 """
 
 import math
@@ -10,8 +13,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from tritongemm.formulas.expression import Expression, Value, apply, where
+from tritongemm.formulas.expression import Expression, apply, kind_of, where
 
 # From a change, the result and the arguments: the change times each argument's partial derivative.
 Derivative = Callable[..., Sequence[Expression | None]]
@@ -21,16 +25,17 @@ class Operator(NamedTuple):
     in_triton: str
     in_torch: Callable[..., Any]
     derivative: Derivative | None = None  # None if it is flat wherever it has one.
+    is_rough: bool = False  # Where every output is bf16, it may be good to only about 2⁻¹².
 
 
 def sign(x: Expression) -> Expression:
     return (x > 0) - (x < 0)
 
 
-def _smooth(name: str, slope: Callable[[Expression, Expression], Value]) -> Operator:
-    """A function of libdevice and of torch. `slope` takes the argument and the result."""
+def _smooth(name: str, change: Callable[..., Expression]) -> Operator:
+    """A function of libdevice and of torch. `change` is its `Derivative`, with one result."""
     template = f"libdevice.{name}({{0}})"
-    return Operator(template, getattr(torch, name), lambda d, y, x: [d * slope(x, y)])
+    return Operator(template, getattr(torch, name), lambda d, y, x: [change(d, y, x)])
 
 
 def _rsqrt(x: Expression) -> Expression:
@@ -46,8 +51,32 @@ def _of_sigmoid(d: Expression, y: Expression, x: Expression) -> list[Expression]
     return [d * (y * (1 - y))]
 
 
-def _of_normal_cdf(d: Expression, y: Expression, x: Expression) -> list[Expression]:
-    return [d * (apply("exp", -0.5 * x * x) * (2 * math.pi) ** -0.5)]
+def _normal_density(x: Expression) -> Expression:
+    return apply("exp", -0.5 * x * x) * (2 * math.pi) ** -0.5
+
+
+def _of_silu(d: Expression, y: Expression, x: Expression) -> list[Expression]:
+    gate = apply("rough_sigmoid", x)
+    return [d * (gate * (1 + x * (1 - gate)))]
+
+
+def _of_gelu(d: Expression, y: Expression, x: Expression) -> list[Expression]:
+    return [d * (apply("rough_normal_cdf", x) + x * _normal_density(x))]
+
+
+# (1 + tanh(y)) / 2 is sigmoid(2y), so GELU's approximation is x * sigmoid(LINEAR x + CUBIC x³).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+_GELU_TANH = (
+    "{0} * sigmoid({0} * fma({0} * {0}, "
+    f"tl.full((1, 1), {_CUBIC!r}, FLOAT), tl.full((1, 1), {_LINEAR!r}, FLOAT)), ROUGH)"
+)
+
+
+def _of_gelu_tanh(d: Expression, y: Expression, x: Expression) -> list[Expression]:
+    gate = apply("rough_sigmoid", x * apply("fma", x * x, _CUBIC, _LINEAR))
+    inner_slope = apply("fma", x * x, 3 * _CUBIC, _LINEAR)
+    return [d * (gate + x * (gate * (1 - gate)) * inner_slope)]
 
 
 def _of_maximum(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
@@ -61,10 +90,42 @@ def _of_pow(d: Expression, y: Expression, x: Expression, power: Expression) -> l
     return [of_base, where(apply("eq", x, 0) & (power >= 0), 0, d * (y * apply("log", x)))]
 
 
+def _of_hypot(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
+    """At the origin it has no slope, as `abs` has none."""
+    return [where(apply("eq", y, 0), 0, d * (side / y)) for side in (a, b)]
+
+
 def _of_atan2(d: Expression, _: Expression, y: Expression, x: Expression) -> list[Expression]:
     square = x * x + y * y
-    scaled = where(apply("eq", square, 0), 0, d / square)
-    return [scaled * x, -(scaled * y)]
+    scaled = where(apply("eq", square, 0), 0, 1 / square)
+    return [d * x * scaled, -(d * y * scaled)]
+
+
+def _of_fmod(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
+    return [d, -(d * apply("trunc", apply("nearest_div", a, b)))]
+
+
+def rounds_up(x: Expression, y: Expression) -> Expression:
+    """Whether x / y goes up when it is rounded towards zero."""
+    rest = apply("fmod", x, y)
+    return apply("ne", rest, 0) & apply("ne", rest < 0, y < 0)
+
+
+def floor_divide(x: Expression, y: Expression) -> Expression:
+    """Of floats. As in Python and torch, it agrees with the remainder: 1 // 0.1 is 9."""
+    ratio = apply("nearest_div", x, y)
+    floored = apply("round", apply("nearest_div", x - apply("fmod", x, y), y)) - rounds_up(x, y)
+    overflows = apply("eq", apply("abs", ratio), math.inf) & (apply("abs", x) < math.inf)
+    return apply("detach", where(apply("eq", y, 0) | overflows, ratio, floored))
+
+
+def _of_div(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
+    return [d / b, -(d * (y / b))]
+
+
+def _without_grad(x: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return x.clone()
 
 
 def _same(x: torch.Tensor) -> torch.Tensor:
@@ -75,9 +136,14 @@ OPERATORS = {
     "add": Operator("{0} + {1}", torch.add, lambda d, y, a, b: [d, d]),
     "sub": Operator("{0} - {1}", torch.sub, lambda d, y, a, b: [d, -d]),
     "mul": Operator("{0} * {1}", torch.mul, lambda d, y, a, b: [d * b, d * a]),
-    "div": Operator("{0} / {1}", torch.div, lambda d, y, a, b: [d / b, -(d * (y / b))]),
+    "div": Operator(
+        "{0} / {1}", torch.div, _of_div
+    ),  # On a GPU, within two units in the last place.
+    "nearest_div": Operator("nearest_div({0}, {1})", torch.div, _of_div),
     "fma": Operator(
-        "fma({0}, {1}, {2})", lambda a, b, c: a * b + c, lambda d, y, a, b, c: [d * b, d * a, d]
+        "fma({0}, {1}, {2})",
+        lambda a, b, c: c.addcmul(a, b),
+        lambda d, y, a, b, c: [d * b, d * a, d],
     ),
     "neg": Operator("{0} * -1", torch.neg, lambda d, y, x: [-d]),  # Triton's own loses -0.
     "abs": Operator("tl.abs({0})", torch.abs, lambda d, y, x: [d * sign(x)]),
@@ -88,39 +154,54 @@ OPERATORS = {
     "relu": Operator(
         "tl.where({0} < 0, 0, {0})", torch.relu, lambda d, y, x: [where(x <= 0, 0, d)]
     ),
-    "fmod": Operator(
-        "fmod({0}, {1})", torch.fmod, lambda d, y, a, b: [d, -(d * apply("trunc", a / b))]
+    "fmod": Operator("fmod({0}, {1})", torch.fmod, _of_fmod),
+    "remainder": Operator(
+        "remainder({0}, {1})", torch.remainder, lambda d, y, a, b: [d, -(d * floor_divide(a, b))]
     ),
-    "quotient": Operator("{0} // {1}", partial(torch.div, rounding_mode="trunc")),  # Of integers.
+    "quotient": Operator("{0} // {1}", partial(torch.div, rounding_mode="trunc")),
+    "integer_power": Operator("integer_power({0}, {1})", torch.pow),
     "pow": Operator("libdevice.pow({0}, {1})", torch.pow, _of_pow),
+    "hypot": Operator("libdevice.hypot({0}, {1})", torch.hypot, _of_hypot),
     "atan2": Operator("libdevice.atan2({0}, {1})", torch.atan2, _of_atan2),
     "exp": Operator("tl.exp({0})", torch.exp, lambda d, y, x: [d * y]),
-    "exp2": _smooth("exp2", lambda x, y: y * math.log(2)),
-    "expm1": _smooth("expm1", lambda x, y: y + 1),
-    "log": _smooth("log", lambda x, y: 1 / x),
-    "log2": _smooth("log2", lambda x, y: 1 / (x * math.log(2))),
-    "log10": _smooth("log10", lambda x, y: 1 / (x * math.log(10))),
-    "log1p": _smooth("log1p", lambda x, y: 1 / (x + 1)),
-    "sqrt": _smooth("sqrt", lambda x, y: 0.5 / y),
-    "rsqrt": _smooth("rsqrt", lambda x, y: -0.5 * y * y * y),
-    "sin": _smooth("sin", lambda x, y: apply("cos", x)),
-    "cos": _smooth("cos", lambda x, y: -apply("sin", x)),
-    "tan": _smooth("tan", lambda x, y: 1 + y * y),
-    "asin": _smooth("asin", lambda x, y: _rsqrt(1 - x * x)),
-    "acos": _smooth("acos", lambda x, y: -_rsqrt(1 - x * x)),
-    "atan": _smooth("atan", lambda x, y: 1 / (1 + x * x)),
-    "sinh": _smooth("sinh", lambda x, y: apply("cosh", x)),
-    "cosh": _smooth("cosh", lambda x, y: apply("sinh", x)),
+    "exp2": _smooth("exp2", lambda d, y, x: d * y * math.log(2)),
+    "expm1": _smooth("expm1", lambda d, y, x: d * apply("exp", x)),
+    "log": _smooth("log", lambda d, y, x: d / x),
+    "log2": _smooth("log2", lambda d, y, x: d / (x * math.log(2))),
+    "log10": _smooth("log10", lambda d, y, x: d / (x * math.log(10))),
+    "log1p": _smooth("log1p", lambda d, y, x: d / (x + 1)),
+    "sqrt": _smooth("sqrt", lambda d, y, x: d / (2 * y)),
+    "rsqrt": _smooth("rsqrt", lambda d, y, x: -0.5 * d * (y * y * y)),
+    "sin": _smooth("sin", lambda d, y, x: d * apply("cos", x)),
+    "cos": _smooth("cos", lambda d, y, x: d * -apply("sin", x)),
+    "tan": _smooth("tan", lambda d, y, x: d * (1 + y * y)),
+    "asin": _smooth("asin", lambda d, y, x: d * _rsqrt(1 - x * x)),
+    "acos": _smooth("acos", lambda d, y, x: d * -_rsqrt(1 - x * x)),
+    "atan": _smooth("atan", lambda d, y, x: d / (1 + x * x)),
+    "sinh": _smooth("sinh", lambda d, y, x: d * apply("cosh", x)),
+    "cosh": _smooth("cosh", lambda d, y, x: d * apply("sinh", x)),
     "tanh": Operator("tanh({0})", torch.tanh, lambda d, y, x: [d * (1 - y * y)]),
-    "asinh": _smooth("asinh", lambda x, y: _rsqrt(x * x + 1)),
-    "acosh": _smooth("acosh", lambda x, y: _rsqrt(x * x - 1)),
-    "atanh": _smooth("atanh", lambda x, y: 1 / (1 - x * x)),
-    "erf": _smooth("erf", lambda x, y: _bell(x)),
-    "erfc": _smooth("erfc", lambda x, y: -_bell(x)),
+    "asinh": _smooth("asinh", lambda d, y, x: d / apply("hypot", x, 1)),
+    "acosh": _smooth("acosh", lambda d, y, x: d * (_rsqrt(x - 1) * _rsqrt(x + 1))),
+    "atanh": _smooth("atanh", lambda d, y, x: d / (1 - x * x)),
+    "erf": _smooth("erf", lambda d, y, x: d * _bell(x)),
+    "erfc": _smooth("erfc", lambda d, y, x: d * -_bell(x)),
+    "logit": Operator(
+        "libdevice.log({0} / (1 - {0}))", torch.logit, lambda d, y, x: [d / (x * (1 - x))]
+    ),
     "sigmoid": Operator("sigmoid({0}, False)", torch.sigmoid, _of_sigmoid),
-    # For activations. Where every output is bf16, these two are good to about 2⁻¹².
-    "rough_sigmoid": Operator("sigmoid({0}, ROUGH)", torch.sigmoid, _of_sigmoid),
-    "rough_normal_cdf": Operator("normal_cdf({0}, ROUGH)", torch.special.ndtr, _of_normal_cdf),
+    "silu": Operator("{0} * sigmoid({0}, ROUGH)", F.silu, _of_silu, is_rough=True),
+    "gelu": Operator("{0} * normal_cdf({0}, ROUGH)", F.gelu, _of_gelu, is_rough=True),
+    "gelu_tanh": Operator(
+        _GELU_TANH, partial(F.gelu, approximate="tanh"), _of_gelu_tanh, is_rough=True
+    ),
+    "rough_sigmoid": Operator("sigmoid({0}, ROUGH)", torch.sigmoid, _of_sigmoid, is_rough=True),
+    "rough_normal_cdf": Operator(
+        "normal_cdf({0}, ROUGH)",
+        torch.special.ndtr,
+        lambda d, y, x: [d * _normal_density(x)],
+        is_rough=True,
+    ),
     "floor": Operator("libdevice.floor({0})", torch.floor),
     "ceil": Operator("libdevice.ceil({0})", torch.ceil),
     "trunc": Operator("libdevice.trunc({0})", torch.trunc),
@@ -138,13 +219,16 @@ OPERATORS = {
         lambda d, y, c, a, b: [None, where(c, d, 0), where(c, 0, d)],
     ),
     "detach": Operator("{0}", torch.detach),
+    "no_grad": Operator("{0}", _without_grad),  # It stops a gradient, but not a tangent.
     "to_bool": Operator("{0} != 0", torch.Tensor.bool),
     "to_int": Operator("{0}.to(tl.int64)", torch.Tensor.long),
     "to_float": Operator("{0}.to(FLOAT)", _same),  # `evaluate` gives every step its dtype.
 }
 
-# The dtypes that a value can be cast to on its way, with Triton's names for them.
-NARROW_DTYPES = {
+# The dtypes that a value can be cast to on its way, with Triton's names for them. A cast to
+# float64 rounds nothing, and has the whole formula computed in float64: see `Formula.is_wide`.
+CAST_DTYPES = {
+    torch.float64: "float64",
     torch.float32: "float32",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
@@ -157,12 +241,24 @@ NARROW_DTYPES = {
 }
 
 
+CASTS = {dtype: f"through_{name}" for dtype, name in CAST_DTYPES.items()}  # Their operators.
+
+
+def through(dtype: torch.dtype, x: Expression) -> Expression:
+    """The value that x has once it is cast to `dtype`. It must already be of that dtype's kind."""
+    return Expression(CASTS[dtype], kind_of(dtype), (x,))
+
+
+def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, except that fp8 saturates, as it does in a kernel."""
+    if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
+
+
 def _cast_through(dtype: torch.dtype) -> Operator:
-    def in_torch(x: torch.Tensor) -> torch.Tensor:
-        return x.to(dtype).to(x.dtype)
-
-    template = f"narrow({{0}}, tl.{NARROW_DTYPES[dtype]}).to({{0}}.dtype)"
-    return Operator(template, in_torch, lambda d, y, x: [d])
+    template = f"narrow({{0}}, tl.{CAST_DTYPES[dtype]}).to({{0}}.dtype)"
+    return Operator(template, lambda x: narrowed(x, dtype).to(x.dtype), lambda d, y, x: [d])
 
 
-OPERATORS |= {f"through_{name}": _cast_through(dtype) for dtype, name in NARROW_DTYPES.items()}
+OPERATORS |= {name: _cast_through(dtype) for dtype, name in CASTS.items()}

@@ -1,43 +1,95 @@
 """Reads a formula back from its text, which may come from a file."""
 
 import json
+import re
 from functools import lru_cache
+from typing import Any
 
-from tritongemm.formulas.expression import constant_value
-from tritongemm.formulas.operators import OPERATORS
-from tritongemm.spec.formula import KINDS, Formula, Step
+from tritongemm.formulas.expression import apply, constant_value, is_int64, kind_of, tensor
+from tritongemm.formulas.operators import CASTS, OPERATORS
+from tritongemm.spec.formula import (
+    BOOL,
+    INT,
+    KINDS,
+    MAX_NUMBERS,
+    MAX_OUTPUTS,
+    MAX_STEPS,
+    Formula,
+    Step,
+)
+
+MAX_CHARACTERS = 100 * MAX_STEPS  # No step that we write is as long as 100.
+_KIND_OF_CAST = {name: kind_of(dtype) for dtype, name in CASTS.items()}
 
 
 @lru_cache(1024)
 def parse(text: str) -> Formula:
+    """Raises ValueError unless a kernel can be made of it."""
     try:
-        data = json.loads(text)
-        if data["format"] != 1:
-            raise ValueError(f"it has format {data['format']!r}, from a newer tritongemm")
-        steps = [
-            Step(operator, kind, tuple(arguments), str(label))
-            for operator, kind, arguments, label in data["steps"]
-        ]
-        for position, step in enumerate(steps):
-            _check(step, position)
-        _check_positions(data["outputs"], len(steps))
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"epilogue: cannot read the formula: {error}") from None
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it has {len(text)} characters, and {MAX_CHARACTERS} is the most")
+        return _formula(json.loads(text))
+    except RecursionError:
+        cause = "its brackets are nested too deeply"
+    except KeyError as error:
+        cause = f"it has no {error}"
+    except (TypeError, ValueError) as error:
+        cause = str(error)
+    raise ValueError(f"epilogue: cannot read the formula: {cause:.300}")
+
+
+def _formula(data: Any) -> Formula:
+    if data["format"] != 1:
+        raise ValueError(f"it has format {data['format']!r}, from a newer tritongemm")
+    for part, most in ("steps", MAX_STEPS), ("outputs", MAX_OUTPUTS):
+        if not 1 <= len(data[part]) <= most:
+            raise ValueError(f"it has {len(data[part])} {part}, and must have from 1 to {most}")
+    steps: list[Step] = []
+    for operator, kind, arguments, label in data["steps"]:
+        step = Step(operator, kind, tuple(arguments), label)
+        if kind not in KINDS or not isinstance(label, str):
+            raise ValueError(f"step {len(steps)} has the kind {kind!r} and the label {label!r}")
+        _check_positions(step.arguments, len(steps))
+        if operator in ("input", "number", "constant") and not arguments:
+            _check_leaf(step)
+        else:
+            _check_operator(step, [steps[position].kind for position in step.arguments])
+        steps.append(step)
+    _check_positions(data["outputs"], len(steps))
     return Formula(tuple(steps), tuple(data["outputs"]))
-
-
-def _check(step: Step, position: int) -> None:
-    if step.kind not in KINDS:
-        raise ValueError(f"unknown kind {step.kind!r}")
-    _check_positions(step.arguments, position)
-    if step.operator == "constant":
-        constant_value(step)
-    elif step.operator in ("product", "number"):
-        int(step.label)
-    elif step.operator != "input":
-        OPERATORS[step.operator].in_triton.format(*step.arguments)
 
 
 def _check_positions(positions: tuple[int, ...], count: int) -> None:
     if not all(type(position) is int and 0 <= position < count for position in positions):
         raise ValueError(f"{positions} are not all earlier steps")
+
+
+def _check_leaf(step: Step) -> None:
+    """An input's name is checked against the call, by the operator."""
+    if step.operator == "number" and not 0 <= int(step.label) < MAX_NUMBERS:
+        raise ValueError(f"it reads number {step.label}, and may take {MAX_NUMBERS} at most")
+    if step.operator == "constant":
+        value = constant_value(step)
+        if not {BOOL: value in (0, 1), INT: is_int64(value)}.get(step.kind, True):
+            raise ValueError(f"the constant {step.label} is out of range for its kind, {step.kind}")
+
+
+def _check_operator(step: Step, kinds: list[str]) -> None:
+    """`kinds` are those of its arguments."""
+    name = step.operator
+    if name not in OPERATORS:
+        raise ValueError(f"the operator {name!r} is unknown, or from a newer tritongemm")
+    count = len(set(re.findall(r"{\d}", OPERATORS[name].in_triton)))
+    if len(kinds) != count:
+        raise ValueError(f"{name} has {len(kinds)} arguments, and takes {count}")
+    if name == "where":
+        fits = kinds == [BOOL, step.kind, step.kind]
+    elif name in _KIND_OF_CAST:
+        fits = kinds[0] == step.kind == _KIND_OF_CAST[name]
+    elif name.startswith("to_"):
+        fits = name == f"to_{step.kind}"
+    else:  # `apply` casts whatever is not of the kind that the operator works on.
+        applied = apply(name, *(tensor("", kind) for kind in kinds))
+        fits = applied.kind == step.kind and [x.kind for x in applied.arguments] == kinds
+    if not fits:
+        raise ValueError(f"{name} cannot make {step.kind} of {' and '.join(kinds)}")

@@ -3,6 +3,7 @@
 A bias that is added to the whole tile at once frees its registers for what follows.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -42,9 +43,13 @@ def _cut(whole: Formula, position: int, vectors: Collection[str]) -> int | None:
     reads, start = values(whole, leaves), Step("product", FLOAT, label=str(position))
     if start not in whole.steps:
         return None
+    readers = defaultdict(set)
+    for reader, step in enumerate(whole.steps):
+        for argument in step.arguments:
+            readers[argument].add(reader)
     at, cut = whole.steps.index(start), None
     while at not in whole.outputs:
-        (successor, *rivals) = [i for i, step in enumerate(whole.steps) if at in step.arguments]
+        successor, *rivals = readers[at]
         step = whole.steps[successor]
         others = set[str]().union(*(reads[i] for i in step.arguments if i != at))
         if rivals or step.kind != FLOAT or not others <= set(vectors):

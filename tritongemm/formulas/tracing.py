@@ -1,23 +1,16 @@
-"""From a torch function to a formula, by watching the operators that it calls.
+"""From a torch function to a formula, by watching the operators that it calls on stand-ins."""
 
-The function runs on one-element CPU tensors, so that torch itself works out every dtype.
-"""
-
+import math
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextvars import copy_context
-from functools import partial
-from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tritongemm.compat import isolation
 from tritongemm.compat.tracing import (
     DECOMPOSITIONS,
-    NO_TORCH_FUNCTION,
     TorchDispatchMode,
     is_composite,
     is_in_autograd_function,
@@ -25,148 +18,77 @@ from tritongemm.compat.tracing import (
 from tritongemm.formulas import expression as symbols
 from tritongemm.formulas.expression import Expression, cast, kind_of
 from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED, is_option
-from tritongemm.formulas.operators import NARROW_DTYPES
+from tritongemm.formulas.operators import CASTS, through
 from tritongemm.formulas.recording import Recording, record
-from tritongemm.spec.formula import FLOAT, INT, Formula
+from tritongemm.formulas.stand_ins import (
+    CannotFuseError,
+    NumberArgument,
+    Signature,
+    StandInMode,
+    TensorArgument,
+)
+from tritongemm.spec.formula import FLOAT, INT, MAX_NUMBERS, MAX_STEPS, Formula
 
 PRODUCT = "product"  # The input that the function's first argument is.
 MAX_EXACT_INTEGER = 2**53  # Numbers reach a kernel as float64.
-# What the stand-ins would get wrong: they have no size, no data and no place in autograd's graph.
-_REFUSED = {
-    **{
-        name: f"reading a tensor's {name}"
-        for name in (
-            *("shape", "size", "numel", "nelement", "dim", "ndim", "__len__", "stride"),
-            *("tolist", "numpy", "__array__", "requires_grad", "grad_fn"),
-        )
-    },
-    **{
-        name: f"{name} (use detach() to shape a gradient)"
-        for name in ("detach_", "requires_grad_", "register_hook", "retain_grad")
-    },
-    "__getitem__": "indexing (reshape an argument before the call)",
-    "__setitem__": "assigning to an index (use masked_fill or where)",
-    "__set__": "assigning to a tensor's attribute",
-}
-
-
-class TensorArgument(NamedTuple):
-    dtype: torch.dtype
-    is_scalar: bool = False  # A 0-D tensor counts for less in torch's type promotion.
-
-
-class NumberArgument(NamedTuple):
-    """A number whose value the trace does not depend on."""
-
-    is_integer: bool
+# Any further constants stay in the source, which leaves room for the kernel's other parameters.
+MAX_LIFTED = MAX_NUMBERS // 4
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_TESTS_FOR_INFINITY = ("isinf", "isposinf", "isneginf")
+_SHORT_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Traced(NamedTuple):
     formula: Formula  # Its inputs are PRODUCT, and `input_name` of each tensor argument.
     dtypes: tuple[torch.dtype, ...]  # Of the outputs.
     returns_tuple: bool
-    numbers: tuple[float, ...]  # The formula's, if `lift_constants` made them.
+    lifted: tuple[float, ...]  # The formula's numbers, after those of any NumberArguments.
+    stand_ins: tuple[Tensor, ...]
     recording: Recording
-
-
-class CannotFuseError(NotImplementedError):
-    """The message is the name of what cannot be fused."""
 
 
 class NoTensorError(TypeError):
     """The function returned something else."""
 
 
+class UnknownDtypeError(Exception):
+    """The function computes in a dtype that formulas lack. The message is that dtype."""
+
+
 def input_name(position: int) -> str:
-    """Of a tensor argument, by its position among those."""
+    """Of a tensor argument, by its position among those that follow the product."""
     return f"x{position}"
 
 
-def trace(
-    function: Callable[..., Any],
-    product: TensorArgument,
-    arguments: tuple[Any, ...],
-    keywords: tuple[str, ...],
-    lift_constants: bool = False,
-) -> Traced:
-    """The last arguments are passed by `keywords`. Any but the two kinds above pass as they are.
+def trace(function: Callable[..., Any], signature: Signature, lift_constants: bool) -> Traced:
+    """It runs on the caller's thread, so that it reads the state that it would read in torch.
 
-    With `lift_constants`, the numbers that reach an operator become the formula's numbers.
+    With `lift_constants`, the numbers that reach an operator become the formula's numbers, so
+    that the formula is the same whatever their values.
     """
-    # A new thread is free of the caller's autocast, modes, transforms and tracing.
-    outcome: Future[Traced] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(
-                _Tracer(lift_constants).trace(function, product, arguments, keywords)
-            )
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    Thread(target=copy_context().run, args=(run,)).start()
-    return outcome.result()
-
-
-class _Number(Tensor):
-    """The stand-in for a NumberArgument. As a key it would quietly match nothing."""
-
-    __torch_function__: Any = NO_TORCH_FUNCTION
-    __hash__: Any = None
-
-
-class _Refusing(TorchFunctionMode):
-    """It sees torch's functions as the user wrote them, before they are broken into operators."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _REFUSED:
-            raise CannotFuseError(_REFUSED[name])
-        if name == "tensor" and any(isinstance(x, _Number) for x in args):
-            raise CannotFuseError("tensor")  # The trace with real numbers will take it.
-        if name == "prelu" and all(x.dim() for x in args):
-            raise CannotFuseError("prelu with a weight for each channel (write it with where)")
-        try:
-            return func(*args, **(kwargs or {}))
-        except CannotFuseError as error:
-            if name.strip("_") in str(error):
-                raise
-            raise CannotFuseError(f"{error}, in {name}") from None
+    with isolation.unobserved(), isolation.without_torch_function():
+        return _Tracer(signature, lift_constants).trace(function)
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, lift_constants: bool) -> None:
+    def __init__(self, signature: Signature, lift_constants: bool) -> None:
         super().__init__()
-        self._lift_constants, self._numbers = lift_constants, list[float]()
+        self._signature, self._lift_constants = signature, lift_constants
+        self._is_double = signature.arguments[0].dtype == torch.float64
+        self._caller_has_grad = torch.is_grad_enabled()
+        # Inference mode turns forward mode off as well, as an `autograd.Function` does.
+        self._caller_has_tangents = not is_in_autograd_function()
         self._values = WeakTensorKeyDictionary()  # The expression of each tensor.
         self._shared: list[Tensor] = []  # A write to one of these would show somewhere else.
+        self._first_lifted = sum(type(x) is NumberArgument for x in signature.arguments)
+        self._lifted: list[float] = []
+        self._operations = 0
         self._is_decomposing = False
 
-    def trace(
-        self,
-        function: Callable[..., Any],
-        product: TensorArgument,
-        arguments: tuple[Any, ...],
-        keywords: tuple[str, ...],
-    ) -> Traced:
-        values = [self._stand_in(product, symbols.tensor(PRODUCT))]
-        tensors = numbers = 0
-        for x in arguments:
-            if isinstance(x, TensorArgument):
-                x = self._stand_in(x, symbols.tensor(input_name(tensors), kind_of(x.dtype)))
-                tensors += 1
-                self._shared.append(x)
-            elif isinstance(x, NumberArgument):
-                dtype = torch.int64 if x.is_integer else torch.float32
-                x = torch.ones((), dtype=dtype, device="cpu").as_subclass(_Number)
-                self._values[x] = symbols.number(numbers, kind_of(dtype))
-                self._shared.append(x)
-                numbers += 1
-            values.append(x)
-        count = len(values) - len(keywords)
-        by_keyword = dict(zip(keywords, values[count:], strict=True))
-        with _Refusing(), self:
-            recording = record(partial(function, *values[:count], **by_keyword))
+    def trace(self, function: Callable[..., Any]) -> Traced:
+        stand_ins = self._stand_ins()
+        with isolation.with_torch_function(), StandInMode(self._signature.device), self:
+            recording = record(self._signature.bind(function, stand_ins))
 
         returned = recording.returned
         returns_tuple = isinstance(returned, tuple | list)
@@ -174,42 +96,67 @@ class _Tracer(TorchDispatchMode):
         if not outputs or not all(isinstance(x, Tensor) for x in outputs):
             raise NoTensorError(f"must return a tensor or a tuple of tensors, not {returned!r}")
         formula = symbols.formula(*(self._output(x) for x in outputs))
+        _check_length(len(formula.steps))
         dtypes = tuple(x.dtype for x in outputs)
-        return Traced(formula, dtypes, returns_tuple, tuple(self._numbers), recording)
+        return Traced(formula, dtypes, returns_tuple, tuple(self._lifted), stand_ins, recording)
 
-    def _stand_in(self, like: TensorArgument, value: Expression) -> Tensor:
-        x = torch.ones(() if like.is_scalar else (1, 1), dtype=like.dtype, device="cpu")
-        self._values[x] = value
-        return x
+    def _stand_ins(self) -> tuple[Tensor, ...]:
+        product, *arguments = self._signature.arguments
+        stand_ins = [product.stand_in()]
+        self._values[stand_ins[0]] = symbols.tensor(PRODUCT)
+        tensors: list[Tensor] = []
+        for argument in arguments:
+            if type(argument) is TensorArgument:
+                x = argument.stand_in() if argument.same_as is None else tensors[argument.same_as]
+                self._values.setdefault(
+                    x, symbols.tensor(input_name(len(tensors)), kind_of(x.dtype))
+                )
+                tensors.append(x)
+                stand_ins.append(x)
+            elif type(argument) is NumberArgument:
+                x, position = argument.stand_in(), len(stand_ins) - 1 - len(tensors)
+                self._values[x] = symbols.number(position, kind_of(x.dtype))
+                stand_ins.append(x)
+        self._shared += stand_ins[1:]
+        return tuple(stand_ins)
 
     def _output(self, x: Tensor) -> Expression:
         """The store rounds, so a last cast need not."""
         value = self._value(x)
-        is_cast = value.operator == f"through_{NARROW_DTYPES.get(x.dtype)}"
-        return value.arguments[0] if is_cast else value
+        is_rounding = x.dtype != torch.float64 and value.operator == CASTS.get(x.dtype)
+        return value.arguments[0] if is_rounding else value
 
     def _value(self, x: Any) -> Any:
+        """A tensor's expression, a lifted number's, or else the argument itself."""
         if isinstance(x, Tensor):
             if x not in self._values:
                 raise CannotFuseError("a tensor that is not an argument (pass it as one)")
             return self._values[x]
         if isinstance(x, complex):
             raise CannotFuseError("a complex number")
-        is_number = isinstance(x, float) or (type(x) is int and abs(x) <= MAX_EXACT_INTEGER)
-        if is_number and self._lift_constants:
-            self._numbers.append(x)
-            return symbols.number(len(self._numbers) - 1, symbols.expression(x).kind)
-        return x
+        if type(x) not in (int, float) or not self._lift_constants:
+            return x
+        if len(self._lifted) >= MAX_LIFTED:
+            return x
+        if symbols.is_int64(x) and abs(x) > MAX_EXACT_INTEGER:  # It travels in two halves.
+            high, low = divmod(x, 2**32)
+            return self._value(high) * 2**32 + self._value(low)
+        self._lifted.append(x)
+        position = self._first_lifted + len(self._lifted) - 1
+        return symbols.number(position, symbols.expression(x).kind)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        with isolation.without_torch_function():  # TorchScript's calls do not pass StandInMode.
+            return self._operator(op, op.overloadpacket.__name__, args, kwargs or {})
+
+    def _operator(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise CannotFuseError(
                 "a branch on data, or any other use of a tensor as a Python value"
             )
-        if torch.is_inference_mode_enabled():
+        if self._caller_has_grad and torch.is_inference_mode_enabled():
             raise CannotFuseError("inference_mode (use no_grad)")
-        if is_in_autograd_function():
+        if self._caller_has_tangents and is_in_autograd_function():
             raise CannotFuseError("an autograd.Function (use detach() to shape a gradient)")
         if name == "lift_fresh" and args[0].numel() == 1:  # torch.tensor(2.0)
             self._values[args[0]] = symbols.expression(self._value(args[0].item()))
@@ -218,11 +165,11 @@ class _Tracer(TorchDispatchMode):
             raise CannotFuseError(f"{name} with out=")
         if name.endswith("_") and not name.endswith("__"):
             return self._in_place(name, args, kwargs)
-        if name in LOWERINGS:
-            return self._lowered(op, name, args, kwargs)
-        if self._is_decomposing and is_composite(op):  # Elsewhere autograd has broken it up.
+        if is_composite(op) and name not in LOWERINGS:  # Unless autograd has broken it up.
             with self:
                 return op.decompose(*args, **kwargs)
+        if name in LOWERINGS:
+            return self._lowered(op, name, args, kwargs)
         if op not in DECOMPOSITIONS or not (torch.Tag.pointwise in op.tags or name in UNTAGGED):
             raise CannotFuseError(f"{name}, which is not an elementwise operation that it knows")
         was_decomposing, self._is_decomposing = self._is_decomposing, True
@@ -230,41 +177,120 @@ class _Tracer(TorchDispatchMode):
             with self:
                 return DECOMPOSITIONS[op](*args, **kwargs)
         except CannotFuseError as error:
+            _check_length(self._operations)
             raise CannotFuseError(name) from error
         finally:
             self._is_decomposing = was_decomposing
+
+    def _stops_gradients(self) -> bool:
+        """Whether the function itself has turned grad mode off."""
+        return self._caller_has_grad and not torch.is_grad_enabled()
 
     def _in_place(self, name: str, args: Any, kwargs: Any) -> Tensor:
         target, pure = args[0], getattr(torch.ops.aten, name.removesuffix("_"), None)
         if pure is None or any(target is x for x in self._shared):
             raise CannotFuseError(f"{name} on an argument, or on a tensor that has a view")
         before = self._value(target)
-        if not torch.is_grad_enabled() and before.kind == FLOAT and before.operator != "detach":
+        has_gradient = before.kind == FLOAT and before.operator not in ("detach", "no_grad")
+        if has_gradient and self._stops_gradients():
             # torch would change the value, and keep the gradient of the old one.
             raise CannotFuseError(f"{name} under no_grad (write x + (y - x).detach())")
         with self:
-            self._values[target] = cast(self._value(pure(*args, **kwargs)), kind_of(target.dtype))
+            result = pure(*args, **kwargs)
+        value = cast(self._value(result), kind_of(target.dtype))
+        self._values[target] = (
+            _wrapped(value, target.dtype) if result.dtype != target.dtype else value
+        )
         return target
 
     def _lowered(self, op: Any, name: str, args: Any, kwargs: Any) -> Tensor:
-        values = [x if is_option(name, x) else self._value(x) for x in args]
-        options = {key: x if is_option(name, x) else self._value(x) for key, x in kwargs.items()}
-        try:
-            value = LOWERINGS[name](*values, **options)
-        except NotImplementedError:
-            raise CannotFuseError(f"{name} on integers") from None
+        self._operations += 1
+        _check_length(self._operations)
+        named = {**dict(enumerate(args)), **kwargs}  # By position or by keyword.
+        values = {key: x if is_option(name, key, x) else self._value(x) for key, x in named.items()}
         # New ones, so that no later integer division meets a zero.
         result = torch.ones_like(op(*args, **kwargs), device="cpu")
         if result.numel() != 1 or result.is_complex():
             raise CannotFuseError(f"{name} to {result.dtype} of shape {tuple(result.shape)}")
+        if result.dtype not in (torch.bool, torch.int64, *CASTS):
+            raise UnknownDtypeError(result.dtype)
         if op.is_view:
             self._shared += [args[0], result]
-        value = cast(value, kind_of(result.dtype))
-        # Integers wrap as torch's do. Floats are rounded only where the user's own code casts.
+
+        for key, x in named.items():
+            if not is_option(name, key, x):
+                values[key] = self._promoted(x, values[key], result)
+        operands = [values.pop(position) for position in range(len(args))]
+        if name in _COMPARISONS + _TESTS_FOR_INFINITY:
+            operands = _as_compared(args, operands)
+        try:
+            value = cast(LOWERINGS[name](*operands, **values), kind_of(result.dtype))
+        except NotImplementedError:
+            raise CannotFuseError(f"{name} on integers") from None
+
+        # Floats are rounded only where the user's own code casts.
         is_users_cast = name == "_to_copy" and not self._is_decomposing
-        if result.dtype in NARROW_DTYPES and (value.kind == INT or is_users_cast):
-            value = Expression(f"through_{NARROW_DTYPES[result.dtype]}", value.kind, (value,))
-        if value.kind == FLOAT and not torch.is_grad_enabled():
-            value = symbols.apply("detach", value)
+        if result.dtype == torch.float64:
+            value = self._widened(value)
+        elif is_users_cast and value.kind == FLOAT:
+            value = through(result.dtype, value)
+        value = _wrapped(value, result.dtype)
+        if value.kind == FLOAT and self._stops_gradients():
+            value = symbols.apply("no_grad", value)
         self._values[result] = value
         return result
+
+    def _promoted(self, argument: Any, value: Any, result: Tensor) -> Any:
+        """An operand's value, in a type as wide as the one in which torch computes `result`."""
+        if result.is_floating_point():  # Then no part of it is integer arithmetic, which wraps.
+            if type(value) is int:
+                return float(value)
+            if isinstance(value, Expression) and value.kind == INT:
+                return cast(value, FLOAT)
+        is_double = isinstance(argument, Tensor) and argument.dtype == torch.float64
+        return self._widened(value) if is_double and argument.dim() >= result.dim() else value
+
+    def _widened(self, value: Expression) -> Expression:
+        is_wide = self._is_double or value.operator == CASTS[torch.float64]
+        return value if is_wide else through(torch.float64, value)
+
+
+def _check_length(steps: int) -> None:
+    if steps > MAX_STEPS:
+        raise CannotFuseError(f"more than {MAX_STEPS} steps")
+
+
+def _wrapped(value: Expression, dtype: torch.dtype) -> Expression:
+    """Integers are computed in int64, and a narrower one wraps as torch's does."""
+    return through(dtype, value) if value.kind == INT and dtype in CASTS else value
+
+
+def _as_compared(arguments: Any, values: list[Any]) -> list[Any]:
+    """The operands of a comparison, rounded where torch's rounding decides its result.
+
+    A value that its dtype cannot hold equals infinity. And a bf16 argument that was filled with
+    -10000 equals -10000, since torch rounds that number too.
+    """
+    dtype = torch.result_type(arguments[0], arguments[-1])
+    if dtype not in _SHORT_FLOATS:
+        return values
+    is_infinite = [isinstance(x, float) and math.isinf(x) for x in arguments]
+    is_rounded = [
+        isinstance(x, Tensor) and x.dtype == dtype and _is_stored(value)
+        for x, value in zip(arguments, values, strict=True)
+    ]
+    if len(arguments) == 1 or any(is_infinite):
+        return [through(dtype, cast(x, FLOAT)) for x in values]
+    if any(is_rounded):
+        # A 0-D tensor may be the stand-in of a number, and so is treated as one.
+        has_dtype = [isinstance(x, Tensor) and x.dtype == dtype and x.dim() for x in arguments]
+        pairs = zip(values, has_dtype, strict=True)
+        return [x if keeps else through(dtype, cast(x, FLOAT)) for x, keeps in pairs]
+    return values
+
+
+def _is_stored(value: Expression) -> bool:
+    """Whether it has the very value that torch's tensor has: it is an argument, or was cast."""
+    return value.operator in CASTS.values() or (
+        value.operator == "input" and value.label != PRODUCT
+    )

@@ -13,20 +13,15 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dynamo, inlining
+from tritongemm.formulas import tracing
+from tritongemm.formulas.stand_ins import CannotFuseError, Signature, TensorArgument
 from tritongemm.formulas.traces import Traces
-from tritongemm.formulas.tracing import (
-    MAX_EXACT_INTEGER,
-    CannotFuseError,
-    NoTensorError,
-    NumberArgument,
-    TensorArgument,
-)
+from tritongemm.formulas.tracing import NoTensorError, UnknownDtypeError
 from tritongemm.ops import checks, operators, routing
 from tritongemm.ops.written import Written
 from tritongemm.runtime.call import Call, NoKernelError
+from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS
 
-# Each is a tile in registers or a descriptor among the kernel's 4 KB of parameters.
-MAX_TENSORS, MAX_OUTPUTS = 16, 8
 # Each value of these gets a trace of its own.
 _SETTINGS = bool, np.bool_, str, type(None), torch.dtype, enum.Enum
 
@@ -51,6 +46,7 @@ class Fused:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._trace = _tracer(self._name, function)
+        self._is_as_inlined = _comparer(function)
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which its module has given to this object."""
@@ -70,28 +66,22 @@ class Fused:
         a, b = operators.autocast(a), operators.autocast(b)
         try:
             checks.is_float(name, a)
-            tensors, given, kinds = _sorted_out(name, a, (*args, *kwargs.values()))
+            tensors, arguments = _sorted_out(name, a, (*args, *kwargs.values()))
+            signature = a.device, arguments, tuple(kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                # The trace is a constant of the graph, and holds what the function reads.
+                inlining.inline(function, a.dtype, args, kwargs)
+                if not self._is_as_inlined(*signature):
+                    dynamo.graph_break(f"{name} reads what the compiled function has written")
+            traced = self._trace(*signature)
+            if isinstance(traced, str):
+                raise NoKernelError(f"{name}: no kernel for {traced}")
         except NoKernelError as error:
             error.raise_if_strict()
             return function(a @ b, *args, **kwargs)
 
-        if torch.compiler.is_dynamo_compiling():
-            # The trace is a constant of the graph, and holds what the function reads.
-            inlining.inline(function, a.dtype, args, kwargs)
-            given = [torch.fx.experimental.symbolic_shapes.guard_scalar(x) for x in given]
-            traced = self._trace(a.dtype, kinds, tuple(kwargs), tuple(given))
-            if not _is_as_inlined(traced, a.dtype, kinds, tuple(kwargs), tuple(given)):
-                dynamo.graph_break(f"{name} reads what the compiled function has written")
-
-        traced = self._trace(a.dtype, kinds, tuple(kwargs), None)
-        if traced is None:  # It works on a number in Python, or gives it to torch as an option.
-            if torch.compiler.is_compiling():
-                given = [torch.fx.experimental.symbolic_shapes.guard_scalar(x) for x in given]
-            traced = self._trace(a.dtype, kinds, tuple(kwargs), tuple(given))
-            given = list(traced[-1])
-        formula, dtypes, returns_tuple, _ = traced
-        operation = Written(name, formula, dtypes)
-        results = routing.run_all(Call(operation, (a, b, *tensors), tuple(float(x) for x in given)))
+        formula, dtypes, returns_tuple, numbers = traced
+        results = routing.run_all(Call(Written(name, formula, dtypes), (a, b, *tensors), numbers))
         return tuple(results) if returns_tuple else results[0]
 
     def __call__(self, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,54 +93,70 @@ def _tracer(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @dynamo.run_while_tracing
     def trace(*signature: Any) -> Any:
-        """A plain tuple, which `torch.compile` can take as a constant."""
+        """A plain tuple, which `torch.compile` can take as a constant, or what has no kernel."""
         try:
-            traced = traces.get(*signature)
+            traced, numbers = traces.get(Signature(*signature))
         except CannotFuseError as error:
             raise NotImplementedError(f"{name}: cannot fuse {error}") from error
         except NoTensorError as error:
             raise TypeError(f"{name}: {error}") from None
-        if traced and (count := len(traced.dtypes)) > MAX_OUTPUTS:
+        except UnknownDtypeError as error:
+            return str(error)
+        if (count := len(traced.dtypes)) > MAX_OUTPUTS:
             raise ValueError(f"{name}: it returns {count} tensors, and {MAX_OUTPUTS} is the most")
-        return traced and (traced.formula.text, traced.dtypes, traced.returns_tuple, traced.numbers)
+        return traced.formula.text, traced.dtypes, traced.returns_tuple, numbers
 
     return trace
 
 
-@dynamo.run_while_tracing
-def _is_as_inlined(traced: Any, *signature: Any) -> bool:
-    formula, dtypes, _, numbers = traced
-    try:
-        seen = Traces(inlining.last_inlined()).get(*signature)
-    except Exception:  # If it is the function's own fault, the eager call will show it.
-        return False
-    assert seen
-    return repr((seen.formula.text, seen.dtypes, seen.numbers)) == repr((formula, dtypes, numbers))
+def _comparer(function: Callable[..., Any]) -> Callable[..., bool]:
+    @dynamo.run_while_tracing
+    def is_as_inlined(*signature: Any) -> bool:
+        """Whether the function, when it is run, does what Dynamo has just seen it do."""
+
+        def described(version: Callable[..., Any]) -> str:
+            traced = tracing.trace(version, Signature(*signature), lift_constants=True)
+            return repr((traced.formula.text, traced.dtypes, traced.lifted))
+
+        try:
+            return described(inlining.last_inlined()) == described(function)
+        except Exception:  # If it is the function's own fault, the eager call will show it.
+            return False
+
+    return is_as_inlined
 
 
 def _sorted_out(
     name: str, a: Tensor, values: tuple[Any, ...]
-) -> tuple[list[Tensor], list[Any], Any]:
-    """The tensors, the numbers, and what tracing needs to know of each argument."""
+) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The tensors among `values`, and the arguments of the function's `Signature`."""
     tensors: list[Tensor] = []
-    given: list[Any] = []
-    kinds: list[Any] = []
+    arguments: list[Any] = [TensorArgument(a.dtype)]
     for x in values:
-        is_integer = isinstance(x, numbers.Integral | torch.SymInt)
         if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
             raise NoKernelError(f"{name}: no kernel for a complex argument")
         if isinstance(x, Tensor):
+            earlier = [position for position, other in enumerate(tensors) if other is x]
+            is_parameter = isinstance(x, torch.nn.Parameter)
+            arguments.append(TensorArgument(x.dtype, x.dim() == 0, is_parameter, *earlier[:1]))
             # As in torch, a 0-D tensor on the CPU goes with any device.
             is_foreign = x.dim() == 0 and x.device.type == "cpu" and a.device.type != "cpu"
             tensors.append(x.to(a.device) if is_foreign else x)
-            kinds.append(TensorArgument(x.dtype, x.dim() == 0))
-        elif isinstance(x, _SETTINGS) or (is_integer and abs(x) > MAX_EXACT_INTEGER):
-            kinds.append(x)
+        elif isinstance(x, _SETTINGS):
+            arguments.append(x)
         elif isinstance(x, numbers.Real | torch.SymInt | torch.SymFloat):
-            given.append(int(x) if is_integer else float(x))  # type: ignore[arg-type]
-            kinds.append(NumberArgument(is_integer))
+            arguments.append(_number(x))
         else:
             raise TypeError(f"{name}: expected a tensor or a real number, not {type(x).__name__}")
     if len(tensors) > MAX_TENSORS:
         raise ValueError(f"{name}: it takes {len(tensors)} tensors, and {MAX_TENSORS} is the most")
-    return tensors, given, tuple(kinds)
+    return tensors, tuple(arguments)
+
+
+def _number(x: Any) -> Any:
+    """A number that torch's functions take stays as it is. A symbol or a Fraction becomes one."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if not is_compiling and isinstance(x, int | float | np.number):
+        return x
+    number = int(x) if isinstance(x, numbers.Integral | torch.SymInt) else float(x)
+    return dynamo.guarded(number) if is_compiling else number

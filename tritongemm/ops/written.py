@@ -9,6 +9,7 @@ from torch import Tensor
 from tritongemm.compat import dispatcher
 from tritongemm.formulas.evaluation import evaluate
 from tritongemm.formulas.expression import formula, product, substituted
+from tritongemm.formulas.operators import narrowed
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.tracing import PRODUCT, input_name
 from tritongemm.ops import checks, gemm, operators, pointwise, routing, sharding
@@ -16,6 +17,7 @@ from tritongemm.ops.dense import Dense
 from tritongemm.runtime import devices
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.spec.device import Device
+from tritongemm.spec.formula import MAX_TENSORS
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
@@ -81,14 +83,15 @@ class Written(NamedTuple):
         """The results, from the product."""
         outputs = evaluate(parse(self.formula), {PRODUCT: value, **_named(inputs)}, numbers)
         pairs = zip(outputs, self.dtypes, strict=True)
-        results = [x.to(dtype).expand_as(value).contiguous() for x, dtype in pairs]
+        results = [narrowed(x, dtype).expand_as(value).contiguous() for x, dtype in pairs]
         return [*results, value.to(saved_as)] if self.saves else results
 
     def dispatch(self, call: Call) -> list[Tensor]:
         routing.check(call, call.tensors)
 
         def operator(a: Tensor, b: Tensor, *inputs: Tensor) -> list[Tensor]:
-            if sharding.is_distributed(a, b, *inputs):
+            # TorchScript's tracer cannot record the operator's list of strings.
+            if sharding.is_distributed(a, b, *inputs) or torch.jit.is_tracing():
                 return self.unfused(a, b, inputs, call.numbers)
             rest = self.formula, [dtype_name(x) for x in self.dtypes], self.precision, False
             return written(a, b, list(inputs), list(call.numbers), *rest)
@@ -115,6 +118,25 @@ class Arguments(NamedTuple):
     precision: str | None
     save: bool
 
+    def check(self) -> None:
+        """An exported program calls the operator itself, so its formula may not fit the rest."""
+        steps = parse(self.formula)
+        unknown = [name for name in self.dtypes if name not in _DTYPES_BY_NAME]
+        missing = [name for name in steps.inputs if name not in (PRODUCT, *_named(self.inputs))]
+        if unknown:
+            cause = f"has a result of the unknown dtype {unknown[0]!r}"
+        elif len(steps.outputs) != len(self.dtypes):
+            cause = f"has {len(steps.outputs)} outputs, and the call has {len(self.dtypes)} dtypes"
+        elif len(self.inputs) > MAX_TENSORS:
+            cause = f"is given {len(self.inputs)} tensors, and {MAX_TENSORS} is the most"
+        elif missing:
+            cause = f"reads the tensor {missing[0]!r}, and the call has {len(self.inputs)} tensors"
+        elif steps.numbers > len(self.numbers):
+            cause = f"reads {steps.numbers} numbers, and the call has {len(self.numbers)}"
+        else:
+            return
+        raise ValueError(f"epilogue: the formula {cause}")
+
     def operation(self) -> Written:
         dtypes = tuple(_DTYPES_BY_NAME[name] for name in self.dtypes)
         return Written("epilogue", self.formula, dtypes, self.precision, self.save)
@@ -122,6 +144,7 @@ class Arguments(NamedTuple):
 
 def _kernel(run: operators.Run, *args: Any) -> list[Tensor]:
     x = Arguments(*args)
+    x.check()
     return run(Call(x.operation(), (x.a, x.b, *x.inputs), tuple(x.numbers)))
 
 
@@ -130,6 +153,7 @@ def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
     wanted = [dispatcher.is_tracked(x.a, x.b), *map(dispatcher.is_tracked, x.inputs)]
     if not any(wanted):
         return below(*x)
+    x.check()
     tail = pointwise.Tail(parse(x.formula), (PRODUCT, *_named(x.inputs)), tuple(x.numbers))
     saves = x.save or tail.needs(1, wanted)
     results = below(*x._replace(save=saves))

@@ -9,6 +9,12 @@ from typing import NamedTuple
 # What a value is computed in: a mask, int64, or the accumulator's floating-point type.
 KINDS = BOOL, INT, FLOAT = "bool", "int", "float"
 
+# The limits of a formula that a user wrote, or that comes from a file.
+MAX_STEPS = 4096  # Each is unrolled over a thread's values, so even this many compile for minutes.
+MAX_NUMBERS = 512  # They are float64, and a kernel has 4 KB of parameters.
+# Each of these is a tile in registers, or a descriptor among those parameters.
+MAX_TENSORS, MAX_OUTPUTS = 16, 8
+
 
 class Step(NamedTuple):
     """An operator applied to the values of earlier steps, or one of four leaves.
@@ -49,6 +55,11 @@ class Formula:
     @cached_property
     def reads_product(self) -> bool:
         return any(step.operator == "product" for step in self.steps)
+
+    @cached_property
+    def is_wide(self) -> bool:
+        """Whether its floats are float64 whatever the accumulator is, as after `double()`."""
+        return any(step.operator == "through_float64" for step in self.steps)
 
     def __hash__(self) -> int:
         return hash(self.text)

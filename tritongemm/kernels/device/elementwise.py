@@ -17,6 +17,8 @@ from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen  # 
 from tritongemm.spec.formula import BOOL, FLOAT, INT, Formula, Step
 
 _TYPES = {BOOL: "tl.int1", INT: "tl.int64", FLOAT: "FLOAT"}
+# The steps that leave an error as small as it was, beside the largest values.
+_LINEAR = ("add", "sub", "mul", "fma", "neg", "where", "detach", "no_grad", "through_bfloat16")
 
 
 class Functions(NamedTuple):
@@ -31,15 +33,29 @@ def functions(
     formula: Formula, products: int, vectors: tuple[str, ...], accumulator: torch.dtype, rough: bool
 ) -> Functions:
     """`rough` lets activations be approximate."""
+    is_wide = formula.is_wide or accumulator == torch.float64
+    rough = rough and not is_wide and not _magnifies_rough_steps(formula)
     halves = split(formula, products, vectors)
-    return Functions._make(_function(half, formula.inputs, accumulator, rough) for half in halves)
+    return Functions._make(_function(half, formula.inputs, is_wide, rough) for half in halves)
 
 
-def _function(
-    formula: Formula, inputs: tuple[str, ...], accumulator: torch.dtype, rough: bool
-) -> Any:
+def _magnifies_rough_steps(formula: Formula) -> bool:
+    """Whether a step such as a logarithm reads an activation, and so needs its small values."""
+    inexact: set[int] = set()
+    for position, step in enumerate(formula.steps):
+        if inexact.intersection(step.arguments):
+            only_scales = step.operator == "div" and step.arguments[1] not in inexact
+            if not (only_scales or step.operator in _LINEAR):
+                return True
+            inexact.add(position)
+        elif step.arguments and OPERATORS[step.operator].is_rough:
+            inexact.add(position)
+    return False
+
+
+def _function(formula: Formula, inputs: tuple[str, ...], is_wide: bool, rough: bool) -> Any:
     lines = [
-        f"FLOAT: tl.constexpr = {'tl.float64' if accumulator == torch.float64 else 'tl.float32'}",
+        f"FLOAT: tl.constexpr = {'tl.float64' if is_wide else 'tl.float32'}",
         f"ROUGH: tl.constexpr = {rough}",
         *(f"x{i} = {_source(step, inputs)}" for i, step in enumerate(formula.steps)),
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
@@ -64,6 +80,8 @@ def _source(step: Step, inputs: tuple[str, ...]) -> str:
         return f"tl.full((1, 1), numbers[{int(step.label)}], tl.float64).to({kind})"
     if step.operator == "constant":
         value = constant_value(step)
+        if repr(value) == "-0.0":  # `tl.full` would drop the sign.
+            return f"tl.full((1, 1), 0, {kind}) * -1"
         literal = f"float('{value!r}')" if step.kind == FLOAT else repr(value)
         return f"tl.full((1, 1), {literal}, {kind})"
     return OPERATORS[step.operator].in_triton.format(*(f"x{i}" for i in step.arguments))
@@ -101,15 +119,51 @@ def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """With the sign of y."""
+    rest = fmod(x, y)
+    return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@triton.jit
+def nearest_div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Correctly rounded, as Triton's `/` is only in float64. A whole quotient must stay whole."""
+    return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y
+
+
+@triton.jit
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """By repeated squaring. As in torch it wraps, and a negative power is rounded towards 0."""
+    base, exponent = tl.broadcast(base, exponent)
+    result = tl.where((exponent < 0) & (tl.abs(base) != 1), 0, 1).to(tl.int64)
+    for _ in range(63):  # Every bit but the sign's.
+        result = tl.where(exponent & 1 != 0, result * base, result)
+        base, exponent = base * base, exponent >> 1
+    return result
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Within 2⁻¹⁸ of its value. libdevice's has a branch, which stalls the few warps of a block."""
     if x.dtype == tl.float64:
         y = libdevice.tanh(x)
     else:
-        far = tl.fma(_reciprocal(1 + tl.exp2(x * 2.8853900817779268)), -2.0, 1.0)  # 2 / ln 2.
+        far = tl.fma(_reciprocal(1 + quick_exp2(x * 2.8853900817779268)), -2.0, 1.0)  # 2 / ln 2.
         square = x * x  # Near 0 that cancels, but three terms of the series are enough.
         near = tl.fma(tl.fma(square, 2 / 15, -1 / 3) * square, x, x)
         y = tl.where(square < 1 / 64, near, far)
+    return y
+
+
+@triton.jit
+def quick_exp2(x: tl.tensor) -> tl.tensor:
+    """Of a float32, in one instruction. A result that would be subnormal is 0."""
+    if INTERPRETING:
+        y = tl.exp2(x)
+    else:
+        y = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
     return y
 
 
