@@ -1,5 +1,6 @@
 """`@epilogue`, as a user calls it."""
 
+import contextlib
 import math
 import pickle
 
@@ -267,9 +268,15 @@ def test_compiled(backend, launches):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_exported(strict, tmp_path, launches):
+    @epilogue
+    def fused(product, bias, cap):
+        # Strict export keeps the block, emptied, and torch cannot load an empty one.
+        with contextlib.nullcontext() if strict else torch.autocast(DEVICE, enabled=False):
+            return functions.capped(product, bias, cap)
+
     class Model(torch.nn.Module):
         def forward(self, a, b, bias):
-            return capped(a, b, bias, 2.0)
+            return fused(a, b, bias, 2.0)
 
     args = randn(4, 8), randn(8, 6), randn(6)
     torch.export.save(torch.export.export(Model(), args, strict=strict), tmp_path / "model.pt2")

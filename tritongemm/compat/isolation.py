@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
-# Inside the first, no torch function mode or subclass is asked. Inside the second they are again.
+# Inside it, no torch function mode or subclass is asked.
 without_torch_function = torch._C.DisableTorchFunction
-with_torch_function = torch._C._EnableTorchFunction
 
 # What a new thread includes. Transforms and tracers switch themselves on by including more.
 _USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
@@ -33,6 +33,28 @@ def unobserved() -> Iterator[None]:
                 yield
         finally:
             torch._C._set_tracing_state(jit_state)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def for_our_function_modes() -> Iterator[None]:
+    """Turn torch function modes on, and take the caller's off the stack.
+
+    Ours would hide calls from them, but `torch.autocast` looks there for `torch.export`'s mode and
+    calls it directly. A default device stays, since `torch.get_default_device` reads it there.
+    """
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+    devices = [mode for mode in modes if isinstance(mode, DeviceContext)]
+    for mode in devices:
+        torch._C._push_on_torch_function_stack(mode)
+    try:
+        with torch._C._EnableTorchFunction():
+            yield
+    finally:
+        for _ in devices:
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def sets_grad_mode(function: Any) -> bool:

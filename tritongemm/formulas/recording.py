@@ -39,7 +39,7 @@ class Recording(NamedTuple):
         """`replaced` maps the `repr` of a recorded number to that of the one now in its place."""
         replay = _Replay(self.calls, replaced)
         try:
-            with isolation.with_torch_function(), replay:
+            with isolation.for_our_function_modes(), replay:
                 returned = run()
         except Exception:  # If it is the function's own, a new trace will show it.
             return False

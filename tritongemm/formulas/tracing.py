@@ -87,7 +87,7 @@ class _Tracer(TorchDispatchMode):
 
     def trace(self, function: Callable[..., Any]) -> Traced:
         stand_ins = self._stand_ins()
-        with isolation.with_torch_function(), StandInMode(self._signature.device), self:
+        with isolation.for_our_function_modes(), StandInMode(self._signature.device), self:
             recording = record(self._signature.bind(function, stand_ins))
 
         returned = recording.returned
