@@ -147,6 +147,7 @@ def test_a_graph_that_was_traced_without_gradients_stops_them_where_the_function
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_inside_and_around_torchscript(launches):
     @torch.jit.script
     def scripted(x):
