@@ -74,12 +74,7 @@ def test_dtypes_with_strided_64_bit_offsets(ragged, dtype, launches):
 @pytest.mark.parametrize("ends", [[150, 20, 90], [-5, 2**31 - 1, 7], [-(2**31), 100, 500]], ids=str)
 def test_bad_offsets_stay_in_bounds(ragged, kernel, ends):
     a, b = grouped(ragged, 3, layout=TMA_LAYOUTS[ragged][0])
-    if ragged != "k":
-        return check(a, b, offsets(ends), kernel)
-    out = Guarded(3, 24, 40, dtype=BF16, fill=False)
-    call = calls.grouped(a, b, offsets(ends))._replace(out=out.tensor)
-    assert run(forced(call, kernel)).isfinite().all()
-    out.assert_intact()
+    check(a, b, offsets(ends), kernel)
 
 
 @RAGGED
@@ -97,7 +92,7 @@ def test_a_nan_stays_in_its_group(ragged, kernel):
 @pytest.mark.parametrize("layout", ["NN", "TT"])
 def test_gradients(ragged, layout):
     pair = [x.requires_grad_() for x in grouped(ragged, 3, 21, layout, torch.float64, (5, 7, 9))]
-    ends = offsets([8, 8, 19])
+    ends = offsets([8, 3, 19])  # An end that decreases leaves its group empty.
     results = grouped_mm(*pair, offs=ends), torch.matmul(*spread_groups(*pair, ends))
     assert_close(*(torch.autograd.grad(y.sin().sum(), pair) for y in results))
 
