@@ -1,7 +1,4 @@
-"""What every operator in `torch.ops.tritongemm` needs to be one of torch's own.
-
-Exported programs hold the operators' schemas, so a schema never changes.
-"""
+"""What every operator in `torch.ops.tritongemm` needs to be one of torch's own."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +15,12 @@ from tritongemm.runtime.call import Call
 
 Run = Callable[[Call], list[Tensor]]
 Dims = Sequence[Any]  # For each argument of an operator, the dimension that vmap maps, if any.
+
+# Exported programs hold these, so their schemas and the shapes of their results never change.
+STORED = ("gemm", "fused", "scaled", "written", "quantized", "cross_entropy")
+# The others are free to change. Inductor's cache would then keep code for their old results, since
+# it knows an operator only by name. So their one overload is named after our source.
+_CHANGING_OVERLOAD = f"v{compile_caches.SOURCE_DIGEST[:12]}"
 
 _library = torch.library.Library("tritongemm", "DEF")
 
@@ -37,8 +40,11 @@ def define(
     Autocast casts the first `autocast_arguments`. A kernel of more than one call needs a `fake`.
     """
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
-    packet = getattr(torch.ops.tritongemm, _library.define(schema, tags=tags))
-    op = packet.default
+    name, _, signature = schema.partition("(")
+    overload = "default" if name in STORED else _CHANGING_OVERLOAD
+    _library.define(schema if name in STORED else f"{name}.{overload}({signature}", tags=tags)
+    packet = getattr(torch.ops.tritongemm, name)
+    op = getattr(packet, overload)
     for backend in "CUDA", "CPU":
         _library.impl(op, partial(_on_backend, kernel), backend)
         if autocast_arguments:
