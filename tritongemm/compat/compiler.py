@@ -30,8 +30,9 @@ HAS_BLOCK_POINTERS = TRITON_VERSION < (3, 9)
 # Before 3.9, a loop that chains MMAs through tensor memory reads the sum before the last ends.
 CHAINS_MMAS_IN_TENSOR_MEMORY = TRITON_VERSION >= (3, 9)
 _KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90, 100, 120)
-# Left to itself, the compiler fuses different multiplies and adds for different tiles.
-_OPTIONS = {"enable_fp_fusion": False}
+# Left to itself, the compiler fuses different multiplies and adds for different tiles, and
+# its maths library takes a subnormal for zero.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 Path = tuple[int, ...]  # An argument's position, then its position in each enclosing tuple.
 

@@ -119,7 +119,7 @@ def tritongemm_exponentials(
             if RAGGED:
                 logits = tl.where(inside[None, :], logits, float("-inf"))
             shift = tl.maximum(tl.maximum(target_logit, rows.LOWEST), tl.max(logits, 1) - HEADROOM)
-            powers = tl.exp2((logits - shift[:, None]) * LOG2_E)
+            powers = elementwise.quick_exp2((logits - shift[:, None]) * LOG2_E)
             powers = tl.where(offsets[None, :] == (target - start)[:, None], 0.0, powers)
             if values is not None:
                 tma.store(values, 0, row, start, 0, narrow(powers * slope, tl.bfloat16))
