@@ -134,7 +134,7 @@ def _prepare(case: Case, ways: list[str]) -> dict[str, Row]:
         calls = [partial(function, *inputs) for inputs in sets]
         with _setting(way):
             calls[0]()
-            _finish_building()
+            tritongemm.wait()  # No call waits for the C++ runner, but we must.
             factors = operation.factors(*sets[0])
             results = measure.several(calls[0]())
         checks[way] = _check(results, factors)
@@ -144,12 +144,6 @@ def _prepare(case: Case, ways: list[str]) -> dict[str, Row]:
             timing.wall(calls)()  # A timer sizes its samples by one call, which must be warm.
             _timers[way] = timing.wall(calls)
     return checks
-
-
-def _finish_building() -> None:
-    """No call waits for the C++ runner, but we must. Version 0.1 has neither it nor `wait`."""
-    if wait := getattr(tritongemm, "wait", None):
-        wait()
 
 
 @torch.no_grad()

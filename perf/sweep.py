@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import torch
 
+from perf import arguments
 from perf.suites import CUSTOM, DEFAULT, FIXED, SUITES, Shape, Suite
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
@@ -48,7 +49,7 @@ def _parser() -> Parser:
     programs = SUITES["programs"]
     add("--model", type=str.lower, choices=programs.models, help="narrows programs", **several)
     add("--task", type=str.lower, choices=programs.tasks, help="narrows programs", **several)
-    add("--out", type=Path, help="folder for the results (default: a new one in results/)")
+    add("--out", type=arguments.path, help="where to save (default: a new one in results/)")
     add("--list", action="store_true", help="show the suites and providers, and stop")
     return parser
 
@@ -91,10 +92,6 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
 
 def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
     folder = args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))
-    try:
-        folder = folder.expanduser()
-    except RuntimeError:
-        parser.error(f"cannot make the folder {folder}: {folder.parts[0]} names no home folder")
     files = [
         "index.html",
         "machine.json",

@@ -37,7 +37,8 @@ def _patching_once() -> Iterator[None]:
     """
     from triton.runtime import interpreter
 
-    patch, scopes = interpreter._patch_lang, {}
+    patch = interpreter._patch_lang
+    scopes: dict[frozenset[Any], Any] = {}
 
     def patch_once(function: Any) -> Any:
         modules = _language_modules(function)

@@ -24,6 +24,8 @@ NOT_PRODUCTS = (
     *(nn.Conv1d, nn.ConvTranspose1d),
 )
 
+ACCELERATED_ALREADY = "it is accelerated already"
+
 
 def matrices(module: nn.Module) -> list[str]:
     """The names of its own parameters that may be the weights of products, or stacks of them."""
@@ -62,12 +64,13 @@ class Survey:
         try:
             yield
         except UnprovenError as error:
-            self.left.append((module, f"{prefix}{error}"))
+            why = str(error)
+            self.left.append((module, why if why == ACCELERATED_ALREADY else prefix + why))
 
     def _add(self, module: nn.Module, *replacements: Replacement) -> None:
         """They go in front of any that the module has been given so far."""
         if forwards.installed(module):
-            raise UnprovenError("it is accelerated already")
+            raise UnprovenError(ACCELERATED_ALREADY)
         forwards.require_usual_call(module)
         earlier = self.forwards[module].replacements if module in self.forwards else []
         self.forwards[module] = Forward(module, [*replacements, *earlier])
