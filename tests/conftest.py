@@ -81,8 +81,8 @@ def cold(monkeypatch):
 
     cache.clear()
     evidence.forget()
-    monkeypatch.setattr(ahead, "compile_for_family", lambda *_: None)
-    monkeypatch.setattr(ahead, "compile_for_bucket", lambda _: None)
+    for name in "compile_for_bucket", "compile_for_family", "compile_for_gradients":
+        monkeypatch.setattr(ahead, name, lambda *_: None)
 
 
 @pytest.fixture

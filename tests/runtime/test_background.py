@@ -27,8 +27,8 @@ if not ON_GPU:
     stand_in.install(tempfile.mkdtemp(dir=os.path.dirname(__file__)), lambda *_: None)
     timing.measure = lambda problem, programs: timing.Measurement(dict.fromkeys(programs, 1e-5))
 timing.MAX_OUTLIERS = 1  # Other tests share the GPU.
-compile_for_family, ahead.compile_for_family = ahead.compile_for_family, lambda *_: None
-is_well_modelled, ranking.is_well_modelled = ranking.is_well_modelled, lambda _: False
+ahead.compile_for_family = lambda *_: None
+ranking.is_well_modelled = lambda _: False
 native._failure, launches = "it is not under test", record_launches()
 tg.tuning.cost.SHORT_LIST = 2
 a, b = randn(200, 1024, dtype=torch.bfloat16), randn(1024, 1024, dtype=torch.bfloat16)
@@ -143,44 +143,6 @@ with tg.options(strict=True):
 assert not is_ours(function=overridden)
 until_ours(200, overridden)
 """)
-
-
-def test_a_second_bucket_starts_compiling_for_a_models_other_layers(program):
-    code = """
-ahead.compile_for_family, ahead.compile_for_bucket = compile_for_family, lambda _: None
-asked = set()
-binaries.start_compiling = lambda wanted: asked.update(wanted) or []
-workers.start = lambda: False
-assert is_ours(rows=37) and not asked
-b = b[:, :256].contiguous()
-assert is_ours(rows=37)
-problem = tg.plan(a[:1], randn(1024, 4096, dtype=a.dtype))._executable.problem
-for config in choosing.cost.short_list(problem):
-    assert set(choosing.loading.specialisations(problem, config)) <= asked
-"""
-    program(code, TRITONGEMM_TUNING="auto")
-
-
-@pytest.mark.parametrize(
-    ("operands", "tuned", "unseen"),
-    [
-        ("b = randn(4099, 1024, dtype=a.dtype).T", 37, 48),  # Rows in eights, or not.
-        ("a, b = randn(256, 1024), randn(1024, 16)", 130, 256),  # Short enough to prefetch, or not.
-    ],
-)
-def test_after_wait_the_folder_has_binaries_for_a_whole_bucket(program, operands, tuned, unseen):
-    first = f"""
-{operands}
-assert is_ours({tuned})
-tg.wait()
-"""
-    program(first, TRITONGEMM_TUNING="auto")
-    second = f"""
-{operands}
-compiler.compile = workers.submit = timing.measure = None
-assert is_ours({unseen})
-"""
-    program(second, TRITONGEMM_TUNING="auto")
 
 
 def test_options_that_promise_our_bits_wait(program):

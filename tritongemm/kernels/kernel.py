@@ -25,6 +25,7 @@ class Profile(NamedTuple):
     uses_tma: bool = False
     moves_last_row: bool = False  # Of tiles, up to end at the edge.
     moves_last_column: bool = False
+    stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
     overlaps_tiles: bool = False  # The next tile loads while this one is stored.
     gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
 

@@ -38,18 +38,20 @@ TILES = {
     2: [
         (128, 320, 64, 4, 8),
         (128, 288, 64, 4, 8),
+        (128, 272, 64, 4, 8),
         (128, 256, 64, 4, 8),
         (128, 256, 64, 3, 8),
         (128, 192, 64, 5, 4),
-        (128, 160, 64, 6, 4),
         (128, 128, 64, 5, 4),
         (128, 128, 64, 5, 8),  # The largest with registers for a long sum's total.
         (128, 128, 64, 3, 4),
         (128, 64, 64, 3, 4),  # The one that fits the 99 KB of sm_120.
         (64, 320, 64, 4, 4),
+        (64, 288, 64, 5, 4),
         (64, 256, 64, 5, 4),
         (64, 192, 64, 7, 4),
         (64, 160, 128, 4, 4),
+        (64, 144, 128, 4, 4),
         (64, 128, 128, 4, 4),
         (64, 128, 64, 4, 4),
         (64, 96, 128, 5, 4),
@@ -247,6 +249,7 @@ class Persistent(Kernel):
             uses_tma=True,
             moves_last_row=edges.can_move(problem, ROWS),
             moves_last_column=edges.can_move(problem, COLUMNS),
+            stays_resident=True,
             overlaps_tiles=_is_flattened(problem, config),
         )
 

@@ -1,12 +1,16 @@
 """Has the workers compile what later calls are likely to want, so that those need not wait."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from tritongemm.runtime import loading
+from tritongemm.rewrites import fold
+from tritongemm.runtime import loading, workers
 from tritongemm.spec.config import Config
-from tritongemm.spec.problem import Problem, Sizes
+from tritongemm.spec.layout import ROWS, Layout
+from tritongemm.spec.operand import Operand
+from tritongemm.spec.problem import Epilogue, Problem, Sizes
 from tritongemm.spec.sizes import round_up
-from tritongemm.tuning import cost, evidence, ranking, sample, screening, store
+from tritongemm.tuning import evidence, loop_time, ranking, sample, screening, store
 
 LENGTHS = 8  # That are tried across a bucket's rows. The best tile seldom changes more often.
 LAYER_RATIO = 4  # About how much wider a transformer's MLP is, and how much narrower its keys.
@@ -37,6 +41,25 @@ def compile_for_bucket(problem: Problem) -> None:
             loading.start_compiling(other, [next(ranking.best_first(other, known))])
 
 
+def compile_for_gradients(problem: Problem) -> None:
+    """A layer that is being trained will want its two gradients, in layouts of their own."""
+    a, b = problem.a.layout, problem.b.layout
+    is_layer = problem.batch == 1 and b.column_major and not a.column_major
+    if not (is_layer and loop_time.has_measured_tiles(problem)) or problem.b.packing:
+        return
+    grad = Layout.new((problem.m, problem.n), problem.dtype, 0)
+    input, weight = (Layout.new((x, problem.k), problem.dtype, 1) for x in (problem.m, problem.n))
+    for left, right in (grad, weight), (grad.transposed(), input):
+        out = Layout.new((left.shape[ROWS], problem.k), problem.dtype, 2)
+        other = Problem(problem.device, Operand(left), Operand(right), Epilogue((out,)))
+        other = fold.folded(replace(other, invariant=problem.invariant))
+        known = evidence.of(other)
+        best = next(ranking.best_first(other, known))
+        is_timed = not known.is_settled and ranking.needs_timing(other, best)
+        configs = ranking.short_list(other) if is_timed else [best]
+        workers.hurry(loading.start_compiling(other, configs))
+
+
 def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
     """A second bucket with the same layouts and epilogue is seldom the last: a model has many.
 
@@ -50,7 +73,7 @@ def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
     _firsts[family] = None
     loading.start_compiling(problem, short_list)
     for other in (sample.resized(first, x) for x in _likely_sizes(first.sizes)):
-        loading.start_compiling(other, cost.short_list(other))
+        loading.start_compiling(other, ranking.short_list(other))
 
 
 def _likely_sizes(sizes: Sizes) -> list[Sizes]:

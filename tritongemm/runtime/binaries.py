@@ -129,7 +129,7 @@ def start_compiling(wanted: dict[str, Specialisation]) -> list[Future[Binary]]:
             if name not in _jobs and not find(name):
                 job = _jobs[name] = workers.submit(compiler.compile, x)
                 job.add_done_callback(partial(_save, name))
-        return [job for name in wanted if (job := _jobs.get(name))]
+        return list(filter(None, map(_jobs.get, wanted)))
 
 
 def _save(name: str, job: Future[Binary]) -> None:

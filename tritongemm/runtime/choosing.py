@@ -33,8 +33,10 @@ class Choice(NamedTuple):
     compile_seconds: float = 0.0  # By this process or a worker.
 
 
-def choose(problem: Problem, *, tuning: bool, may_be_interim: bool = False) -> Choice:
-    """Time its bucket if that is new and needs it. Otherwise wait only for compiling."""
+def choose(
+    problem: Problem, *, tuning: bool, may_be_interim: bool = False, is_training: bool = False
+) -> Choice:
+    """Time its bucket if that is new and needs it. Otherwise wait at most for compiling."""
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, cost.ranked(problem), MODELLED)
     known = evidence.of(problem)
@@ -42,7 +44,9 @@ def choose(problem: Problem, *, tuning: bool, may_be_interim: bool = False) -> C
     is_compiled = loading.is_compiled(problem, best)
     if not is_compiled:
         workers.start()  # The cache is cold, so they will be wanted soon.
-    if not (known.is_settled or _needs_timing(problem, best)):
+    if is_training and not known.is_settled:
+        ahead.compile_for_gradients(problem)
+    if not (known.is_settled or ranking.needs_timing(problem, best)):
         evidence.settle(problem)
         ahead.compile_for_bucket(problem)
     elif not known.is_settled and timing.is_possible():
@@ -69,15 +73,11 @@ def without_waiting(problem: Problem) -> Choice | Config:
     return _interim(problem, best, known) or best
 
 
-def _needs_timing(problem: Problem, best: Config) -> bool:
-    return not (ranking.is_well_modelled(problem) or ranking.is_too_short(problem, best))
-
-
 def _loaded(problem: Problem, best: Config) -> Choice:
     known = evidence.of(problem)
     reason = "from the tuning store" if best in known.slowdowns else MODELLED
     is_final = known.is_settled or not timing.is_meaningful()
-    if not is_final and _needs_timing(problem, best):
+    if not is_final and ranking.needs_timing(problem, best):
         reason = f"{reason}, {statistics.NOT_YET_TIMED}"
     if programs := loading.load(problem, [best]):
         return Choice(best, programs[best], reason, is_final)
@@ -122,7 +122,7 @@ def _tune_once(problem: Problem, known: Evidence) -> Choice:
         if evidence.of(problem).is_settled:  # Another thread has tuned this bucket meanwhile.
             return without_timing(problem)
         earlier = [x for x in list(known.slowdowns)[:1] if candidates.is_choosable(problem, x)]
-        configs = list(dict.fromkeys(cost.short_list(problem) + earlier))
+        configs = list(dict.fromkeys(ranking.short_list(problem) + earlier))
         ahead.compile_for_family(problem, configs)
         return tune(problem, configs)
 

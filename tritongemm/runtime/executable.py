@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +38,7 @@ class Executable:
         self._job: Future[Any] | None = None  # What torch stands in for, in the background.
         self._allocators = [cuda.allocator(*result, self.device) for result in results]
         self._reads = reads
+        self._is_training = call.tensors[0].requires_grad  # A weight says so in inference too.
 
         self._waits = mode.waits or bool(self.forced) or self.is_empty
         why_torchs = None if self._waits else background.why_torch_keeps(problem)
@@ -56,8 +56,12 @@ class Executable:
                     choosing.first_that_fits, configs=[self.forced], reason="given as config="
                 )
             if self._waits:
-                choose = partial(choosing.choose, may_be_interim=may_be_interim)
-                return self._choose_by(choose, tuning=self.mode.tunes and not self.is_empty)
+                return self._choose_by(
+                    choosing.choose,
+                    tuning=self.mode.tunes and not self.is_empty,
+                    may_be_interim=may_be_interim,
+                    is_training=self._is_training,
+                )
             return self._choose_by(choosing.without_timing)
 
     def _choose_by(self, choose: Callable[..., Choice], **arguments: Any) -> Choice:

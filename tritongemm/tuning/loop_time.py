@@ -34,6 +34,7 @@ class Pace(NamedTuple):
     lone_gap: Any
     exposed: Any  # Before the first load and after the last step, which nothing hides.
     resident: Any  # Blocks that share an SM.
+    stays_resident: Any  # Then the blocks of the last wave may all be on the same few SMs.
     softness: Any
 
 
@@ -52,6 +53,7 @@ def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
     """Count the waves of so many tiles, and add up their time on the busiest SM."""
     tiles = ceil_div(tiles, problem.device.sms)
     waves = ceil_div(tiles, pace.resident)
+    tiles = tiles + pace.stays_resident * (waves > 1) * (waves * pace.resident - tiles)
     working = tiles * steps * pace.step + (tiles - 1) * pace.gap
     waiting = waves * steps * pace.lone_step + (waves - 1) * pace.lone_gap
     moved = sum(x.layout.nbytes for x in problem.operands) + problem.out.nbytes
@@ -103,6 +105,7 @@ def _without_mma(problem: Problem, config: Config, work: Work, own: KernelCosts)
         lone_gap=0,
         exposed=own.launch_seconds,
         resident=_resident(config, 2 * work.values),
+        stays_resident=False,
         softness=own.softness,
     )
 
@@ -132,7 +135,7 @@ def _tiled(
         alone += costs.narrow_load_seconds
     alone = _larger(alone, latency / max(config.stages - 1, 1), softness=own.softness)
 
-    storing = _storing(problem.out, area, costs) * _spilling(in_store, costs)
+    storing = _storing(problem.out, area, profile, costs) * _spilling(in_store, costs)
     opening = own.tile_gap_seconds + by_element * costs.element_address_seconds
     refilling = 0 if profile.overlaps_tiles else costs.refill_seconds
     measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None
@@ -145,6 +148,7 @@ def _tiled(
         lone_gap=refilling + ending,
         exposed=starting + ending,
         resident=resident,
+        stays_resident=profile.stays_resident,
         softness=own.softness,
     )
 
@@ -157,7 +161,10 @@ def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) 
     row, column = (profile.pieces * depth * x.dtype.itemsize for x in (profile.a, profile.b))
 
     of_a = rows * row * _load_slowdown(profile.a, own, costs)
-    of_b = columns * column * _load_slowdown(profile.b, own, costs)
+    # Along b's rows, a tile of an odd width starts inside a cache line.
+    is_odd = columns.bit_count() > 1 and columns * profile.b.dtype.itemsize % LINE_BYTES != 0
+    starts_inside = is_odd and not profile.b.column_major
+    of_b = columns * column * _load_slowdown(profile.b, own, costs, starts_inside)
     loading = (of_a + of_b) / own.load_rate
     if profile.uses_tma:  # It fills in what the last tile has outside the operands.
         filled = _filled_lines(problem.m, rows, profile.moves_last_row) * row
@@ -179,21 +186,23 @@ def _filled_lines(size: int, side: int, can_move: bool) -> int:
     return 0 if is_inside else max(0, -size % side - FREE_LINES)
 
 
-def _load_slowdown(layout: Layout, own: KernelCosts, costs: Costs) -> float:
+def _load_slowdown(
+    layout: Layout, own: KernelCosts, costs: Costs, starts_inside_a_line: bool = False
+) -> float:
     if not layout.regular:
         size = layout.dtype.itemsize
         return costs.irregular_load_slowdown if size <= 2 else own.wide_element_slowdown
-    return costs.straddled_line_slowdown if straddles_lines(layout) else 1
+    return costs.straddled_line_slowdown if starts_inside_a_line or straddles_lines(layout) else 1
 
 
 def straddles_lines(layout: Layout) -> bool:
     return max(layout.strides[-2:]) * layout.dtype.itemsize % LINE_BYTES != 0
 
 
-def _storing(out: Layout, area: int, costs: Costs) -> float:
+def _storing(out: Layout, area: int, profile: Profile, costs: Costs) -> float:
     if not out.regular:
         return area / costs.element_store_rate
-    slowdown = costs.transposed_store_slowdown if out.column_major else 1
+    slowdown = costs.transposed_store_slowdown if out.column_major and not profile.uses_tma else 1
     return slowdown * area * out.dtype.itemsize / costs.store_rate
 
 

@@ -15,6 +15,8 @@ MIN_TIMED_SECONDS = 2.5e-6
 # Up to so many tokens, or with so short a side, DRAM and split-K decide, and the model is rough.
 FEW_TOKENS, SHORT_SIDE = 128, 64
 SMALL_PRODUCT = 512**3  # Multiply-adds. Up to so many, the time to start and to end decides.
+# With few tokens through a layer, the winner is nearly always within this of the best estimate.
+NEAR_TIE, NARROWEST_LAYER = 1.15, 512
 # An epilogue of only these steps costs too little to change which tile wins.
 LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "relu"}
 
@@ -26,7 +28,8 @@ def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
         finalists = timed
     else:
         finalists = timed + (screening.finalists(problem) if screening.applies(problem) else [])
-        finalists = sorted(dict.fromkeys(finalists), key=lambda x: expected(problem, x, known))
+        if len(finalists := list(dict.fromkeys(finalists))) > 1:
+            finalists.sort(key=lambda x: expected(problem, x, known))
     if known.sizes or screening.applies(problem):
         yield from (x for x in finalists if candidates.is_choosable(problem, x))
     yield from sorted(candidates.candidates(problem), key=lambda x: expected(problem, x, known))
@@ -38,26 +41,38 @@ def expected(problem: Problem, config: Config, known: Evidence) -> float:
     return cost.caller_seconds(problem, config, slowdown * cost.gpu_seconds(problem, config))
 
 
-def is_too_short(problem: Problem, config: Config) -> bool:
+def needs_timing(problem: Problem, best: Config) -> bool:
+    """Whether timing its bucket is worth a wait. `best` is the cost model's choice."""
     if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
-        return True
-    return cost.gpu_seconds(problem, config) < MIN_TIMED_SECONDS
+        return False
+    return not is_well_modelled(problem) and cost.gpu_seconds(problem, best) >= MIN_TIMED_SECONDS
+
+
+def short_list(problem: Problem) -> list[Config]:
+    """The configs to time. The fewer they are, the fewer have to be compiled."""
+    configs = cost.short_list(problem)
+    if not (_is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER):
+        return configs
+    seconds = {config: expected(problem, config, Evidence({})) for config in configs}
+    return [x for x in configs if seconds[x] <= NEAR_TIE * min(seconds.values())]
 
 
 def is_well_modelled(problem: Problem) -> bool:
-    """Whether its bucket is of the kind that the GPU's tiles were measured on.
-
-    There the model's choice is within about 1% of the best, which is not worth a wait.
-    """
+    """Whether the cost model's choice is, on average, within 1 or 2% of the best in its bucket."""
     m, n, k = (store.bucket(size) for size in (problem.m, problem.n, problem.k))
     # A weight's gradient has a column-major a, whose rows are not tokens.
     has_few_tokens = m <= FEW_TOKENS and not problem.a.layout.column_major
     is_large = min(m, n, k) > SHORT_SIDE and m * n * k > SMALL_PRODUCT and not has_few_tokens
+    return is_large and _is_of_the_measured_kind(problem)
+
+
+def _is_of_the_measured_kind(problem: Problem) -> bool:
+    """Whether it is like the problems on which this GPU's tiles were measured, sizes aside."""
     is_plain = problem.batch == 1 and not (problem.groups or problem.second_b or problem.b.packing)
     steps = {step.operator for step in problem.epilogue.formula.steps}
     is_light = steps <= LIGHT_STEPS and len(problem.epilogue.outputs) == 1 and problem.out.regular
     is_measured = hopper.is_described(problem.device) and loop_time.has_measured_tiles(problem)
-    return is_measured and is_large and is_plain and is_light and screening.applies(problem)
+    return is_measured and is_plain and is_light and screening.applies(problem)
 
 
 def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:

@@ -15,12 +15,13 @@ from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import peel, split_k
 from tritongemm.spec.config import Config
-from tritongemm.spec.problem import Problem
+from tritongemm.spec.problem import Problem, Sizes
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.tuning import candidates, loop_time, overheads, sample, store
 from tritongemm.tuning.loop_time import Pace
 
 FINALISTS = 4  # They go on to the full model, which also counts what is left out here.
+CLOSE = 1.08  # Times the best estimate. What is left out here seldom makes up for more.
 PEELED_FINALISTS = 2  # Each costs a second screening, for its strip.
 MAX_SCREENS = 256  # Of about 40 KB each. A program has a few dozen buckets.
 SHORTEST_STRIP = 0.25  # Of a wave. However narrow, a strip has to go all the way along K.
@@ -70,7 +71,7 @@ def clear() -> None:
 def of(problem: Problem) -> Screen:
     """The screen of its bucket, made for the bucket's largest size whichever size asks first."""
     if not (screen := _screens.get(_key(problem))):
-        largest = problem.sizes._replace(**{x: store.bucket(getattr(problem, x)) for x in "mnk"})
+        largest = Sizes(problem.sizes.batch, *map(store.bucket, (problem.m, problem.n, problem.k)))
         keep(screen := _make(_key(problem), sample.resized(problem, largest)))
     return screen
 
@@ -122,6 +123,7 @@ def finalists(problem: Problem, *, whole: bool = False) -> list[Config]:
     screen = of(problem)
     found = _estimates(problem, screen, may_split=not whole)
     order = found.waited.argsort(kind="stable")[:FINALISTS]
+    order = order[found.waited[order] <= CLOSE * found.waited.min(initial=np.inf)]
     best = [replace(screen.configs[found.indices[x]], splits=int(found.splits[x])) for x in order]
     return best if whole else best + _hopeful_peels(problem, screen, found)
 
