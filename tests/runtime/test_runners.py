@@ -1,7 +1,5 @@
 """Both runners give the driver what Triton's own launcher does."""
 
-import shutil
-
 import pytest
 
 from tests.reference import ON_GPU, python
@@ -14,7 +12,6 @@ from tritongemm.tuning import folder
 @pytest.mark.skipif(TRITON_VERSION == (3, 6), reason="its launcher takes no descriptor in a tuple")
 @pytest.mark.parametrize("arch", [90, 100])
 def test_launch_parameters(arch, runner_library, tmp_path):
-    (folder.path() / building.file()).parent.mkdir(parents=True)
-    shutil.copy(runner_library, folder.path() / building.file())
+    folder.write(building.file(), runner_library.read_bytes())
     module = "tests.runtime.launch_parameters"
     assert len(python("-m", module, tmp_path, arch, TRITON_INTERPRET=None).stdout.splitlines()) == 5

@@ -11,7 +11,7 @@ import tritongemm
 from tests import calls
 from tests.calls import run
 from tests.forcing import forced
-from tests.reference import DEVICE, randn
+from tests.reference import DEVICE, python, randn
 from tritongemm.runtime import cache
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +52,26 @@ def test_split_k_repeats_its_bits_while_another_stream_fills_the_gpu(name, kerne
         graph.replay()
     torch.cuda.synchronize()
     assert not differs
+
+
+def test_lengths_in_any_order_keep_their_bits_as_they_move_to_their_own_tiles():
+    code = """
+import random, torch, tritongemm
+from tests.reference import assert_right, randn
+from tritongemm.runtime import cache, native
+
+native._failure = "it is not under test"
+x, w, bias = (randn(*shape, dtype=torch.bfloat16) for shape in [(3000, 896), (4864, 896), (4864,)])
+lengths = random.Random(0).sample(range(129, 3000), 40)
+first = [tritongemm.linear(x[:m], w, bias) for m in lengths]
+tritongemm.wait()
+cache.clear()
+for m, result in zip(lengths, first):
+    assert torch.equal(tritongemm.linear(x[:m], w, bias), result)
+    assert_right(result, x[:m], w.T, bias)
+assert len({each.choice.config for each in cache.executables()}) > 1
+"""
+    python("-c", code, TRITONGEMM_TUNING="auto")
 
 
 def test_memory_is_bounded_over_100_000_calls_on_5000_shapes(timings):

@@ -65,10 +65,10 @@ def options(
 ) -> Iterator[None]:
     """Set options for the whole process until the block ends. Those left out keep their values.
 
-    tuning: "auto" times the cost model's short list on a new kind of problem and stores the
-        winner. "off" runs the model's first choice, and neither reads nor writes the store.
-        With "background" no call waits: torch stands in until a kernel is ready, and only `wait()`
-        times anything.
+    tuning: "auto" times a few configs for a new kind of problem, where the cost model is rough,
+        and stores the timings. "off" runs the model's first choice, and neither reads nor writes
+        the store. With "background" no call waits: torch stands in until a kernel is ready, and
+        only `wait()` times anything.
     batch_invariant: give each row of a result the same bits, whatever the other rows, their
         number and the outcome of tuning.
     strict: raise an error, instead of calling torch, for input that no kernel takes.
