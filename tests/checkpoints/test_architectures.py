@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.checkpoints.packing import deepseek_v4_fp4, deepseek_v4_fp8, fp8
+from tests.checkpoints.packing import awq, deepseek_v4_fp4, deepseek_v4_fp8, fp8
 from tritongemm import QuantizedWeight
 
 transformers = pytest.importorskip("transformers")
@@ -79,6 +79,17 @@ def test_deepseek_v4(layout, experts, prefix, tmp_path, launches):
 def test_a_linear_layer_of_the_models_own_stays_quantised(tmp_path):
     model = Checkpoint(tmp_path, fp8, "falcon", ends=("dense",)).load()
     assert isinstance(model.transformer.h[0].self_attention.dense.weight, QuantizedWeight)
+
+
+def test_awq_scales_on_an_activation(tmp_path):
+    checkpoint = Checkpoint(tmp_path, awq, "falcon", ends=("h_to_4h", "4h_to_h"))
+    mlp, scales = "transformer.h.0.mlp", 2.0 ** torch.randint(-2, 3, (512,))
+    checkpoint.tensors[f"{mlp}.act.scales"] = scales.half()
+    checkpoint.dense[f"{mlp}.dense_4h_to_h.weight"] /= scales
+    assert_same_logits(checkpoint.load(), checkpoint.dense_model())
+    checkpoint.tensors[f"{mlp}.act.scales"] = scales[:5]
+    with pytest.raises(ValueError, match=r"act\.scales: its shape, \(5,\), fits no layer"):
+        checkpoint.load()
 
 
 class Views(nn.Module):

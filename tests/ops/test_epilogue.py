@@ -1,6 +1,5 @@
 """`@epilogue`, as a user calls it."""
 
-import contextlib
 import math
 import pickle
 
@@ -270,8 +269,7 @@ def test_compiled(backend, launches):
 def test_exported(strict, tmp_path, launches):
     @epilogue
     def fused(product, bias, cap):
-        # Strict export keeps the block, emptied, and torch cannot load an empty one.
-        with contextlib.nullcontext() if strict else torch.autocast(DEVICE, enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             return functions.capped(product, bias, cap)
 
     class Model(torch.nn.Module):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -63,3 +64,9 @@ def _keep_nodes(context: Any) -> None:
     outputs = tree_leaves(context.get_local("returned").as_proxy())
     graph.output([copy_of(x.node) for x in outputs if isinstance(x, torch.fx.Proxy)])
     _inlined[:] = [GraphModule({}, graph)]
+
+    # Nothing reads the result of an `autocast` block here, and torch cannot load such a block from
+    # an exported program.
+    for node in reversed(copies):
+        if node.target in (_enter_autocast, _exit_autocast):
+            node.graph.erase_node(node)

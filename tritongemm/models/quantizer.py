@@ -17,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritongemm.compat import huggingface
-from tritongemm.models import experts
+from tritongemm.models import experts, scaled_activations
 from tritongemm.models.placement import Source, Tensors, place, prediction_layers
 from tritongemm.models.viewed_weights import viewed_weights
 from tritongemm.ops.weight import QuantizedWeight
@@ -69,6 +69,8 @@ class Quantizer(HfQuantizer):
         checkpoint = {
             key: x for file in checkpoint_files for key, x in load_state_dict(file).items()
         }
+        if checkpoints.method_of(self.quantization_config.checkpoint) == "awq":
+            scaled_activations.insert(model, checkpoint)
         self.shapes = {name: x.shape for name, x in model.named_parameters()}
         huggingface.ignore(model, prediction_layers(model.config))
         self.sources = place(model, checkpoint)
