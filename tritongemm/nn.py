@@ -31,7 +31,10 @@ class Linear(torch.nn.Linear):
         check_activation("Linear", activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
-        if activation:
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activation" and value:
             weight_readers.insist_on_being_called(self)
 
     def forward(self, input: Tensor) -> Tensor:

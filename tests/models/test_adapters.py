@@ -67,8 +67,20 @@ def test_a_module_of_the_users_own_may_have_a_base_layer():
     assert_close(model.base_layer(x), F.linear(x, layer.weight, layer.bias).relu())
 
 
+def given_its_activation_later(layer):
+    plain = tritongemm.nn.Linear(layer.in_features, layer.out_features)
+    plain.activation = layer.activation
+    return plain
+
+
 @pytest.mark.parametrize(
-    "made", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+    "made",
+    [
+        given_its_activation_later,
+        lambda x: x,
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+    ],
 )
 def test_an_encoder_layer_does_not_lose_the_activation_on_its_fast_path(made, launches):
     encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
