@@ -350,9 +350,9 @@ def test_the_operators_pass_torchs_checks(monkeypatch):
     checks = "test_schema", "test_faketensor"
     arguments = *head, [True, True, False], None
     torch.library.opcheck(ops.cross_entropy.default, (*head, True), test_utils=checks)
-    torch.library.opcheck(ops.cross_entropy_accumulate, arguments, test_utils=checks)
+    torch.library.opcheck(ops.cross_entropy_accumulate.default, arguments, test_utils=checks)
     _, *parts = ops.cross_entropy_accumulate(*arguments)
-    torch.library.opcheck(ops.cross_entropy_finish, (*parts, randn()), test_utils=checks)
+    torch.library.opcheck(ops.cross_entropy_finish.default, (*parts, randn()), test_utils=checks)
 
 
 def test_export_and_flops():

@@ -4,11 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import torch
-
 from tests.reference import ROOT, python
 from tritongemm.compat.compile_caches import SOURCE_DIGEST
-from tritongemm.ops import operators
+from tritongemm.ops.loss.autograd import accumulate, finish
 
 HERE = Path(__file__).parent
 
@@ -47,8 +45,6 @@ def test_a_change_of_our_source_recompiles_only_the_graphs_that_call_us(tmp_path
 
 def test_an_operator_that_may_change_has_our_source_in_its_name():
     """Inductor's own cache knows no more of an operator than that."""
-    changing = set(torch.ops.tritongemm) - set(operators.STORED)
-    assert changing
-    for name in changing:
-        (overload,) = getattr(torch.ops.tritongemm, name).overloads()
-        assert SOURCE_DIGEST.startswith(overload.removeprefix("v"))
+    for op in accumulate, finish:
+        _, overload = op.name().split(".v")
+        assert SOURCE_DIGEST.startswith(overload)

@@ -16,10 +16,10 @@ from tritongemm.runtime.call import Call
 Run = Callable[[Call], list[Tensor]]
 Dims = Sequence[Any]  # For each argument of an operator, the dimension that vmap maps, if any.
 
-# Exported programs hold these, so their schemas and the shapes of their results never change.
-STORED = ("gemm", "fused", "scaled", "written", "quantized", "cross_entropy")
-# The others are free to change. Inductor's cache would then keep code for their old results, since
-# it knows an operator only by name. So their one overload is named after our source.
+# Exported programs hold every operator's default overload, so no schema ever changes. But these
+# pass each other tensors whose shapes may. Inductor's cache would keep code for the old shapes,
+# since it knows an operator only by name. So we call an overload that is named after our source.
+_CHANGING = ("cross_entropy_accumulate", "cross_entropy_finish")
 _CHANGING_OVERLOAD = f"v{compile_caches.SOURCE_DIGEST[:12]}"
 
 _library = torch.library.Library("tritongemm", "DEF")
@@ -41,24 +41,24 @@ def define(
     """
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
     name, _, signature = schema.partition("(")
-    overload = "default" if name in STORED else _CHANGING_OVERLOAD
-    _library.define(schema if name in STORED else f"{name}.{overload}({signature}", tags=tags)
-    packet = getattr(torch.ops.tritongemm, name)
-    op = getattr(packet, overload)
-    for backend in "CUDA", "CPU":
-        _library.impl(op, partial(_on_backend, kernel), backend)
-        if autocast_arguments:
-            _library.impl(
-                op, partial(_under_autocast, op, autocast_arguments), f"Autocast{backend}"
-            )
-    torch.library.register_fake(op, fake or partial(kernel, uninitialised), lib=_library)
-    # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
-    _library.impl(op, dispatcher.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
-    register_flop_formula(packet)(flops)
-    compile_caches.key_by_our_source(op)
-    if vmap:
-        torch.library.register_vmap(op, vmap, lib=_library)
-    return op
+    ops = []
+    for overload in ("", _CHANGING_OVERLOAD) if name in _CHANGING else ("",):
+        _library.define(f"{name}.{overload}({signature}" if overload else schema, tags=tags)
+        ops.append(getattr(getattr(torch.ops.tritongemm, name), overload or "default"))
+    for op in ops:
+        for backend in "CUDA", "CPU":
+            _library.impl(op, partial(_on_backend, kernel), backend)
+            if autocast_arguments:
+                under_autocast = partial(_under_autocast, op, autocast_arguments)
+                _library.impl(op, under_autocast, f"Autocast{backend}")
+        torch.library.register_fake(op, fake or partial(kernel, uninitialised), lib=_library)
+        # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
+        _library.impl(op, dispatcher.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
+        compile_caches.key_by_our_source(op)
+        if vmap:
+            torch.library.register_vmap(op, vmap, lib=_library)
+    register_flop_formula(ops[0].overloadpacket)(flops)
+    return ops[-1]
 
 
 @dynamo.never_a_frame
