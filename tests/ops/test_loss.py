@@ -95,6 +95,18 @@ def test_one_tokens_gradient_cannot_spoil_anothers(dtype):
         assert_close(ours, theirs, rtol=0.03, atol=0.03)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_ignored_tokens_get_zeros_from_an_infinite_gradient(reduction):
+    input, weight, target = draw(4, vocabulary=24, width=8, dtype=F32)
+    options = {"reduction": reduction, "grad": torch.tensor(math.inf, device=input.device)}
+    for ignored in 2, 4:
+        target[:ignored] = -100
+        ours, theirs = (
+            step(x, input, weight, target, **options)[1:] for x in (linear_cross_entropy, in_torch)
+        )
+        assert_close([x == 0 for x in ours], [x == 0 for x in theirs])
+
+
 def test_float16_gradients_of_tokens_that_are_all_beyond_its_range():
     input, weight, target = draw(4, vocabulary=24, width=8, dtype=F16, spread=0.01)
     options = {"reduction": "none", "grad": 1e5 * (2 + randn(4).tanh()), "frozen": ["weight"]}

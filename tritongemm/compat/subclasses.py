@@ -1,6 +1,7 @@
 """What a tensor subclass that wraps other tensors needs of torch."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ without_autocast = torch._C._DisableAutocast
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
+_registering = threading.Lock()  # `DataParallel`'s threads make their first wrappers at once.
 ignoring_functions = torch._C.DisableTorchFunctionSubclass
 
 
@@ -50,23 +52,40 @@ def decompose(op: Any, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def before_use_as_data(cls: type, action: Callable[[Any], object]) -> None:
+    """Have `tensor.data = wrapper` call `action(wrapper)` first, for wrappers of this class.
+
+    The assignment would leave a plain tensor with no memory, and crash its next use. So the action
+    must give the wrapper memory, or raise. Call this when an instance is made, and not on import.
+    """
+    with _registering:
+        _actions_before_use_as_data()[cls] = action
+
+
 @functools.cache
 def forbid_as_data(cls: type, message: str) -> None:
-    """`tensor.data = wrapper` would leave a plain tensor with no memory, and crash its next use.
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(message)
 
-    The wrapper is never asked, so this needs a kernel for the operator that torch does ask. Call it
-    when an instance is made, and not on import. Calls with other subclasses are passed on.
-    """
+    before_use_as_data(cls, refuse)
+
+
+@functools.cache
+def _actions_before_use_as_data() -> dict[type, Callable[[Any], object]]:
+    """The wrapper is never asked, so this needs a kernel for the operator that torch does ask."""
     op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
     original = torch.library.get_kernel(op, key)
+    actions: dict[type, Callable[[Any], object]] = {}
 
     @dynamo.never_a_frame
     def kernel(keys: Any, target: Tensor, source: Tensor) -> bool:
-        if isinstance(source, cls) and not isinstance(target, cls):
-            raise RuntimeError(message)
+        for cls, action in list(actions.items()):  # Another thread may add one.
+            if isinstance(source, cls) and not isinstance(target, cls):
+                action(source)
         return original.call_boxed(keys, target, source)
 
     _library.impl(op, kernel, key, with_keyset=True)
+    return actions
 
 
 def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

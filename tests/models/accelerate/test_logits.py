@@ -89,6 +89,7 @@ FUSED = {
 }
 COMPUTED = {
     "z-loss first": lambda z, y: z.logsumexp(-1).square().mean() + usual(z, y),
+    "a tensor as ignore_index": lambda z, y: usual(z, y, ignore_index=y[0, 0].cpu()),
     "clamped": lambda z, y: usual(z.clamp(max=1), y),
     "capped twice": lambda z, y: usual(z.tanh().tanh(), y),
     "negated": lambda z, y: usual(z * -1, y),
@@ -153,6 +154,12 @@ def saved_and_loaded(x):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def as_data_of_another(logits):
+    other = torch.empty(0, device=DEVICE)
+    other.data = logits
+    return other.clone()
+
+
 def test_ways_to_read_them():
     original, model, _ = twins(Model(usual))
     x = tokens()
@@ -166,6 +173,7 @@ def test_ways_to_read_them():
         lambda z: z.transpose_(0, 1).clone(),
         lambda z: z.is_shared(),
         torch.from_dlpack,
+        as_data_of_another,
         saved_and_loaded,
         copy.deepcopy,
     ):
@@ -173,15 +181,12 @@ def test_ways_to_read_them():
             assert_same(read(model(x, x)[0]), read(original(x, x)[0]))
 
 
-def as_data_of_another(logits):
-    other = torch.empty(0, device=DEVICE)
-    other.data = logits
-    return other.clone()
+def test_raw_memory_has_the_values_or_is_refused():
+    """No hook of a subclass sees this read, which would find a null pointer."""
 
+    def read(logits):
+        return torch.from_dlpack(to_dlpack(logits))
 
-@pytest.mark.parametrize("read", [lambda z: torch.from_dlpack(to_dlpack(z)), as_data_of_another])
-def test_raw_memory_has_the_values_or_is_refused(read):
-    """No hook of a subclass sees these reads, which would find a null pointer."""
     original, model, _ = twins(Model(usual))
     x = tokens()
     with torch.no_grad():
@@ -331,12 +336,21 @@ def test_other_changes_leave_the_logits_as_they_were():
 
 
 def test_a_forward_that_changes_the_weight_before_its_loss():
-    """On the CPU, since on a GPU this is a device-side assertion."""
-    model = Model(lambda z, y: (model.head.weight.data.mul_(2), usual(z, y))[1])
-    tritongemm.accelerate(model)
-    x = tokens().cpu()
+    """On a GPU too it is an ordinary error, after which the advice can be taken."""
+
+    def loss(logits, targets):
+        if model.training:
+            model.head.weight.data.mul_(2)
+        return usual(logits, targets)
+
+    _, model, _ = twins(Model(loss))
+    x = tokens()
+    model.eval()(x, x)
     with pytest.raises(RuntimeError, match="loss=False"):
-        model(x, x)
+        model.train()(x, x)
+    tritongemm.accelerate(model, loss=False)
+    logits, result = model(x, x)
+    assert_same(result, usual(logits, x))
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -55,6 +55,7 @@ def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacem
     """Return the replacement for the head's owner, which defers the logits of calls with labels."""
     name, positional = ".".join(path), forwards.parameter_names(module)
     history = History(module)
+    tried_modes: set[bool] = set()  # The values of `training` in which a loss has been fused.
 
     @dynamo.run_while_tracing  # A compiled graph must not depend on the history, or change it.
     def record_compiling() -> bool:
@@ -70,7 +71,10 @@ def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacem
         return any(given.get(labels) is not None for labels in LABELS)
 
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result, why_unfused = _run_deferring(module, module.get_submodule(name), args, kwargs)
+        head, is_trial = module.get_submodule(name), module.training not in tried_modes
+        result, why_unfused = _run_deferring(module, head, args, kwargs, is_trial=is_trial)
+        if not why_unfused:
+            tried_modes.add(module.training)
         if history.is_about(module):
             history.record(why_unfused)
         return result
@@ -126,7 +130,7 @@ class History:
 
 
 def _run_deferring(
-    module: nn.Module, head: nn.Module, args: Any, kwargs: Any
+    module: nn.Module, head: nn.Module, args: Any, kwargs: Any, *, is_trial: bool
 ) -> tuple[Any, str | None]:
     """Run the module's own forward. Return its result, and why the loss was not fused if not."""
     products: list[Product] = []
@@ -141,7 +145,8 @@ def _run_deferring(
         elif not _can_wait(input, weight, bias):
             reasons.append("the head's input or weight is not a plain tensor")
         else:
-            products.append(Product(input, weight, bias, is_cast=weight is not tensors[1]))
+            is_cast = weight is not tensors[1]
+            products.append(Product(input, weight, bias, is_cast=is_cast, is_trial=is_trial))
             return products[-1].logits()
         return linear(*tensors)
 

@@ -54,13 +54,20 @@ class Note(NamedTuple):
 class Product:
     """One call of the head, whose result is not computed until it is needed."""
 
-    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, is_cast: bool) -> None:
-        """`is_cast` says that the weight is autocast's copy."""
+    def __init__(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, *, is_cast: bool, is_trial: bool
+    ) -> None:
+        """`is_cast` says that the weight is autocast's copy.
+
+        In a trial, the checks of the weight wait for the GPU, so that a forward which changes it
+        gets an ordinary error. Other calls leave the checks to the GPU, and lose no time.
+        """
         # The input and the bias are small enough to copy, so the user is free to change them.
         self.input, self.bias = input.clone(), None if bias is None else bias.clone()
         self.weight, self.guarded = weight, GuardedWeight(weight, is_private=is_cast)
         self.autograd_state = deferring.autograd_state()
         self.family = logit_gradients.Family()
+        self.is_trial = is_trial
         self.is_fused = False  # A loss has been taken that did not read the logits.
         self.is_closed = False  # The forward has ended.
         self.why_computed: str | None = None
@@ -69,6 +76,7 @@ class Product:
         def compute() -> Tensor:
             return linear(self.input, self.guarded.values, self.bias)
 
+        subclasses.before_use_as_data(Logits, _assigned_as_data)
         meta = self.input.new_empty((*self.input.shape[:-1], len(self.weight)), device="meta")
         return logit_gradients.Head.apply(
             lambda: Logits.of(self, meta, compute, Note()), self.input, self.weight, self.bias
@@ -88,7 +96,7 @@ class Product:
             torch.no_grad(),
             torch.autocast(self.input.device.type, enabled=False),
         ):
-            self.guarded.require_unchanged(may_wait=self.is_closed)
+            self.guarded.require_unchanged(may_wait=self.is_trial or self.is_closed)
             for x in self.family.members():
                 if x.value is None:
                     x.hold(x.make())
@@ -137,7 +145,7 @@ class Logits(Tensor):
                 plain = _computed(args[0], name).detach().requires_grad_(args[0].requires_grad)
                 args = plain, *args[1:]
             elif name == "data=" and isinstance(args[0], Logits):
-                _, value = subclasses.map_only(Logits, lambda x: _computed(x, "data"), args)
+                _, value = subclasses.map_only(Logits, _assigned_as_data, args)
                 return args[0].hold(value.detach())
             return function(*args, **kwargs)
 
@@ -166,6 +174,10 @@ def _name(function: Any) -> str:
 def _computed(x: Logits, reader: str) -> Any:
     x.product.compute(f"`{reader}` reads the logits")
     return x.value
+
+
+def _assigned_as_data(x: Logits) -> Any:
+    return _computed(x, "data")
 
 
 def _watch_gradient(x: Logits) -> None:
@@ -249,7 +261,8 @@ def _fused_loss(
         return None
     product, note = input.product, input.valid_note()
     is_plain = weight is None and size_average is None and reduce is None
-    is_plain &= reduction in REDUCTIONS and isinstance(label_smoothing, int | float)
+    is_plain &= reduction in REDUCTIONS and isinstance(ignore_index, int)
+    is_plain &= isinstance(label_smoothing, int | float) and 0 <= label_smoothing <= 1
     is_of_classes = input.dim() == 2 and target.dtype == torch.int64 and target.dim() == 1
     if note is None or not (is_plain and is_of_classes):
         return None
@@ -259,7 +272,7 @@ def _fused_loss(
         product.compute(why)
         return None
 
-    product.guarded.require_unchanged(may_wait=False)
+    product.guarded.require_unchanged(may_wait=product.is_trial)
     rows, bias, device, dtype = product.input, product.bias, input.device.type, input.dtype
     for step in note.rows:
         rows = step(rows)

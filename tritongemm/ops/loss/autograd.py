@@ -46,11 +46,16 @@ class CrossEntropy(dispatcher.OperatorFunction):
         if torch.is_grad_enabled():
             gradients = _differentiable_gradients(head, ctx.summed, ctx.wanted, grad)
         else:
+            # An ignored token's gradients are zeros, which an infinite factor must not make NaN.
+            is_ignored = target == head.ignore_index
+            grad = grad.masked_fill(is_ignored.all() if ctx.summed else is_ignored, 0)
             if not ctx.summed:
                 common = _common_factor(grad, chunks.lift(head))
                 weights, grad = grad / common, common
                 _, *parts = accumulate(*head, ctx.wanted, weights)
             grad_input, grad_weight, grad_bias = finish(*parts, grad / chunks.lift(head))
+            if ctx.summed and ctx.wanted.input:
+                grad_input.masked_fill_(is_ignored[:, None], 0)
             gradients = [grad_input, grad_weight[: len(weight)], grad_bias[: len(weight)]]
         pairs = zip(gradients, ctx.wanted, strict=True)
         return *(x if is_wanted else None for x, is_wanted in pairs), None, None, None, None, None
