@@ -75,7 +75,7 @@ def accelerate(
     _accelerated.update(survey.forwards)
     heads.set_fusing(model, loss)
     described = [(module, quantizing.describe(x)) for (module, _), x in quantized.items()]
-    return Acceleration(survey, list(dict.fromkeys(described)))
+    return Acceleration(survey, described)
 
 
 def _is_stale(module: nn.Module) -> bool:

@@ -145,6 +145,17 @@ def test_a_second_call_restores_what_was_lost(change, lost, reason, fused_losses
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_a_second_call_restores_the_loss_under_a_trainers_wrapper(fused_losses):
+    _, model, first = twins(Model(usual))
+    model.forward = torch.autocast(DEVICE, enabled=False)(model.forward)
+    model.head = nn.Linear(16, 32, device=DEVICE)
+    second = tritongemm.accelerate(model)
+    x = tokens()
+    model(x, x)
+    assert fused_losses and "with its loss" in changed(first)
+    assert "accelerated already" in left(second) and "another library" not in left(second)
+
+
 def test_undo(launches):
     model = tiny("mixtral")
     before = snapshot(model)

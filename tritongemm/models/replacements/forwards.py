@@ -16,6 +16,8 @@ from tritongemm.models.replacements.assumptions import Assumption, first_broken
 
 Takes = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # Of a call's arguments and keywords.
 
+ACCELERATED_ALREADY = "it is accelerated already"
+
 # The functions that we have made, each with its replacements.
 _ours: weakref.WeakKeyDictionary[Any, list["Replacement"]] = weakref.WeakKeyDictionary()
 
@@ -37,7 +39,7 @@ class Forward:
 
     def __init__(self, module: Module, replacements: list[Replacement]) -> None:
         self.module, self.replacements = module, replacements
-        original = type(module).forward
+        self.original = original = type(module).forward
 
         @functools.wraps(original)  # transformers reads the signature.
         def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,6 +119,16 @@ def installed(module: Module) -> Any:
     return function if function in _ours else None
 
 
+def under_wrappers(module: Module) -> Any:
+    """The same, also where another library has since wrapped it as `functools.wraps` does."""
+
+    def ours(method: Any) -> Any:
+        function = getattr(method, "__func__", method)
+        return function if isinstance(function, FunctionType) and function in _ours else None
+
+    return ours(inspect.unwrap(module.forward, stop=ours))
+
+
 def installed_replacements(module: Module) -> list[Replacement]:
     return _ours[function] if (function := installed(module)) else []
 
@@ -128,6 +140,8 @@ def require_usual_call(module: Module) -> None:
     is_own = getattr(module.forward, "__self__", None) is module
     function = getattr(module.forward, "__func__", None)
     if not is_own or (function is not type(module).forward and not installed(module)):
+        if under_wrappers(module) and not installed(module):
+            raise UnprovenError(ACCELERATED_ALREADY)
         raise UnprovenError("another library has replaced its forward")
     if hasattr(type(module), "__copy__"):  # It could hand a copy the forward of the original.
         raise UnprovenError("its class makes its own shallow copies")

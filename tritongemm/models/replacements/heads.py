@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tritongemm.compat import deferring, dispatcher, dynamo
 from tritongemm.models.replacements import assumptions, forwards
-from tritongemm.models.replacements.assumptions import Assumption, Path, Skippable
+from tritongemm.models.replacements.assumptions import Assumption, Path
 from tritongemm.models.replacements.forwards import Replacement, UnprovenError
 from tritongemm.models.replacements.layers import Layer, run_diverted
 from tritongemm.models.replacements.logits import Product
@@ -51,7 +51,7 @@ def owner(model: nn.Module, path: Path) -> tuple[nn.Module, Path]:
     raise UnprovenError(f"no forward around it takes `{'` or `'.join(LABELS)}`")
 
 
-def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacement:
+def replacement(module: nn.Module, path: Path) -> Replacement:
     """Return the replacement for the head's owner, which defers the logits of calls with labels."""
     name, positional = ".".join(path), forwards.parameter_names(module)
     history = History(module)
@@ -59,13 +59,15 @@ def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacem
 
     @dynamo.run_while_tracing  # A compiled graph must not depend on the history, or change it.
     def record_compiling() -> bool:
-        history.was_compiled = True
-        history.record(COMPILED)
+        # It is asked here, since in code that it traces, torch 2.11 always answers True.
+        if not torch.compiler.is_exporting():
+            history.was_compiled = True
+            history.record(COMPILED)
         return False
 
     def takes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if torch.compiler.is_compiling():
-            return False if torch.compiler.is_exporting() else record_compiling()
+            return record_compiling()
         given = dict(zip(positional, args, strict=False)) | kwargs
         history.was_called = True
         return any(given.get(labels) is not None for labels in LABELS)
@@ -82,8 +84,17 @@ def replacement(module: nn.Module, path: Path, skippable: Skippable) -> Replacem
     assumed = [Assumption(lambda x: x not in _declined, "was since accelerated with loss=False")]
     # A hook on the way back from the head might free its weight, as FSDP's does.
     assumed += [assumptions.no_hooks()._replace(path=path[:end]) for end in range(1, len(path))]
-    assumed += assumptions.under(path, [skippable(module.get_submodule(name))])
+    assumed.append(Assumption(_is_only_ours, "has hooks, an adapter or another forward", path))
     return Replacement(name + WITH_LOSS, run, takes, assumed, history.why_unused)
+
+
+def _is_only_ours(head: nn.Module) -> bool:
+    """Any forward of ours will do, so the loss is fused again once a new head has been given one.
+
+    The owner then needs no new forward, which it cannot get after another library has wrapped it.
+    """
+    ours = forwards.installed(head)
+    return ours is not None and assumptions.only_runs(type(head).forward, ours).holds(head)
 
 
 def set_fusing(model: nn.Module, is_on: bool) -> None:

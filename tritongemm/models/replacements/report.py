@@ -2,7 +2,6 @@
 
 import inspect
 from collections import defaultdict
-from typing import Any
 
 from torch import nn
 
@@ -39,13 +38,9 @@ def describe(survey: Survey, quantized: list[Entry]) -> str:
 def _why_lost(forward: Forward) -> str | None:
     """Say why calls of the module no longer reach the forward that we gave it, if they do not."""
     module = forward.module
-
-    def is_ours(method: Any) -> bool:
-        return getattr(method, "__func__", method) is forward.function
-
-    if type(module).forward is not inspect.unwrap(forward.function, stop=lambda x: not is_ours(x)):
+    if type(module).forward is not forward.original:
         return "its class has another forward now"
-    if is_ours(inspect.unwrap(module.forward, stop=is_ours)):
+    if forwards.under_wrappers(module) is forward.function:
         return None
     if forwards.installed(module):
         return "a later call of accelerate() has taken over"
@@ -91,7 +86,7 @@ def _why_unused(survey: Survey, module: nn.Module, replacement: Replacement) -> 
 def _table(survey: Survey, entries: list[Entry]) -> list[str]:
     """Modules whose names differ only in an index share a line."""
     groups = defaultdict(list)
-    for module, text in entries:
+    for module, text in dict.fromkeys(entries):
         name = survey.names[module] or type(module).__name__
         pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))
         groups[pattern, text].append(name)

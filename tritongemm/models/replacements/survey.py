@@ -16,15 +16,18 @@ from tritongemm.models.replacements import (
     samples,
 )
 from tritongemm.models.replacements.assumptions import Assumption
-from tritongemm.models.replacements.forwards import Forward, Replacement, UnprovenError
+from tritongemm.models.replacements.forwards import (
+    ACCELERATED_ALREADY,
+    Forward,
+    Replacement,
+    UnprovenError,
+)
 
 # Their weights are matrices, but not those of a linear layer.
 NOT_PRODUCTS = (
     *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
     *(nn.Conv1d, nn.ConvTranspose1d),
 )
-
-ACCELERATED_ALREADY = "it is accelerated already"
 
 
 def matrices(module: nn.Module) -> list[str]:
@@ -110,7 +113,7 @@ class Survey:
         if head not in self.layers:
             raise UnprovenError("it is not just a linear layer")
         owner, path = heads.owner(model, tuple(self.names[head].split(".")))
-        self._add(owner, heads.replacement(owner, path, self._skippable))
+        self._add(owner, heads.replacement(owner, path))
 
     def _drop_earlier_losses(self) -> None:
         """An error about fused logits advises `loss=False`, so that works in a second call too."""
