@@ -12,8 +12,8 @@ import torch
 import tritongemm
 from perf import operands
 from perf.suites import Case
-from tritongemm.runtime import cache
-from tritongemm.tuning import evidence
+from tritongemm.runtime import ahead, cache
+from tritongemm.tuning import evidence, screening
 
 
 @contextmanager
@@ -33,6 +33,8 @@ def empty_store() -> Iterator[None]:
 def _forget_choices() -> None:
     cache.clear()
     evidence.forget()
+    screening.clear()
+    ahead.forget()
 
 
 def multiply(case: Case) -> None:

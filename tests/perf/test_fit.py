@@ -1,12 +1,14 @@
 """Fitting the cost model finds the constants of a GPU that the model describes exactly."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from perf import fit
 from tests.calls import gpu, plain
 from tests.reference import python
-from tritongemm.tuning import cost, fitted, folder
+from tritongemm.tuning import cost, fitted, folder, hopper
 
 OTHER = {"mma_rate": 3e12, "dram_rate": 1.5e12, "persistent.launch_seconds": 4e-6}
 
@@ -27,6 +29,7 @@ def test_saved_constants_are_for_that_gpu_alone_and_damage_is_ignored():
     assert fitted.save(fitted.with_constants(gpu(90), OTHER))
     assert OTHER.items() <= fitted.constants(fitted.loaded(gpu(90))).items()
     assert fitted.loaded(gpu(80)) == gpu(80)
+    assert not fitted.loaded(replace(gpu(90), tile_costs=tuple(hopper.TILES.items()))).tile_costs
     for text in "[", '{"constants": {"mma_rate": "fast"}}', '{"constants": {"mma_rate": -1}}':
         (folder.path() / fitted.file(gpu(90))).write_text(text)
         assert fitted.constants(fitted.loaded(gpu(90))) == fitted.constants(gpu(90))

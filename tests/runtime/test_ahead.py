@@ -20,7 +20,7 @@ def asked(monkeypatch):
         return []
 
     evidence.forget()
-    monkeypatch.setattr(ahead, "_firsts", {})
+    ahead.forget()
     monkeypatch.setattr(loading, "start_compiling", start_compiling)
     return keys
 

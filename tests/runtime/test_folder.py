@@ -70,6 +70,15 @@ def test_a_runner_in_an_open_folder_is_not_loaded(monkeypatch):
     assert native.why_not_in_use()
 
 
+def test_an_open_folder_of_our_own_is_closed_and_emptied_of_code_by_the_next_write():
+    suspect, notes = NAME.with_name("ab" * 8), NAME.with_name("notes.txt")
+    for name in suspect, notes:
+        folder.write_code(name, CODE)
+    (folder.path() / "runners").chmod(0o775)
+    folder.write_code(NAME, CODE)
+    assert [folder.read_code(name) for name in (NAME, suspect, notes)] == [CODE, b"", CODE]
+
+
 def test_a_read_only_image_is_read():
     folder.write_code(NAME, CODE)
     for place, mode in (NAME, 0o444), ("runners", 0o555), (".", 0o555):

@@ -147,7 +147,7 @@ def test_edges_of_a_bucket(size, edges):
 
 
 def test_a_slower_kernel_takes_one_place_from_the_near_ties_of_a_faster_one(monkeypatch):
-    monkeypatch.setattr(cost, "_score", lambda _, config: 1.2 if config.kernel == "general" else 1)
+    monkeypatch.setattr(cost, "expected", lambda _, x: 1.2 if x.kernel == "general" else 1)
     kernels = [config.kernel for config in cost.short_list(plain(90, 1024, 1024, 64))]
     assert sorted(kernels) == ["general", *["persistent"] * (cost.SHORT_LIST - 1)]
 

@@ -114,6 +114,31 @@ def test_what_the_model_underrates_wins_at_nearby_sizes_too():
     assert best(nearby, evidence.of(nearby)) == underrated != best(nearby)
 
 
+def test_a_disturbed_timing_neither_replaces_a_good_one_nor_outlasts_its_process():
+    problem = layer(700)
+    good, *_, slow = cost.ranked(problem)
+    disturbed = store.Entry(problem.sizes, {slow: 1e-6}, is_disturbed=True)
+    evidence.record(problem, disturbed)
+    assert best(problem, evidence.of(problem)) == slow
+    evidence.forget()
+    assert best(problem, evidence.of(problem)) == good
+    evidence.record(problem, clean := store.Entry(problem.sizes, {good: 1e-4}))
+    evidence.record(problem, disturbed)
+    assert store.read(problem) == clean
+
+
+def test_a_ragged_slice_of_an_aligned_matrix_makes_the_same_screen_as_a_ragged_matrix():
+    whole = layer(200, 256, 4001)
+    sliced = on_h100(calls.dense(meta(200, 4104)[:, :4001], meta(256, 4104)[:, :4001].T))
+    assert screening.of(sliced).configs == screening.of(whole).configs
+
+
+@pytest.mark.parametrize("arch", calls.SHARED_KB)
+def test_every_gpu_gets_finalists(arch):
+    problem = calls.plain(arch, 300, 1024, 1024)
+    assert any(candidates.is_choosable(problem, x) for x in screening.finalists(problem))
+
+
 def test_only_large_plain_products_on_a_measured_gpu_go_untimed():
     assert ranking.is_well_modelled(layer(129))
     assert ranking.is_well_modelled(KINDS["weight gradient"](74, 896, 4864))

@@ -23,7 +23,7 @@ class Profile(NamedTuple):
     pieces: int = 1  # Tiles of each operand that one step loads.
     preparing_seconds: float = 0  # Of one step's tiles, between their load and the MMA.
     uses_tma: bool = False
-    moves_last_row: bool = False  # Of tiles, up to end at the edge.
+    moves_last_row: bool = False  # The last row of tiles moves back to end at the edge.
     moves_last_column: bool = False
     stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
     overlaps_tiles: bool = False  # The next tile loads while this one is stored.

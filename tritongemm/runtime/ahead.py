@@ -13,11 +13,22 @@ from tritongemm.spec.sizes import round_up
 from tritongemm.tuning import evidence, loop_time, ranking, sample, screening, store
 
 LENGTHS = 8  # That are tried across a bucket's rows. The best tile seldom changes more often.
+MIN_STEP = 8  # Rows, between two of those. No tile is narrower.
 LAYER_RATIO = 4  # About how much wider a transformer's MLP is, and how much narrower its keys.
 LAYER_MULTIPLE = 128  # Of the widths of layers.
 
 # The first problem of each family that was timed, until a second one comes. Then None.
 _firsts: dict[Path, Problem | None] = {}
+_buckets: set[Path] = set()  # Those that `compile_for_bucket` has done.
+
+
+def has_done(problem: Problem) -> bool:
+    return store.name(problem) in _buckets
+
+
+def forget() -> None:
+    _firsts.clear()
+    _buckets.clear()
 
 
 def compile_for_bucket(problem: Problem) -> None:
@@ -27,10 +38,11 @@ def compile_for_bucket(problem: Problem) -> None:
     in eights, or that it is short enough to prefetch.
     """
     known, sizes = evidence.of(problem), problem.sizes
+    _buckets.add(store.name(problem))
     if not (screening.applies(problem) or known.sizes):
         return  # Each size would take a ranking of all the candidates.
     least, most = store.bucket_edges(sizes.m)
-    step = max((most - least + 1) // LENGTHS, LENGTHS)
+    step = max((most - least + 1) // LENGTHS, MIN_STEP)
     others = [
         *(sizes._replace(m=m) for m in (least, *range(most, least, -step))),
         *(sizes._replace(n=n) for n in store.bucket_edges(sizes.n)),

@@ -44,12 +44,15 @@ def choose(
     is_compiled = loading.is_compiled(problem, best)
     if not is_compiled:
         workers.start()  # The cache is cold, so they will be wanted soon.
-    if is_training and not known.is_settled:
+    # A settled bucket may have lost its binaries, to an upgrade or to a program that ended early.
+    is_new = not known.is_settled or not (is_compiled or ahead.has_done(problem))
+    if is_new and is_training:
         ahead.compile_for_gradients(problem)
-    if not (known.is_settled or ranking.needs_timing(problem, best)):
-        evidence.settle(problem)
-        ahead.compile_for_bucket(problem)
-    elif not known.is_settled and timing.is_possible():
+    if known.is_settled or not ranking.needs_timing(problem, best):
+        if is_new:
+            evidence.settle(problem)
+            ahead.compile_for_bucket(problem)
+    elif timing.is_possible():
         try:
             return _tune_once(problem, known)
         except torch.OutOfMemoryError:

@@ -46,13 +46,14 @@ def _multiplying(problem: Problem, config: Config) -> float:
     return loop_time.seconds(rewrites.inner_problem(problem, config), replace(config, swap=False))
 
 
-def _score(problem: Problem, config: Config) -> float:
-    return caller_seconds(problem, config, gpu_seconds(problem, config))
+def expected(problem: Problem, config: Config, slowdown: float = 1) -> float:
+    """The seconds that a caller should wait, if the GPU takes so many times the estimate."""
+    return caller_seconds(problem, config, slowdown * gpu_seconds(problem, config))
 
 
 def ranked(problem: Problem) -> list[Config]:
     """The candidates, best first."""
-    return sorted(candidates(problem), key=partial(_score, problem))
+    return sorted(candidates(problem), key=partial(expected, problem))
 
 
 @lru_cache(64)
@@ -68,7 +69,7 @@ def short_list(problem: Problem) -> list[Config]:
 
     The model errs most between kernels, so the best few of each that come close go first.
     """
-    scores = {config: _score(problem, config) for config in candidates(problem)}
+    scores = {config: expected(problem, config) for config in candidates(problem)}
     best = min(scores.values())
     of_tile, of_kernel = Counter[Config](), Counter[str]()
     leaders, others = [], []

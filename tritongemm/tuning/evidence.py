@@ -13,8 +13,9 @@ from tritongemm.spec.problem import Problem, Sizes
 from tritongemm.tuning import candidates, cost, sample, store
 
 DOUBT = 1.05  # A config that was not timed must be expected to win by so much.
-# A winner of format 1 won at a size that was not recorded, so it only settles near ties.
-OLD_WINNER_SLOWDOWN = 0.98
+# A winner of format 1 won at a size that was not recorded, and a disturbed one may not have earned
+# it. Such a config is timed again with the others, and where nothing is timed it wins near ties.
+UNPROVEN_WINNER_SLOWDOWN = 0.98
 
 
 class Evidence(NamedTuple):
@@ -24,7 +25,7 @@ class Evidence(NamedTuple):
     is_settled: bool = False  # Then the bucket is not to be timed, or not again.
 
 
-# It never changes unasked, whatever other processes store, so that a call repeats its bits.
+# This process keeps to these, whatever others store later, so that a call repeats its bits.
 _settled: dict[Path, Evidence] = {}
 
 
@@ -32,24 +33,30 @@ def of(problem: Problem) -> Evidence:
     name = store.name(problem)
     if found := _settled.get(name):
         return found
-    match store.read(problem):
+    stored = store.read(problem)
+    if isinstance(stored, store.Entry) and stored.is_disturbed:
+        stored = next(iter(stored.seconds), None)
+    match stored:
         case store.Entry() as entry if found := _weighed(problem, entry):
-            return found if entry.is_disturbed else _settled.setdefault(name, _as_settled(found))
-        case Config() as old_winner if candidates.is_legal(problem, old_winner):
-            return Evidence({old_winner: OLD_WINNER_SLOWDOWN})
+            return _settled.setdefault(name, _as_settled(found))
+        case Config() as winner if candidates.is_legal(problem, winner):
+            return Evidence({winner: UNPROVEN_WINNER_SLOWDOWN})
     return Evidence({})
 
 
 def record(problem: Problem, entry: store.Entry) -> None:
-    """Store what was timed. This process keeps to it, even if the timing was disturbed."""
+    """Keep a bucket's timings, and store them unless they are disturbed and the stored ones not."""
     _settled[store.name(problem)] = _as_settled(_weighed(problem, entry) or Evidence({}))
-    store.write(problem, entry)
+    stored = store.read(problem)
+    has_better = isinstance(stored, store.Entry) and stored.seconds and not stored.is_disturbed
+    if not (entry.is_disturbed and has_better):
+        store.write(problem, entry)
 
 
 def settle(problem: Problem) -> None:
     """Leave its bucket to the cost model, so that no other size of it stops to be timed."""
     found = of(problem)
-    if not found.slowdowns:
+    if not (found.is_settled or found.slowdowns):
         store.write(problem, store.Entry(problem.sizes, seconds={}))
     _settled.setdefault(store.name(problem), _as_settled(found))
 

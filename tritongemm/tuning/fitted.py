@@ -35,7 +35,7 @@ def with_constants(device: Device, changes: dict[str, float]) -> Device:
         device,
         costs=Costs._make(named[name] for name in Costs._fields),
         kernel_costs=of(KERNELS, KernelCosts),
-        tile_costs=of(TILE_NAMES, TileCosts),
+        tile_costs=tuple(x for x in of(TILE_NAMES, TileCosts) if x[1] != TileCosts()),
     )
 
 
@@ -51,7 +51,9 @@ def save(device: Device) -> bool:
 def loaded(device: Device) -> Device:
     """With the saved constants. A damaged file, or value, leaves the built-in ones."""
     try:
-        saved = json.loads(folder.read(file(device)))["constants"]
-        return with_constants(device, {k: x for k, x in saved.items() if 0 < x < math.inf})
+        saved = json.loads(folder.read(file(device)))
+        changes = {name: x for name, x in saved["constants"].items() if 0 < x < math.inf}
+        # They were fitted together, so the built-in figures of tiles do not go with them.
+        return with_constants(replace(device, tile_costs=()), changes)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return device

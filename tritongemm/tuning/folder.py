@@ -7,9 +7,10 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import stat
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tritongemm.compat import cuda
@@ -17,6 +18,7 @@ from tritongemm.compat import cuda
 log = logging.getLogger("tritongemm")
 
 DRAFT = ".draft-"  # A folder in which a file is written. A killed process leaves it behind.
+CODE_FILE = re.compile(r"[0-9a-f]{16,32}")  # Code is named by a digest of its recipe.
 CHECKSUM_BYTES = 32  # Of SHA-256.
 PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600  # The modes of what we make, whatever the umask.
 
@@ -108,7 +110,19 @@ def _read_private(file: Path) -> bytes:
 
 def write_code(name: Path, content: bytes) -> None:
     """Damaged machine code would crash, so a checksum follows it."""
+    with suppress(OSError):  # Then the writing fails too, and says why.
+        _close_to_others((path() / name).parent)
     write(name, content + hashlib.sha256(content).digest())
+
+
+def _close_to_others(place: Path) -> None:
+    """A folder of ours that was left open could never be read again. Its code cannot be trusted."""
+    status = place.lstat()
+    if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and others_can_write(status):
+        place.chmod(PRIVATE_FOLDER)
+        for file in place.iterdir():
+            if CODE_FILE.fullmatch(file.name):
+                file.unlink(missing_ok=True)
 
 
 def warn_not_saved(name: Path, cause: str) -> None:

@@ -45,8 +45,7 @@ def kernel_costs(device: Device, name: str) -> KernelCosts:
 def seconds(problem: Problem, config: Config) -> float:
     """The time of the problem that the kernel is given, with a config that no longer swaps."""
     tiles = KERNELS[config.kernel].tile_count(problem, config)
-    own_pace = pace(problem, config, is_one_wave=tiles <= problem.device.sms)
-    return count(problem, own_pace, max(tiles, 1), config.steps(problem))
+    return count(problem, pace(problem, config, tiles), max(tiles, 1), config.steps(problem))
 
 
 def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
@@ -61,13 +60,13 @@ def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
     return pace.exposed + _larger(working, waiting, in_dram, softness=pace.softness)
 
 
-def pace(problem: Problem, config: Config, is_one_wave: bool = False) -> Pace:
+def pace(problem: Problem, config: Config, tiles: int) -> Pace:
     """For the problem that the kernel is given, with a config that no longer swaps."""
     own = kernel_costs(problem.device, config.kernel)
     profile = KERNELS[config.kernel].profile(problem, config)
     if isinstance(profile, Work):
         return _without_mma(problem, config, profile, own)
-    return _tiled(problem, config, profile, own, is_one_wave)
+    return _tiled(problem, config, profile, own, is_one_wave=tiles <= problem.device.sms)
 
 
 def has_measured_tiles(problem: Problem) -> bool:
@@ -121,7 +120,7 @@ def _tiled(
     # A float32 sum has a second tile for each step. An address takes two registers.
     in_loop = (area * (1 if problem.dtype.itemsize <= 2 else 2) + 2 * by_element) / config.threads
     in_store = area * (1 if problem.out.regular else 2) / config.threads
-    resident = min(fitting, _resident(config, max(in_loop, in_store)))
+    resident = max(min(fitting, _resident(config, max(in_loop, in_store))), 1)
 
     starting, latency = own.launch_seconds, costs.dram_latency_seconds
     if is_one_wave and profile.gains_head_start:

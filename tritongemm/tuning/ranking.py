@@ -7,7 +7,7 @@ from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import peel, repack, unaligned
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import candidates, cost, hopper, loop_time, screening, store
+from tritongemm.tuning import candidates, cost, hopper, loop_time, sample, screening, store
 from tritongemm.tuning.evidence import Evidence
 
 # Below this a product is mostly its launch, and configs differ by a fraction of a microsecond.
@@ -24,7 +24,7 @@ LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "r
 def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
     """The first is found quickly. The later ones are for when it does not fit the GPU."""
     timed = list(itertools.islice(known.slowdowns, cost.SHORT_LIST))
-    if known.sizes == problem.sizes:
+    if known.sizes == problem.sizes:  # What was measured needs no estimate.
         finalists = timed
     else:
         finalists = timed + (screening.finalists(problem) if screening.applies(problem) else [])
@@ -36,16 +36,18 @@ def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
 
 
 def expected(problem: Problem, config: Config, known: Evidence) -> float:
-    """The seconds that a caller should wait."""
-    slowdown = known.slowdowns.get(config, known.of_others)
-    return cost.caller_seconds(problem, config, slowdown * cost.gpu_seconds(problem, config))
+    """The seconds that a caller should wait, by the corrected model."""
+    return cost.expected(problem, config, known.slowdowns.get(config, known.of_others))
 
 
 def needs_timing(problem: Problem, best: Config) -> bool:
     """Whether timing its bucket is worth a wait. `best` is the cost model's choice."""
     if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
         return False
-    return not is_well_modelled(problem) and cost.gpu_seconds(problem, best) >= MIN_TIMED_SECONDS
+    if is_well_modelled(problem):
+        return False
+    largest = sample.resized(problem, store.largest_sizes(problem))
+    return cost.gpu_seconds(largest, best) >= MIN_TIMED_SECONDS
 
 
 def short_list(problem: Problem) -> list[Config]:
@@ -53,13 +55,13 @@ def short_list(problem: Problem) -> list[Config]:
     configs = cost.short_list(problem)
     if not (_is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER):
         return configs
-    seconds = {config: expected(problem, config, Evidence({})) for config in configs}
+    seconds = {config: cost.expected(problem, config) for config in configs}
     return [x for x in configs if seconds[x] <= NEAR_TIE * min(seconds.values())]
 
 
 def is_well_modelled(problem: Problem) -> bool:
     """Whether the cost model's choice is, on average, within 1 or 2% of the best in its bucket."""
-    m, n, k = (store.bucket(size) for size in (problem.m, problem.n, problem.k))
+    _, m, n, k = store.largest_sizes(problem)
     # A weight's gradient has a column-major a, whose rows are not tokens.
     has_few_tokens = m <= FEW_TOKENS and not problem.a.layout.column_major
     is_large = min(m, n, k) > SHORT_SIDE and m * n * k > SMALL_PRODUCT and not has_few_tokens
@@ -71,7 +73,8 @@ def _is_of_the_measured_kind(problem: Problem) -> bool:
     is_plain = problem.batch == 1 and not (problem.groups or problem.second_b or problem.b.packing)
     steps = {step.operator for step in problem.epilogue.formula.steps}
     is_light = steps <= LIGHT_STEPS and len(problem.epilogue.outputs) == 1 and problem.out.regular
-    is_measured = hopper.is_described(problem.device) and loop_time.has_measured_tiles(problem)
+    is_measured = hopper.is_described(problem.device) and bool(problem.device.tile_costs)
+    is_measured = is_measured and loop_time.has_measured_tiles(problem)
     return is_measured and is_plain and is_light and screening.applies(problem)
 
 

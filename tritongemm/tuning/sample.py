@@ -71,15 +71,19 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
     positions = itertools.count()
 
     def layout(x: Layout, *shape: int) -> Layout:
-        return Layout(
-            x.dtype, shape, _compact_strides(x, shape), Address(next(positions)), x.aligned
-        )
+        strides = _compact_strides(x, shape)
+        return Layout(x.dtype, shape, strides, Address(next(positions)), x.aligned)
+
+    def matrix(x: Layout, *shape: int) -> Layout:
+        """If only its width made it irregular, it has to stay so by other means."""
+        new = layout(x, *shape)
+        return replace(new, aligned=False) if new.regular and not x.regular else new
 
     def operand(x: Operand, lines: int) -> Operand:
         """a, or bᵀ."""
         if x.packing:
             return weight(x, x.packing, lines)
-        matrices, scales = layout(x.layout, *batch, lines, k), None
+        matrices, scales = matrix(x.layout, *batch, lines, k), None
         if x.scales and x.scaling.lines_per_scale:
             blocks = ceil_div(lines, x.scaling.lines_per_scale), ceil_div(k, SCALE_BLOCK)
             scales = layout(x.scales, *blocks)
@@ -102,7 +106,7 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
     second_b = problem.second_b and operand(problem.second_b.transposed(), n).transposed()
     groups = problem.groups and Groups(problem.groups.along, layout(problem.groups.ends, *batch))
     inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)
-    outputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.outputs)
+    outputs = tuple(matrix(x, *batch, m, n) for x in problem.epilogue.outputs)
     epilogue = replace(problem.epilogue, inputs=inputs, outputs=outputs)
     alone = replace(problem, before=(), after=())
     return replace(alone, a=a, b=b, second_b=second_b, groups=groups, epilogue=epilogue)

@@ -15,7 +15,7 @@ from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import peel, split_k
 from tritongemm.spec.config import Config
-from tritongemm.spec.problem import Problem, Sizes
+from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.tuning import candidates, loop_time, overheads, sample, store
 from tritongemm.tuning.loop_time import Pace
@@ -71,8 +71,7 @@ def clear() -> None:
 def of(problem: Problem) -> Screen:
     """The screen of its bucket, made for the bucket's largest size whichever size asks first."""
     if not (screen := _screens.get(_key(problem))):
-        largest = Sizes(problem.sizes.batch, *map(store.bucket, (problem.m, problem.n, problem.k)))
-        keep(screen := _make(_key(problem), sample.resized(problem, largest)))
+        keep(screen := _make(_key(problem), sample.resized(problem, store.largest_sizes(problem))))
     return screen
 
 
@@ -84,7 +83,8 @@ def _make(key: Any, problem: Problem) -> Screen:
 
     def pace(config: Config, splits: int) -> Pace:
         config = replace(config, splits=splits)
-        return loop_time.pace(rewrites.inner_problem(problem, config), replace(config, swap=False))
+        inner, tiles = rewrites.inner_problem(problem, config), rewrites.tiles(problem, config)
+        return loop_time.pace(inner, replace(config, swap=False), tiles)
 
     def sides(x: Config) -> tuple[int, int, int]:
         rows, columns = (x.block_n, x.block_m) if x.swap else (x.block_m, x.block_n)

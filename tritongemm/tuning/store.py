@@ -79,11 +79,20 @@ def name(problem: Problem) -> Path:
     return Path("tuning", gpu, version, f"{kind}_{_buckets(problem, problem.sizes)}.json")
 
 
-def _buckets(problem: Problem, sizes: Sizes) -> str:
+def largest_sizes(problem: Problem) -> Sizes:
+    """The largest M, N and K in its bucket."""
+    return _rounded_up(problem, problem.sizes)
+
+
+def _rounded_up(problem: Problem, sizes: Sizes) -> Sizes:
     smallest = SMALLEST_QUANTIZED_BUCKET if problem.b.packing else SMALLEST_BUCKET
     smallest = 1 if problem.is_thin else smallest
-    sides = "x".join(str(bucket(size, smallest)) for size in (sizes.m, sizes.n, sizes.k))
-    return f"{next_power_of_2(math.prod(sizes.batch))}in{len(sizes.batch)}d_{sides}"
+    return Sizes(sizes.batch, *(bucket(size, smallest) for size in (sizes.m, sizes.n, sizes.k)))
+
+
+def _buckets(problem: Problem, sizes: Sizes) -> str:
+    batch, m, n, k = _rounded_up(problem, sizes)
+    return f"{next_power_of_2(math.prod(batch))}in{len(batch)}d_{m}x{n}x{k}"
 
 
 def read(problem: Problem) -> Entry | Config | None:
