@@ -23,12 +23,14 @@ from tests.reference import (
     ones,
     randn,
 )
+from tritongemm import rewrites
 from tritongemm.kernels import KERNELS, persistent
 from tritongemm.kernels.device import overlap
 from tritongemm.kernels.device.tiles import BAND_OF_WIDE_TILES
-from tritongemm.runtime import devices
+from tritongemm.runtime import devices, linking
 from tritongemm.spec.config import Config
-from tritongemm.tuning.candidates import candidates
+from tritongemm.spec.program import Integer
+from tritongemm.tuning.candidates import candidates, is_legal
 
 BF16 = torch.bfloat16
 MODES = {
@@ -83,8 +85,9 @@ def test_every_tile(config, dtype, precision, layout, launches):
 @pytest.mark.skipif(ON_GPU and not ON_HOPPER, reason="the tiles may not fit another GPU")
 @pytest.mark.parametrize("kernel", NARROW_KERNELS)
 @pytest.mark.parametrize("width", [128, 256])
-def test_no_tile_is_missed_in_a_ragged_last_band(kernel, width):
-    a, b = operands(128 * (BAND_OF_WIDE_TILES.value + 1) + 8, width + 8, 8)
+@pytest.mark.parametrize("more", [1, 12], ids=["joined to the one before", "on its own"])
+def test_no_tile_is_missed_in_a_ragged_last_band(kernel, width, more):
+    a, b = operands(128 * (BAND_OF_WIDE_TILES.value + more) + 8, width + 8, 8)
     check(pick(a, b, kernel, block_m=128, block_n=width, peel=False), a, b)
 
 
@@ -163,6 +166,26 @@ def test_a_last_row_of_tiles_that_moves_up_adds_nothing_twice(rows, in_place):
     run(calls.dense(a, b, bias), config=pick(a, b, "persistent", block_m=64), out=out.tensor)
     assert_right(out.tensor, a, b, before)
     out.assert_intact()
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("width", [120, 136, 168])
+@pytest.mark.parametrize("lines", [1, 72])
+def test_a_last_column_of_tiles_in_two_parts_adds_nothing_twice(swap, width, lines):
+    """The result is narrower than the first part, narrower than both, or wider."""
+    m, n = (width, lines) if swap else (lines, width)
+    (a, b), out = operands(m, n, 72, layout="NT"), Guarded(m, n, dtype=BF16)
+    bias = out.tensor if lines == 1 else randn(*((m, 1) if swap else (n,)), dtype=BF16)
+    call, before = calls.dense(a, b, bias), bias.clone()
+    config = Config("persistent", 64, 160, 128, 4, 4, swap=swap)
+    if not is_legal(problem_of(call), config):
+        pytest.skip("not legal on this GPU")
+    run(call, config=config, out=out.tensor)
+    assert_right(out.tensor, a, b, before)
+    out.assert_intact()
+    (launch,) = rewrites.program(problem_of(call), config, None)
+    integers = [x.value for x in linking.leaves(launch) if isinstance(x, Integer)]
+    assert min(integers) >= 0  # The C++ runner takes no others.
 
 
 def with_bias(m, n):

@@ -74,7 +74,12 @@ def test_dtypes_with_strided_64_bit_offsets(ragged, dtype, launches):
 @pytest.mark.parametrize("ends", [[150, 20, 90], [-5, 2**31 - 1, 7], [-(2**31), 100, 500]], ids=str)
 def test_bad_offsets_stay_in_bounds(ragged, kernel, ends):
     a, b = grouped(ragged, 3, layout=TMA_LAYOUTS[ragged][0])
-    check(a, b, offsets(ends), kernel)
+    if ragged != "k":
+        return check(a, b, offsets(ends), kernel)
+    out = Guarded(3, 24, 40, dtype=BF16, fill=False)
+    call = calls.grouped(a, b, offsets(ends))._replace(out=out.tensor)
+    assert run(forced(call, kernel)).isfinite().all()
+    out.assert_intact()
 
 
 @RAGGED

@@ -20,11 +20,10 @@ def can_move(problem: Problem, dim: int) -> bool:
     return not has_full_input and problem.out.shape[dim] % _multiple(problem, dim) == 0
 
 
-def last_start(problem: Problem, dim: int, side: int, first_part: int) -> Integer | None:
-    """A kernel's argument: the line after which no tile of this side starts.
+def end(problem: Problem, dim: int, side: int, first_part: int) -> Integer | None:
+    """A kernel's argument: the line that no tile of this side should reach past.
 
-    It is negative if the result is narrower than the tile, but wider than its first part. Then
-    only the second part moves.
+    A tile may have two parts. If not even the first fits in the result, nothing moves.
     """
     if not can_move(problem, dim):
         return None
@@ -32,7 +31,7 @@ def last_start(problem: Problem, dim: int, side: int, first_part: int) -> Intege
     # In a result of one line, a vector input may be the output too.
     has_vector = any(x.strides[dim] for x in problem.epilogue.inputs)
     stays = size <= first_part or (has_vector and 1 in (problem.m, problem.n))
-    return Integer(size if stays else size - side, multiple_of=_multiple(problem, dim))
+    return Integer(size + side if stays else size, multiple_of=_multiple(problem, dim))
 
 
 def _multiple(problem: Problem, dim: int) -> int:

@@ -83,8 +83,8 @@ def tritongemm_persistent(
     extra_ending: epilogue.Epilogue,
     mirror: epilogue.Epilogue,
     schedule: tiles.Schedule,
-    last_row: tl.tensor,
-    last_column: tl.tensor,
+    row_end: tl.tensor,
+    column_end: tl.tensor,
     prefetches: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -94,6 +94,7 @@ def tritongemm_persistent(
     EXTRA_STORE_N: tl.constexpr,
     FLATTEN: tl.constexpr,
     STAGES: tl.constexpr,
+    TILE_STAGES: tl.constexpr,
     SLOTS: tl.constexpr,
     CARRY: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
@@ -106,17 +107,15 @@ def tritongemm_persistent(
     overlap.prefetch(prefetches, PDL)
     overlap.await_inputs(PDL)
     count, groups = tiles.count(schedule, BLOCK, SLOTS)
-    # With one stage, Triton keeps no buffer for the stores. They borrow the idle pipeline's memory.
-    TILE_STAGES: tl.constexpr = 1 if EXTRA_N > 0 else None
     first, stride = tl.program_id(0), tl.num_programs(0)
     for index in tl.range(first, count, stride, flatten=FLATTEN, num_stages=TILE_STAGES):
         tile = tiles.place(index, groups, schedule, BLOCK)
-        if last_row is not None:
-            tile = tiles.at_row(tile, tl.minimum(tile.row, last_row))
+        if row_end is not None:
+            tile = tiles.at_row(tile, tl.minimum(tile.row, row_end - BLOCK_M))
         left, right = tile.column, tile.column + BLOCK_N
-        if last_column is not None:  # In a matrix narrower than the tile, the two parts overlap.
-            left = tl.maximum(tl.minimum(left, last_column), 0)
-            right = tl.minimum(right, last_column + BLOCK_N)
+        if column_end is not None:  # In a matrix narrower than the tile, the two parts overlap.
+            left = tl.maximum(tl.minimum(left, column_end - (BLOCK_N + EXTRA_N)), 0)
+            right = tl.minimum(right, column_end - EXTRA_N)
         acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
         total = acc
         if EXTRA_N > 0:
@@ -166,15 +165,27 @@ def _main_width(problem: Problem, config: Config) -> int:
     return min(main, SCALE_BLOCK) if problem.promotes else main  # A step's sum needs registers too.
 
 
+def _stores_borrow_the_pipeline(config: Config) -> bool:
+    """Whether the stores go through the memory of the stages, which is idle by then.
+
+    A tile of an odd width then needs only two or three stores, and has room for another stage.
+    """
+    return config.block_n.bit_count() > 1
+
+
 def _widths(problem: Problem, config: Config) -> Widths:
     main = _main_width(problem, config)
     extra = config.block_n - main
-    # Each store waits for the one before, so fewer are faster. But a tile of one part keeps a
-    # buffer for them, and storing it in halves leaves the shared memory for another stage.
-    store = main if extra else max(main // 2, MIN_STORE_WIDTH)
+    # Each store waits for the one before, so fewer are faster. But a buffer of their own has to be
+    # narrow, to leave the shared memory for the stages.
+    if _stores_borrow_the_pipeline(config):
+        store = main
+    else:
+        store = MIN_STORE_WIDTH if extra else max(main // 2, MIN_STORE_WIDTH)
     moved = *problem.epilogue.outputs, *(x for x in problem.epilogue.inputs if x.is_full)
     widest = STORE_BYTES // max(x.dtype.itemsize for x in moved)
-    return Widths(main, extra, min(store, main // problem.products, widest), min(extra, widest))
+    store = min(store, main // problem.products, widest)
+    return Widths(main, extra, store, extra_store=min(extra, store))
 
 
 def _is_flattened(problem: Problem, config: Config) -> bool:
@@ -238,8 +249,8 @@ class Persistent(Kernel):
             # 4 KB for each warp. Only a flattened loop cannot also use that memory for staging.
             change = 4096 * config.warps if any(x.is_full for x in inputs) else 4 * longer_side
             staging = staging + change if _is_flattened(problem, config) else max(staging, change)
-        pipeline = config.stages * stage
-        return (max(pipeline, staging) if widths.extra else pipeline + staging) + BARRIER_BYTES
+        pipeline, borrows = config.stages * stage, _stores_borrow_the_pipeline(config)
+        return (max(pipeline, staging) if borrows else pipeline + staging) + BARRIER_BYTES
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         return Profile(
@@ -284,8 +295,8 @@ class Persistent(Kernel):
             "extra_ending": extra_ending,
             "mirror": epilogue.mirrored(problem, tma_block=(config.block_m, widths.store)),
             **tiles.arguments(problem, config),
-            "last_row": edges.last_start(problem, ROWS, config.block_m, config.block_m),
-            "last_column": edges.last_start(problem, COLUMNS, config.block_n, widths.main),
+            "row_end": edges.end(problem, ROWS, config.block_m, config.block_m),
+            "column_end": edges.end(problem, COLUMNS, config.block_n, widths.main),
             "prefetches": None if is_large else overlap.prefetches(problem, head_start),
             "BLOCK_M": config.block_m,
             "BLOCK_N": widths.main,
@@ -294,6 +305,8 @@ class Persistent(Kernel):
             "STORE_N": widths.store,
             "EXTRA_STORE_N": widths.extra_store,
             "FLATTEN": _is_flattened(problem, config),
+            # With one stage in the loop over tiles, Triton keeps no buffer for the stores.
+            "TILE_STAGES": 1 if _stores_borrow_the_pipeline(config) else None,
             "CARRY": long_sums.period(problem, config),
             **arithmetic.arguments(problem),
             "PDL": overlap.is_available(device),

@@ -15,7 +15,7 @@ from torch import Tensor
 from tritongemm.compat import dispatcher
 from tritongemm.ops import operators, routing, sharding
 from tritongemm.ops.dense import RANKS, Dense, with_factors
-from tritongemm.ops.grouped import Grouped
+from tritongemm.ops.grouped import Grouped, never_decreasing
 from tritongemm.runtime import native
 from tritongemm.runtime.call import Call
 
@@ -56,7 +56,8 @@ def kernel(run: operators.Run, *args: Any) -> Tensor:
     operation: Dense = _Gemm("gemm", x.out_dtype, x.precision)
     tensors: tuple[Any, ...] = x.a, x.b, x.bias
     if x.offsets is not None:
-        operation, tensors = Grouped("grouped_mm", x.out_dtype, x.precision), (*tensors, x.offsets)
+        operation = Grouped("grouped_mm", x.out_dtype, x.precision)
+        tensors = *tensors, never_decreasing(x.a, x.b, x.offsets)
     return run(with_factors(operation, tensors, x.alpha, x.beta))[0]
 
 

@@ -18,6 +18,7 @@ from tritongemm.spec.problem import Groups, Problem
 
 # What the offsets divide, by the operands' ranks.
 DIVIDED = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}
+OFFSET_DTYPES = torch.int32, torch.int64
 MAX_GROUPS = 4096  # Each block holds the groups' ends in registers.
 
 
@@ -28,7 +29,19 @@ def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None) -> T
     columns of a 2-D `mat_b` with a 3-D `mat_a`, or K if both are 2-D. It is read on the device.
     Rows or columns after the last group come out as zeros.
     """
-    return routing.run(Call(Grouped("grouped_mm"), (mat_a, mat_b, None, offs)))
+    tensors = mat_a, mat_b, None, never_decreasing(mat_a, mat_b, offs)
+    return routing.run(Call(Grouped("grouped_mm"), tensors))
+
+
+def never_decreasing(a: Any, b: Any, offsets: Any) -> Any:
+    """Offsets along K, with their running maximum taken. Any others are left as they are.
+
+    The kernels take it themselves for rows and columns, and a gradient must see the same groups.
+    Along K that would slow every tile, by a tenth with many small groups.
+    """
+    are_tensors = all(isinstance(x, Tensor) for x in (a, b, offsets))
+    is_along_k = are_tensors and a.dim() == b.dim() == 2 and offsets.dtype in OFFSET_DTYPES
+    return offsets.cummax(0).values if is_along_k else offsets
 
 
 class Grouped(Dense):
@@ -57,7 +70,7 @@ class Grouped(Dense):
         for x in a, b:
             if x.dim() == 3 and x.shape[0] != offsets.shape[0]:
                 raise shapes.mismatch(f"offs has {offsets.shape[0]} groups, not {x.shape[0]}")
-        if offsets.dtype not in (torch.int32, torch.int64):
+        if offsets.dtype not in OFFSET_DTYPES:
             raise RuntimeError(f"{self.name}: offs must be int32 or int64, not {offsets.dtype}")
         return (offsets.shape[0], *matrix) if a.dim() == b.dim() else matrix
 

@@ -70,8 +70,8 @@ def schedule(problem: Problem, config: Config) -> Schedule:
 
 
 def arguments(problem: Problem, config: Config) -> dict[str, Any]:
-    """SLOTS is room for every group, and for one more that has the rows after the last."""
-    slots = next_power_of_2(problem.batch + 1) if problem.grouped else 0
+    """SLOTS is room for every group of rows, and for one more that has the rows after the last."""
+    slots = next_power_of_2(problem.batch + 1) if problem.grouped == "m" else 0
     return {"schedule": schedule(problem, config), "SLOTS": slots}
 
 
@@ -79,12 +79,14 @@ def arguments(problem: Problem, config: Config) -> dict[str, Any]:
 def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Tiles run down a band of rows before moving right.
 
-    Those in flight then cover a squarish patch, which shares its panels of A and B in L2.
+    Those in flight then cover a squarish patch, which shares its panels of A and B in L2. Each
+    band reads all of B, so a few rows that are left over join the last band.
     """
     IS_WIDE: tl.constexpr = BLOCK[0] >= LARGE_SIDE and BLOCK[1] > BLOCK[0]
     ROWS: tl.constexpr = BAND_OF_WIDE_TILES if IS_WIDE else BAND
-    top = index // (ROWS * columns) * ROWS
-    height = tl.minimum(rows - top, ROWS)
+    last_top = tl.maximum(rows - ROWS // 2 - 1, 0) // ROWS * ROWS
+    top = tl.minimum(index // (ROWS * columns) * ROWS, last_top)
+    height = tl.where(top == last_top, rows - top, ROWS)
     offset = index - top * columns
     return top + offset % height, offset // height
 
@@ -140,10 +142,7 @@ def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tuple:
-    """The number of tiles, and for groups of rows the row and the tile at which each ends.
-
-    Groups along K have only their ends, as they are listed.
-    """
+    """The number of tiles, and for groups of rows the row and the tile at which each ends."""
     tiles, ends, totals = schedule.tiles, 0, 0
     if schedule.grouped == "m":
         # With a running maximum, groups cannot overlap even if their ends decrease.
@@ -152,8 +151,6 @@ def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tu
         ends = tl.maximum(starts, _group_end(schedule.ends, group, schedule.m))
         totals = tl.cumsum(tl.cdiv(ends - starts, BLOCK[0]) * tl.cdiv(schedule.n, BLOCK[1]))
         tiles = tl.max(totals)
-    elif schedule.grouped == "k":
-        ends = _group_end(schedule.ends, tl.arange(0, SLOTS), schedule.k)
     return tiles, (ends, totals)
 
 
@@ -178,9 +175,8 @@ def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.cons
             matrix, row, column = locate(index, schedule.m, schedule.n, BLOCK[0], BLOCK[1])
         source, k = matrix // schedule.splits, matrix % schedule.splits * steps * BLOCK[2]
         if schedule.grouped == "k":
-            # These are the groups of rows in a gradient, so they take the same running maximum.
-            k = tl.max(tl.where(tl.arange(0, ends.shape[0]) < matrix, ends, 0))
-            end = tl.maximum(k, _group_end(schedule.ends, matrix, schedule.k))
+            k = _group_end(schedule.ends, matrix - 1, schedule.k)
+            end = _group_end(schedule.ends, matrix, schedule.k)
             steps = tl.maximum(tl.cdiv(end - k, BLOCK[2]), 1)
     return Tile(matrix, source, row, column, k, steps, end)
 
