@@ -1,6 +1,6 @@
-"""What each 16-bit tile costs on an H100 or an H200.
+"""What each 16-bit tile costs on an H100 or an H200, which have the same SMs.
 
-The figures come from fitting the cost model to ragged shapes, as `python -m perf.fit` does.
+The figures come from fitting the cost model to ragged shapes on an H200, as `perf.fit` does.
 """
 
 from tritongemm.spec.device import Device, TileCosts
