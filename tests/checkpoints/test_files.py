@@ -46,6 +46,17 @@ def test_settings_in_a_file_of_their_own(layout, file, settings, tmp_path):
             checkpoint.load()
 
 
+def test_a_rotation_that_only_the_writers_own_file_has_is_refused(tmp_path):
+    checkpoint = Checkpoint(tmp_path, gptq)
+    file = checkpoint.save() / "quantize_config.json"
+    file.write_text(json.dumps(AUTOGPTQ | {"rotation": "hadamard"}))
+    with pytest.raises(ValueError, match="`rotation` is not supported"):
+        checkpoint.load()
+    for harmless in json.dumps(AUTOGPTQ | {"rotation": None}), "{":
+        file.write_text(harmless)
+        assert_same_weights(checkpoint.load(), checkpoint.dense_model())
+
+
 def test_autogptqs_name_for_the_weights(tmp_path):
     checkpoint = Checkpoint(tmp_path, gptq)
     checkpoint.scheme["model_file_base_name"] = "gptq_model-4bit-32g"

@@ -12,9 +12,12 @@ from typing import Any
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from tritongemm.weights.checkpoints import UNSUPPORTED_KEYS
+
 # Early releases of these packages kept their settings only in a file of their own.
 MODELOPT_FILE = "hf_quant_config.json"
-SETTINGS_FILES = MODELOPT_FILE, "quantize_config.json", "quant_config.json"  # AutoGPTQ, AutoAWQ
+GPTQ_FILE = "quantize_config.json"
+SETTINGS_FILES = MODELOPT_FILE, GPTQ_FILE, "quant_config.json"  # The last is AutoAWQ's.
 LFS_POINTER = b"version https://git-lfs"  # How the file starts that git leaves for a large one.
 
 
@@ -22,7 +25,7 @@ def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[s
     """The scheme in the model's config, or else that in a file beside it."""
     for holder in config, config.get_text_config():
         if found := getattr(holder, "quantization_config", None):
-            return found
+            return found | _refused_keys_beside(source, hub) if isinstance(found, dict) else found
     file = _first_found(source, SETTINGS_FILES, hub)
     if file is None:
         raise ValueError(
@@ -37,6 +40,17 @@ def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[s
     return settings | {
         "quant_method": settings.get("quant_method") or ("awq" if is_awq else "gptq")
     }
+
+
+def _refused_keys_beside(source: str, hub: dict[str, Any]) -> dict[str, Any]:
+    """GPTQModel saves its settings twice, so a key that we must refuse may be only in its file.
+
+    The model's config has the scheme here, so the checkpoint does not need that file to be whole.
+    """
+    with contextlib.suppress(ValueError):
+        if file := _first_found(source, [GPTQ_FILE], hub):
+            return {key: x for key, x in _read_json(file).items() if key in UNSUPPORTED_KEYS and x}
+    return {}
 
 
 def autogptq_weights(source: str, scheme: dict[str, Any], hub: dict[str, Any]) -> str | None:
