@@ -136,9 +136,8 @@ OPERATORS = {
     "add": Operator("{0} + {1}", torch.add, lambda d, y, a, b: [d, d]),
     "sub": Operator("{0} - {1}", torch.sub, lambda d, y, a, b: [d, -d]),
     "mul": Operator("{0} * {1}", torch.mul, lambda d, y, a, b: [d * b, d * a]),
-    "div": Operator(
-        "{0} / {1}", torch.div, _of_div
-    ),  # On a GPU, within two units in the last place.
+    # On a GPU, this quotient is within two units in the last place.
+    "div": Operator("{0} / {1}", torch.div, _of_div),
     "nearest_div": Operator("nearest_div({0}, {1})", torch.div, _of_div),
     "fma": Operator(
         "fma({0}, {1}, {2})",

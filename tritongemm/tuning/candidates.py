@@ -47,7 +47,7 @@ def whole_configs(problem: Problem) -> list[Config]:
 
 
 def every_tile(problem: Problem) -> list[Config]:
-    """The same with every swap, since one that saves nothing here may at another size."""
+    """Whole configs with every swap, since one that saves nothing here may at another size."""
     both = itertools.product((False, True), repeat=2)
     whole = [c for repacked, swapped in both for c in _tiles(problem, repacked, swapped)]
     return [c for c in whole if _meets_limits(problem, c)]

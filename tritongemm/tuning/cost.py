@@ -34,12 +34,17 @@ def caller_seconds(problem: Problem, config: Config, on_gpu: float) -> float:
 def gpu_seconds(problem: Problem, config: Config) -> float:
     passes = overheads.other_passes(problem, config)
     others = overheads.passes_seconds(problem, len(passes), sum(passes))
-    if config.peel:
-        whole = repack.repacked(problem) if config.repack else problem
-        if parts := peel.parts(whole, config):
-            waves = _multiplying(parts.waves, replace(config, repack=False, peel=False))
-            return others + waves + gpu_seconds(parts.strip, for_strip(parts.strip))
+    if parts := peeled_parts(problem, config):
+        waves = _multiplying(parts.waves, replace(config, repack=False, peel=False))
+        return others + waves + gpu_seconds(parts.strip, for_strip(parts.strip))
     return others + _multiplying(problem, config)
+
+
+def peeled_parts(problem: Problem, config: Config) -> peel.Parts | None:
+    """The whole waves and the strip, if the config peels one off at this size."""
+    if not config.peel:
+        return None
+    return peel.parts(repack.repacked(problem) if config.repack else problem, config)
 
 
 def _multiplying(problem: Problem, config: Config) -> float:
@@ -58,7 +63,7 @@ def ranked(problem: Problem) -> list[Config]:
 
 @lru_cache(64)
 def for_strip(problem: Problem) -> Config:
-    """The config of a peeled strip. It leaves K whole, so that peeling changes no bit."""
+    """The config of a peeled strip. It leaves K whole, so that it needs no pass to add parts."""
     screened = screening.finalists(problem, whole=True) if screening.applies(problem) else []
     configs = [config for config in screened if is_choosable(problem, config)]
     return min(configs or whole_configs(problem), key=partial(gpu_seconds, problem))

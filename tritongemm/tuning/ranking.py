@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tritongemm.kernels import KERNELS
-from tritongemm.rewrites import peel, repack, unaligned
+from tritongemm.rewrites import unaligned
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import candidates, cost, hopper, loop_time, sample, screening, store
@@ -86,8 +86,7 @@ def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:
 
 
 def _keeps_order(problem: Problem, config: Config) -> bool:
-    if config.peel:
-        parts = peel.parts(repack.repacked(problem) if config.repack else problem, config)
-        if parts and not _keeps_order(parts.strip, cost.for_strip(parts.strip)):
-            return False
+    parts = cost.peeled_parts(problem, config)
+    if parts and not _keeps_order(parts.strip, cost.for_strip(parts.strip)):
+        return False
     return KERNELS[config.kernel].keeps_order(problem, config)
