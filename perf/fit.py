@@ -21,7 +21,8 @@ from tritongemm.runtime.call import Call
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import cost, fitted, folder, sample, timing
+from tritongemm.tuning import folder, sample, timing
+from tritongemm.tuning.cost import estimates, fitted
 
 PROGRAM = "python -m perf.fit"
 # Each limit of the model decides the time of some of these: launches, latency, DRAM, the MMA.
@@ -93,7 +94,7 @@ def measure(device: torch.device) -> list[Timing]:
     for call in calls(device):
         problem = sample.of(cache.find(call).problem)
         # A peeled config's time depends on the constants through its strip's config too.
-        configs = [config for config in cost.ranked(problem) if not config.peel]
+        configs = [config for config in estimates.ranked(problem) if not config.peel]
         best, rest = configs[: CONFIGS_FOR_A_PROBLEM // 2], configs[CONFIGS_FOR_A_PROBLEM // 2 :]
         work[problem] = best + chooser.sample(rest, min(len(rest), CONFIGS_FOR_A_PROBLEM // 2))
         loading.start_compiling(problem, work[problem])
@@ -116,7 +117,9 @@ def undisturbed(problem: Problem, configs: list[Config]) -> dict[Config, float]:
 def errors(device: Device, timings: list[Timing]) -> np.ndarray:
     """The logarithm of each modelled time over the measured one."""
     problems = {x.problem: replace(x.problem, device=device) for x in timings}
-    return np.log([cost.gpu_seconds(problems[x.problem], x.config) / x.seconds for x in timings])
+    return np.log(
+        [estimates.gpu_seconds(problems[x.problem], x.config) / x.seconds for x in timings]
+    )
 
 
 def fit(device: Device, timings: list[Timing]) -> Device:

@@ -13,7 +13,8 @@ import tritongemm
 from perf import operands
 from perf.suites import Case
 from tritongemm.runtime import ahead, cache
-from tritongemm.tuning import evidence, screening
+from tritongemm.tuning import evidence
+from tritongemm.tuning.cost import screening
 
 
 @contextmanager

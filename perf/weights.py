@@ -17,7 +17,7 @@ from perf.layers import random
 from perf.providers import OURS
 from perf.suites import Case, Suite
 from tritongemm import QuantizedWeight
-from tritongemm.ops.weight import plain_of
+from tritongemm.quantized.weight import plain_of
 
 MAX_INT4PACK_ROWS = 128  # It is made for a few, and by here is ten times slower than bf16.
 CHECKED_ROWS = 256  # The last ones. All would take longer than the timing.

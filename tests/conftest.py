@@ -47,7 +47,7 @@ def _isolated(monkeypatch, tmp_path):
 @pytest.fixture(autouse=True)
 def _python_runner(monkeypatch):
     """The C++ runner would hide launches, so it is off until `cpp_runner.turn_on`."""
-    from tritongemm.runtime import native
+    from tritongemm.runtime.launching import native
 
     monkeypatch.setattr(native, "_failure", "the tests turn it off")
     monkeypatch.setattr(native, "remember", lambda *_: None)
@@ -57,10 +57,10 @@ def _python_runner(monkeypatch):
 def runner_library(request):
     """The C++ runner. It is built once, and kept in pytest's cache."""
     from tests.reference import python
-    from tritongemm.runtime import building
+    from tritongemm.runtime.launching import building
 
     place = request.config.cache.mkdir("tritongemm")
-    code = "from tritongemm.runtime import building; building.build()"
+    code = "from tritongemm.runtime.launching import building; building.build()"
     python("-c", code, TRITONGEMM_CACHE_DIR=str(place))
     return place / building.file()
 
@@ -92,7 +92,8 @@ def timings(monkeypatch, cold):
     The interpreter has no clock worth reading, so there every config takes the same time.
     """
     import tritongemm
-    from tritongemm.tuning import cost, ranking, timing
+    from tritongemm.tuning import ranking, timing
+    from tritongemm.tuning.cost import estimates
 
     timed, measure = [], timing.measure
 
@@ -101,7 +102,7 @@ def timings(monkeypatch, cold):
         return measure(problem, programs)
 
     monkeypatch.setattr(timing, "measure", record)
-    monkeypatch.setattr(cost, "SHORT_LIST", 2)
+    monkeypatch.setattr(estimates, "SHORT_LIST", 2)
     monkeypatch.setattr(ranking, "MIN_TIMED_SECONDS", 0)
     monkeypatch.setattr(timing, "MAX_OUTLIERS", 1)  # Other tests share the GPU.
     if not torch.cuda.is_available():

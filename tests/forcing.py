@@ -9,7 +9,7 @@ import tritongemm
 from tests import calls
 from tests.calls import problem_of
 from tests.reference import ON_GPU, Guarded, assert_right
-from tritongemm.tuning import cost
+from tritongemm.tuning.cost import estimates
 
 LAYOUTS = ["NN", "NT", "TN", "TT"]
 
@@ -40,7 +40,7 @@ def forced(call, kernel, **kind):
     wanted = {"kernel": kernel, "splits": 1, "swap": False, "repack": False} | kind
     if kernel != "general" and ON_GPU and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs TMA")
-    configs = cost.ranked(problem_of(call))
+    configs = estimates.ranked(problem_of(call))
     return call._replace(config=next(c for c in configs if wanted.items() <= vars(c).items()))
 
 

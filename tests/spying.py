@@ -1,7 +1,7 @@
 """Seeing which of our kernels run."""
 
-from tritongemm.runtime.interpreted import InterpretedProgram
-from tritongemm.runtime.runner import LoadedProgram
+from tritongemm.runtime.launching.interpreted import InterpretedProgram
+from tritongemm.runtime.launching.runner import LoadedProgram
 
 
 def record_launches(setattr=setattr):

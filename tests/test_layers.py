@@ -8,12 +8,15 @@ import pytest
 from tests.reference import ROOT
 from tritongemm.kernels import KERNELS
 
-LAYERS = "compat spec formulas kernels weights rewrites tuning runtime ops nn models __main__"
+LAYERS = (
+    "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized ops"
+)
+LAYERS += " nn models __main__"
 PACKAGE = ROOT / "tritongemm"
 
 
 def sources():
-    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "old_paths.py"}:
         layer = file.relative_to(PACKAGE).with_suffix("").parts[0]
         yield file, layer, ast.parse(file.read_text(encoding="utf-8"))
 

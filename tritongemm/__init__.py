@@ -1,12 +1,10 @@
 """Autotuned matrix multiplication for PyTorch, written in Triton."""
 
-import sys
-
-from tritongemm import nn
-from tritongemm.models.accelerate import accelerate
-from tritongemm.models.override import override
-from tritongemm.models.pretrained import from_pretrained
-from tritongemm.ops import weight_products, weight_views  # noqa: F401 (They register themselves.)
+from tritongemm import nn, old_paths
+from tritongemm.models.accelerate.handle import accelerate
+from tritongemm.models.override.handle import override
+from tritongemm.models.pretrained.loading import from_pretrained
+from tritongemm.ops import weight_products  # noqa: F401
 from tritongemm.ops.dense import addmm, baddbmm, bmm, matmul, mm
 from tritongemm.ops.epilogue import epilogue
 from tritongemm.ops.grouped import grouped_mm
@@ -14,11 +12,11 @@ from tritongemm.ops.linear import gated_linear, linear
 from tritongemm.ops.loss.function import linear_cross_entropy
 from tritongemm.ops.plans import plan
 from tritongemm.ops.scaled import scaled_mm
-from tritongemm.ops.weight import QuantizedWeight, quantize
+from tritongemm.quantized import views  # noqa: F401
+from tritongemm.quantized.weight import QuantizedWeight, quantize
 from tritongemm.runtime.settings import options
 from tritongemm.runtime.statistics import stats
 from tritongemm.runtime.waiting import wait
-from tritongemm.spec import config
 
 __version__ = "0.3.0"
 
@@ -51,9 +49,4 @@ __all__ = [
 for _name in set(__all__) - {"nn"}:
     globals()[_name].__module__ = __name__
 
-# The modules that stored files name and that have since moved, each with what stands in for it.
-_OLD_PATHS = {
-    "tritongemm.functional": sys.modules[__name__],
-    "tritongemm.problem": config,
-}
-sys.modules.update(_OLD_PATHS)
+old_paths.install()

@@ -11,7 +11,8 @@ import triton
 import tritongemm
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.kernels import KERNELS
-from tritongemm.runtime import devices, native
+from tritongemm.runtime import devices
+from tritongemm.runtime.launching import native
 from tritongemm.tuning import folder, store
 
 

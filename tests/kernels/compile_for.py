@@ -15,16 +15,16 @@ from tests.formulas.functions import everything
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
+from tritongemm.dispatch import routing
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.parsing import parse
 from tritongemm.kernels import KERNELS
-from tritongemm.ops import routing
 from tritongemm.ops.pointwise import Pointwise
 from tritongemm.rewrites import triangle
-from tritongemm.runtime import binaries
 from tritongemm.runtime.call import Call
-from tritongemm.tuning import cost
+from tritongemm.runtime.compiling import binaries
 from tritongemm.tuning.candidates import candidates, is_legal
+from tritongemm.tuning.cost import estimates
 from tritongemm.weights.formats import FORMATS
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -115,7 +115,7 @@ def other_problems(arch):
         gradient_of(written(lambda p, y: torch.nn.functional.gelu(p) * y, x, x.T, x)),
     ):
         case = described(arch, call)
-        yield case, cost.ranked(case)[0]
+        yield case, estimates.ranked(case)[0]
     case = described(arch, every_operator)
     yield case, min(candidates(case), key=lambda config: config.block_m * config.block_n)
 
@@ -127,7 +127,7 @@ def other_problems(arch):
         described(arch, calls.dense(x, x.T, out_dtype=F32)),
         described(arch, calls.dense(*[meta(256, 256, dtype=torch.complex64).conj()] * 3)),
     ):
-        yield case, cost.ranked(case)[0]
+        yield case, estimates.ranked(case)[0]
 
     yield from quantized_problems(arch)
 
@@ -139,7 +139,7 @@ def other_problems(arch):
 
 
 def _decoding_in_the_loop(case):
-    return case, next(config for config in cost.ranked(case) if not config.repack)
+    return case, next(config for config in estimates.ranked(case) if not config.repack)
 
 
 def quantized_problems(arch):
@@ -154,7 +154,7 @@ def quantized_problems(arch):
     if arch >= 89:
         w = tritongemm.quantize(x, "fp8", activations="fp8")
         case = quantized(arch, tritongemm.linear, x, w)
-        yield case, cost.ranked(case)[0]
+        yield case, estimates.ranked(case)[0]
 
 
 def decoders(arch):
@@ -166,10 +166,12 @@ def decoders(arch):
         yield _decoding_in_the_loop(few_rows)
         for w in weights:
             case = quantized(arch, tritongemm.linear, x.to(dtype), w)
-            unpacking = unpacking or next(config for config in cost.ranked(case) if config.repack)
+            unpacking = unpacking or next(
+                config for config in estimates.ranked(case) if config.repack
+            )
             yield case, unpacking
 
 
 def specialisations(case, config):
-    program = rewrites.program(case, config, cost.for_strip)
+    program = rewrites.program(case, config, estimates.for_strip)
     return [binaries.specialise(launch, case.device.arch) for launch in program]

@@ -24,7 +24,7 @@ from tritongemm import rewrites
 from tritongemm.compat import compiler
 from tritongemm.compat.interpreter import TRITON_VERSION
 from tritongemm.kernels import KERNELS
-from tritongemm.runtime import binaries
+from tritongemm.runtime.compiling import binaries
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 

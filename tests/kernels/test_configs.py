@@ -27,7 +27,8 @@ from tritongemm import rewrites
 from tritongemm.kernels import KERNELS, persistent
 from tritongemm.kernels.device import overlap
 from tritongemm.kernels.device.tiles import BAND_OF_WIDE_TILES
-from tritongemm.runtime import devices, linking
+from tritongemm.runtime import devices
+from tritongemm.runtime.launching import linking
 from tritongemm.spec.config import Config
 from tritongemm.spec.program import Integer
 from tritongemm.tuning.candidates import candidates, is_legal

@@ -13,7 +13,7 @@ from tests.reference import DEVICE, assert_fused, randn
 from tritongemm import rewrites
 from tritongemm.kernels.device import long_sums
 from tritongemm.spec.config import Config
-from tritongemm.tuning import cost
+from tritongemm.tuning.cost import estimates
 
 F16, F32 = torch.float16, torch.float32
 CARRYING = [
@@ -45,7 +45,7 @@ def test_a_gated_product_carries_both_sums(kernel, monkeypatch, cold):
     monkeypatch.setattr(long_sums, "_longest", lambda _: 256)
     a, b, up = (randn(rows, 600, dtype=F16) / 4 for rows in (16, 24, 24))
     call = calls.fused(a, b.T, None, "silu", up.T)
-    configs = [c for c in cost.ranked(calls.problem_of(call)) if c.kernel == kernel]
+    configs = [c for c in estimates.ranked(calls.problem_of(call)) if c.kernel == kernel]
     if not configs:
         pytest.skip("needs TMA")
     assert_fused(run(call, config=configs[0]), a, b.T, None, "silu", up.T)
@@ -56,7 +56,7 @@ def test_the_bound_follows_the_result_even_through_a_split(out_dtype, longest):
     problem = described(
         90, calls.dense(meta(64, 2**23).half(), meta(2**23, 64).half(), out_dtype=out_dtype)
     )
-    for config in cost.ranked(problem):
+    for config in estimates.ranked(problem):
         steps = long_sums.period(rewrites.inner_problem(problem, config), config)
         assert (steps or config.steps(problem)) * config.block_k * config.unroll <= longest
 
@@ -81,6 +81,8 @@ def test_every_config_carries_at_the_same_terms():
     a, b = randn(40, 3000, dtype=F16), randn(136, 3000, dtype=F16).T
     with tritongemm.options(batch_invariant=True):
         call = calls.dense(a, b, out_dtype=F32)
-        first, *others = (run(call, config=c) for c in cost.ranked(calls.problem_of(call))[::3])
+        first, *others = (
+            run(call, config=c) for c in estimates.ranked(calls.problem_of(call))[::3]
+        )
     assert others
     assert all(torch.equal(first, other) for other in others)

@@ -21,8 +21,9 @@ from tests.weights.making import BF16, FORMATS, FP16, call_of, weight
 from tritongemm import QuantizedWeight
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import unpack
-from tritongemm.tuning import cost, store
+from tritongemm.tuning import store
 from tritongemm.tuning.candidates import candidates, is_legal
+from tritongemm.tuning.cost import estimates
 from tritongemm.weights import formats
 from tritongemm.weights.plain import PlainWeight
 
@@ -35,7 +36,7 @@ ROUTES = {
 
 def by(call, **wanted):
     """The result, with the best config of this kind."""
-    configs = cost.ranked(problem_of(call))
+    configs = estimates.ranked(problem_of(call))
     return run(call, config=next(c for c in configs if wanted.items() <= vars(c).items()))
 
 

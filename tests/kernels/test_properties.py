@@ -20,9 +20,10 @@ from tests.kernels.properties.drawing import Configs, cases
 from tests.kernels.properties.tally import Tally
 from tests.reference import ON_GPU, Guarded
 from tests.runtime import cpp_runner
-from tritongemm.runtime import cache, native
+from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
-from tritongemm.tuning import cost
+from tritongemm.runtime.launching import native
+from tritongemm.tuning.cost import estimates
 
 # A GPU takes its time compiling an example, and the interpreter running a case.
 SIZES = 32 if ON_GPU else 1
@@ -74,7 +75,7 @@ def run_call(call, configs, out_layout, is_repeated):
 
 def run_function(function, configs, is_repeated):
     """The same for a function of many calls. C++ repeats those that are products."""
-    with patch.object(cost, "ranked", lambda problem: [configs.choose(problem)]):
+    with patch.object(estimates, "ranked", lambda problem: [configs.choose(problem)]):
         return [function() for _ in range(1 + is_repeated)]
 
 

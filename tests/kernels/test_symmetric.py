@@ -13,7 +13,8 @@ from tests.reference import ON_GPU, assert_right, randn
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
 from tritongemm.spec.config import Config
-from tritongemm.tuning import candidates, cost, sample
+from tritongemm.tuning import candidates, sample
+from tritongemm.tuning.cost import estimates
 
 F32, BF16 = torch.float32, torch.bfloat16
 MIRRORING = [
@@ -117,6 +118,6 @@ def test_it_is_tuned_as_a_triangle(timings):
 def test_a_large_one_has_a_symmetric_sample_and_does_half_the_work():
     x = calls.meta(16384, 8192)
     problem = rewrites.triangle.recognised(calls.described(90, calls.dense(x, x.T)))
-    config = cost.ranked(problem)[0]
+    config = estimates.ranked(problem)[0]
     assert sample.of(problem).is_symmetric
     assert rewrites.tiles(problem, config) < 0.52 * config.most_tiles(problem)

@@ -10,10 +10,10 @@ from tests.forcing import LAYOUTS, check, operands
 from tests.reference import DTYPES, Guarded, assert_right, randn
 from tritongemm import rewrites
 from tritongemm.kernels import thin
-from tritongemm.runtime import linking
+from tritongemm.runtime.launching import linking
 from tritongemm.spec.config import Config
 from tritongemm.spec.program import Descriptor, Pointer
-from tritongemm.tuning import cost
+from tritongemm.tuning.cost import estimates
 
 F32, BF16 = torch.float32, torch.bfloat16
 TILES = [Config("thin", *tile) for tile in thin.TILES["any"]]
@@ -68,7 +68,7 @@ def test_stacked_matrices_have_their_own_addends(bias_shape, splits):
 )
 def test_it_is_the_first_choice(a, b):
     problem = described(90, calls.dense(meta(*a, dtype=F32), meta(*b, dtype=F32)))
-    assert cost.ranked(problem)[0].kernel == "thin"
+    assert estimates.ranked(problem)[0].kernel == "thin"
 
 
 def test_a_batch_of_vectors_through_one_matrix_is_one_product():
@@ -91,7 +91,7 @@ def test_a_copy_joins_a_sliced_batch_into_one_product(splits, launches):
 
 def workspace_bytes(problem, config):
     places = linking.Places()
-    for launch in rewrites.program(problem, config, cost.for_strip):
+    for launch in rewrites.program(problem, config, estimates.for_strip):
         for x in linking.leaves(launch):
             if isinstance(x, Pointer | Descriptor):
                 places(x.address)
@@ -113,7 +113,7 @@ def workspace_bytes(problem, config):
 def test_no_choice_takes_more_than_twice_the_operands_and_64_mb(a, b, dtype):
     a, b = meta(*a, dtype=dtype), meta(*b, dtype=dtype)
     problem = described(90, calls.dense(a, b))
-    most = max(workspace_bytes(problem, config) for config in cost.ranked(problem))
+    most = max(workspace_bytes(problem, config) for config in estimates.ranked(problem))
     assert most <= 2 * (a.nbytes + b.nbytes) + 64 * 2**20
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tritongemm
 from tests.reference import DEVICE, ON_GPU, assert_right, randn
-from tritongemm.models import aten
+from tritongemm.models.override import aten
 from tritongemm.runtime import cache
 
 # The shapes of each operator's tensors. Its in-place form has the same.

@@ -20,7 +20,7 @@ from tritongemm import epilogue
 from tritongemm.kernels.device import epilogue as device_epilogue
 from tritongemm.runtime import choosing
 from tritongemm.spec.config import Config
-from tritongemm.tuning import cost
+from tritongemm.tuning.cost import estimates
 
 BF16 = torch.bfloat16
 capped, rbf = epilogue(functions.capped), epilogue(functions.rbf)
@@ -125,7 +125,7 @@ def binaries_of(function, *args):
     problem = calls.described(
         90, written(function, calls.meta(256, 256), calls.meta(256, 256), *args)
     )
-    return {wanted.key() for wanted in specialisations(problem, cost.ranked(problem)[0])}
+    return {wanted.key() for wanted in specialisations(problem, estimates.ranked(problem)[0])}
 
 
 def test_a_new_number_is_no_new_binary():
@@ -192,7 +192,7 @@ def test_settings_choose_a_branch():
 def test_a_written_gelu_is_the_built_in_one():
     x, bias = calls.meta(256, 256), calls.meta(256)
     problem = calls.described(90, calls.fused(x, x, bias, "gelu"))
-    built_in = {wanted.key() for wanted in specialisations(problem, cost.ranked(problem)[0])}
+    built_in = {wanted.key() for wanted in specialisations(problem, estimates.ranked(problem)[0])}
     assert binaries_of(lambda product, bias: F.gelu(product + bias), bias) == built_in
 
 
@@ -342,7 +342,7 @@ def test_a_config_that_outgrows_its_estimate_gives_way():
     size = 2048 if ON_GPU else 32
     args = *operands(size, size, 16), randn(size, 1).abs(), randn(size).abs(), 0.01
     problem = calls.problem_of(written(functions.rbf, *args))
-    configs = [Config("persistent", 128, 128, 64, 5, 4), *cost.ranked(problem)]
+    configs = [Config("persistent", 128, 128, 64, 5, 4), *estimates.ranked(problem)]
     config = choosing.first_that_fits(problem, configs, "").config
     result = calls.run(written(functions.rbf, *args), config=config)
     assert_rounded_once(result, functions.rbf, *args)

@@ -14,7 +14,8 @@ from tests.forcing import forced, operands
 from tests.memory import with_peak
 from tests.reference import ACTIVATIONS, DEVICE, DTYPES, Guarded, assert_fused, assert_right, randn
 from tritongemm import gated_linear, linear
-from tritongemm.runtime import cache, linking
+from tritongemm.runtime import cache
+from tritongemm.runtime.launching import linking
 
 BF16 = torch.bfloat16
 NAMES = [name for name in ACTIVATIONS if name]

@@ -14,8 +14,9 @@ from tests.ops.loss_reference import assert_as_good_as_torch, draw, in_torch, st
 from tests.reference import DEVICE, DTYPES, ON_GPU, ON_HOPPER, Guarded, python, randn
 from tritongemm import linear_cross_entropy
 from tritongemm.ops.loss import chunks, steps
-from tritongemm.runtime import binaries, cache, fixed
+from tritongemm.runtime import cache, fixed
 from tritongemm.runtime.call import StandInError
+from tritongemm.runtime.compiling import binaries
 
 F16, BF16, F32, F64 = DTYPES
 FUSES = not ON_GPU or ON_HOPPER

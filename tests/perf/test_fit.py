@@ -8,7 +8,8 @@ import pytest
 from perf import fit
 from tests.calls import gpu, plain
 from tests.reference import python
-from tritongemm.tuning import cost, fitted, folder, hopper
+from tritongemm.tuning import folder
+from tritongemm.tuning.cost import estimates, fitted, hopper
 
 OTHER = {"mma_rate": 3e12, "dram_rate": 1.5e12, "persistent.launch_seconds": 4e-6}
 
@@ -16,7 +17,9 @@ OTHER = {"mma_rate": 3e12, "dram_rate": 1.5e12, "persistent.launch_seconds": 4e-
 def test_it_recovers_another_gpu(monkeypatch):
     monkeypatch.setattr(fit, "ROUNDS", 5)
     problems = [plain(90, *shape) for shape in fit.SHAPES]
-    unit = [fit.Timing(x, c, 1.0) for x in problems for c in cost.ranked(x)[:60:4] if not c.peel]
+    unit = [
+        fit.Timing(x, c, 1.0) for x in problems for c in estimates.ranked(x)[:60:4] if not c.peel
+    ]
     seconds = np.exp(fit.errors(fitted.with_constants(gpu(90), OTHER), unit))
     timings = [x._replace(seconds=taken) for x, taken in zip(unit, seconds, strict=True)]
     found = fit.fit(gpu(90), timings)

@@ -17,7 +17,8 @@ def test_importing_changes_nothing_for_other_code():
 
 # They stand for a release that changes a derivative and a decomposition.
 LATER_RELEASE = """
-from tritongemm.ops import gemm as _gemm, weight as _weight
+from tritongemm.ops import gemm as _gemm
+from tritongemm.quantized import weight as _weight
 import torch as _torch
 
 _product = _weight.OPERATORS[_torch.ops.aten.mm.default]

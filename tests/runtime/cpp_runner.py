@@ -4,8 +4,8 @@ import functools
 
 from tests.reference import ON_GPU
 from tests.runtime import interpreting_driver
-from tritongemm.models import aten
-from tritongemm.runtime import building, driver, native
+from tritongemm.models.override import aten
+from tritongemm.runtime.launching import building, driver, native
 from tritongemm.tuning import folder
 
 REMEMBER = native.remember  # From before conftest.py replaces it for each test.

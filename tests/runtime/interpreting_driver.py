@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tritongemm.runtime import linking
+from tritongemm.runtime.launching import linking
 from tritongemm.spec.layout import Layout
 
 _programs = []

@@ -11,8 +11,9 @@ from triton.backends.nvidia.driver import CudaDriver
 from tests import calls
 from tests.runtime import stand_in
 from tritongemm.compat import compiler
-from tritongemm.runtime import cache, loading, native
-from tritongemm.runtime.interpreted import InterpretedProgram
+from tritongemm.runtime import cache, loading
+from tritongemm.runtime.launching import native
+from tritongemm.runtime.launching.interpreted import InterpretedProgram
 from tritongemm.spec.config import Config
 
 BF16 = torch.bfloat16

@@ -13,7 +13,8 @@ import triton
 
 from tests import calls
 from tritongemm.compat import cuda
-from tritongemm.runtime import devices, driver, native
+from tritongemm.runtime import devices
+from tritongemm.runtime.launching import driver, native
 from tritongemm.tuning import timing
 
 ON_LAUNCH = ctypes.CFUNCTYPE(

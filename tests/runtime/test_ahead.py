@@ -7,7 +7,8 @@ from tests import calls
 from tests.calls import meta
 from tests.tuning.test_ranking import KINDS, layer, on_h100
 from tritongemm.runtime import ahead, loading
-from tritongemm.tuning import cost, evidence, ranking, store
+from tritongemm.tuning import evidence, ranking, store
+from tritongemm.tuning.cost import estimates
 
 
 @pytest.fixture
@@ -48,8 +49,10 @@ def test_a_buckets_other_lengths(asked):
 )
 def test_the_other_binaries_of_a_timed_winner(make, timed, unseen, asked):
     problem = make(timed)
-    winner = next(x for x in cost.ranked(problem) if (x.kernel, x.splits) == ("general", 1))
-    seconds = {x: cost.gpu_seconds(problem, x) for x in cost.short_list(problem) if x != winner}
+    winner = next(x for x in estimates.ranked(problem) if (x.kernel, x.splits) == ("general", 1))
+    seconds = {
+        x: estimates.gpu_seconds(problem, x) for x in estimates.short_list(problem) if x != winner
+    }
     evidence.record(problem, store.Entry(problem.sizes, {winner: 1e-7} | seconds))
     ahead.compile_for_bucket(problem)
     assert wanted(problem) != wanted(make(unseen)) <= asked

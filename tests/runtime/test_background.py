@@ -19,7 +19,9 @@ from tests.reference import DEVICE, ON_GPU, assert_right, randn
 from tests.runtime import stand_in
 from tests.spying import record_launches
 from tritongemm.compat import compiler
-from tritongemm.runtime import ahead, binaries, choosing, native, workers
+from tritongemm.runtime import ahead, choosing
+from tritongemm.runtime.compiling import binaries, workers
+from tritongemm.runtime.launching import native
 from tritongemm.tuning import folder, ranking, store, timing
 
 print("main", flush=True)

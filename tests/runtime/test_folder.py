@@ -10,8 +10,10 @@ import triton
 from tests.calls import plain
 from tests.reference import ROOT
 from tritongemm.compat import compiler
-from tritongemm.runtime import building, loading, native
-from tritongemm.tuning import cost, folder
+from tritongemm.runtime import loading
+from tritongemm.runtime.launching import building, native
+from tritongemm.tuning import folder
+from tritongemm.tuning.cost import estimates
 
 NAME, CODE = Path("runners", "library"), b"machine code"
 
@@ -94,6 +96,6 @@ def test_a_full_disk_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(triton, "compile", compile)
     monkeypatch.setattr(compiler, "_Source", lambda _: None)  # The interpreter has no sources.
     problem = plain(90, 64, 64, 64)
-    (wanted,) = loading.specialisations(problem, cost.ranked(problem)[0]).values()
+    (wanted,) = loading.specialisations(problem, estimates.ranked(problem)[0]).values()
     with pytest.raises(OSError, match=f"No space left.*{tmp_path}.*TRITON_CACHE_DIR"):
         compiler.compile(wanted)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.reference import ON_GPU, python
 from tritongemm.compat.interpreter import TRITON_VERSION
-from tritongemm.runtime import building
+from tritongemm.runtime.launching import building
 from tritongemm.tuning import folder
 
 

@@ -58,7 +58,8 @@ def test_lengths_in_any_order_keep_their_bits_as_they_move_to_their_own_tiles():
     code = """
 import random, torch, tritongemm
 from tests.reference import assert_right, randn
-from tritongemm.runtime import cache, native
+from tritongemm.runtime import cache
+from tritongemm.runtime.launching import native
 
 native._failure = "it is not under test"
 x, w, bias = (randn(*shape, dtype=torch.bfloat16) for shape in [(3000, 896), (4864, 896), (4864,)])

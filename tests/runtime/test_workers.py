@@ -14,7 +14,8 @@ from tests.reference import ROOT
 
 PROGRAM = """
 import os, sys, time
-from tritongemm.runtime import building, workers
+from tritongemm.runtime.launching import building
+from tritongemm.runtime.compiling import workers
 
 workers.submit(building.build)
 while not workers.start():

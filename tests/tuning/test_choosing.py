@@ -17,7 +17,8 @@ from tests.reference import ON_GPU, assert_right, ones, python, randn
 from tritongemm import matmul
 from tritongemm.kernels import KERNELS
 from tritongemm.runtime import cache, loading
-from tritongemm.tuning import cost, evidence, folder, ranking, store, timing
+from tritongemm.tuning import evidence, folder, ranking, store, timing
+from tritongemm.tuning.cost import estimates
 
 BF16 = torch.bfloat16
 
@@ -48,7 +49,7 @@ def warnings(caplog):
 
 def test_model_knows_the_broad_strokes():
     def first(*shape):
-        return cost.ranked(plain(90, *shape, BF16))[0]
+        return estimates.ranked(plain(90, *shape, BF16))[0]
 
     large = first(8192, 8192, 8192)
     assert (large.kernel, large.splits, large.block_m * large.block_n) == ("persistent", 1, 2**15)
@@ -57,7 +58,7 @@ def test_model_knows_the_broad_strokes():
 
 
 def test_many_small_matrices_get_a_small_tile():
-    first = cost.ranked(described(90, calls.dense(*[meta(4096, 32, 32)] * 2)))[0]
+    first = estimates.ranked(described(90, calls.dense(*[meta(4096, 32, 32)] * 2)))[0]
     assert (first.block_m, first.block_n) == (32, 32)
 
 
@@ -78,7 +79,7 @@ def test_fastest_wins(timings, operands, monkeypatch):
 
     monkeypatch.setattr(timing, "measure", measure)
     plan = tritongemm.plan(*operands)
-    assert plan.config == cost.short_list(plan._executable.problem)[-1]
+    assert plan.config == estimates.short_list(plan._executable.problem)[-1]
 
 
 def test_autotune_times_every_candidate(timings):
@@ -92,7 +93,7 @@ def test_autotune_times_every_candidate(timings):
 @pytest.mark.parametrize("fault", ["writes nothing", "doubles the result"])
 def test_a_wrong_candidate_never_wins(fault, timings, operands, monkeypatch, caplog):
     problem = problem_of(calls.dense(*operands))
-    broken, load = cost.short_list(problem)[0], loading.load
+    broken, load = estimates.short_list(problem)[0], loading.load
 
     def sabotaged(problem, configs):
         programs = load(problem, configs)
@@ -147,9 +148,9 @@ def test_edges_of_a_bucket(size, edges):
 
 
 def test_a_slower_kernel_takes_one_place_from_the_near_ties_of_a_faster_one(monkeypatch):
-    monkeypatch.setattr(cost, "expected", lambda _, x: 1.2 if x.kernel == "general" else 1)
-    kernels = [config.kernel for config in cost.short_list(plain(90, 1024, 1024, 64))]
-    assert sorted(kernels) == ["general", *["persistent"] * (cost.SHORT_LIST - 1)]
+    monkeypatch.setattr(estimates, "expected", lambda _, x: 1.2 if x.kernel == "general" else 1)
+    kernels = [config.kernel for config in estimates.short_list(plain(90, 1024, 1024, 64))]
+    assert sorted(kernels) == ["general", *["persistent"] * (estimates.SHORT_LIST - 1)]
 
 
 def test_no_memory_to_tune_in(timings, operands, monkeypatch):

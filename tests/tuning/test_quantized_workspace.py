@@ -10,9 +10,9 @@ from tests.calls import described, meta
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
-from tritongemm.runtime.interpreted import InterpretedProgram
-from tritongemm.tuning import cost
+from tritongemm.runtime.launching.interpreted import InterpretedProgram
 from tritongemm.tuning.candidates import candidates
+from tritongemm.tuning.cost import estimates
 
 H100_SMS = 132  # These shapes leave its last wave mostly empty.
 
@@ -27,7 +27,7 @@ def problem_on_h100(function, *args):
 
 
 def workspace_bytes(problem, config):
-    program = rewrites.program(problem, config, cost.for_strip)
+    program = rewrites.program(problem, config, estimates.for_strip)
     return InterpretedProgram(program)._places.workspace_bytes
 
 

@@ -15,7 +15,8 @@ from tritongemm import rewrites
 from tritongemm.compat import dispatcher
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Costs
-from tritongemm.tuning import candidates, cost, evidence, hopper, ranking, screening, store
+from tritongemm.tuning import candidates, evidence, ranking, store
+from tritongemm.tuning.cost import estimates, hopper, screening
 from tritongemm.tuning.evidence import Evidence
 
 H100 = replace(calls.gpu(90), sms=132, tile_costs=tuple(hopper.TILES.items()))
@@ -77,7 +78,7 @@ def test_the_screen_finds_the_models_choice_without_listing_the_candidates(kind)
         problem = KINDS[kind](m, n, k)
         with patch.object(candidates, "candidates", None):
             found = best(problem)
-        exact = cost.ranked(problem)[0]
+        exact = estimates.ranked(problem)[0]
         seconds = [ranking.expected(problem, x, NOTHING) for x in (found, exact)]
         assert seconds[0] <= 1.05 * seconds[1], f"{problem}: [{found}] for [{exact}]"
 
@@ -96,7 +97,7 @@ def test_sizes_of_one_bucket_get_tiles_that_fill_their_waves_in_any_order():
 def test_a_timed_winner_is_kept_at_its_size_and_dropped_where_it_starts_another_wave():
     timed, other = layer(1280, 1280, 1280), layer(1536, 1536, 1536)
     winner = Config("persistent", 128, 128, 64, 5, 4)
-    seconds = {x: cost.gpu_seconds(timed, x) for x in [winner, *cost.short_list(timed)]}
+    seconds = {x: estimates.gpu_seconds(timed, x) for x in [winner, *estimates.short_list(timed)]}
     seconds[winner] = 0.95 * min(seconds.values())
     evidence.record(timed, store.Entry(timed.sizes, seconds))
     evidence.forget()
@@ -107,8 +108,8 @@ def test_a_timed_winner_is_kept_at_its_size_and_dropped_where_it_starts_another_
 
 def test_what_the_model_underrates_wins_at_nearby_sizes_too():
     timed, nearby = layer(32), layer(24)
-    *others, underrated = cost.short_list(timed)
-    seconds = {x: cost.gpu_seconds(timed, x) for x in others}
+    *others, underrated = estimates.short_list(timed)
+    seconds = {x: estimates.gpu_seconds(timed, x) for x in others}
     seconds = {underrated: 0.6 * min(seconds.values())} | seconds
     evidence.record(timed, store.Entry(timed.sizes, seconds))
     assert best(nearby, evidence.of(nearby)) == underrated != best(nearby)
@@ -116,7 +117,7 @@ def test_what_the_model_underrates_wins_at_nearby_sizes_too():
 
 def test_a_disturbed_timing_neither_replaces_a_good_one_nor_outlasts_its_process():
     problem = layer(700)
-    good, *_, slow = cost.ranked(problem)
+    good, *_, slow = estimates.ranked(problem)
     disturbed = store.Entry(problem.sizes, {slow: 1e-6}, is_disturbed=True)
     evidence.record(problem, disturbed)
     assert best(problem, evidence.of(problem)) == slow
@@ -154,7 +155,7 @@ def test_the_measured_tiles_are_the_kernels_own():
 def test_faster_memory_shortens_only_what_it_bounds():
     h200 = replace(H100, costs=Costs().for_memory(4.8e12))
     few, many = (
-        cost.gpu_seconds(replace(x, device=h200), best(x)) / cost.gpu_seconds(x, best(x))
+        estimates.gpu_seconds(replace(x, device=h200), best(x)) / estimates.gpu_seconds(x, best(x))
         for x in (layer(16, 14336), layer(4096))
     )
     assert few < 0.85 < 0.99 < many
@@ -170,7 +171,7 @@ def test_only_configs_that_cut_k_alike_have_the_same_bits():
 
     assert [are_alike(1, 1), are_alike(3, 3), are_alike(2, 2), are_alike(1, 3)] == [1, 1, 0, 0]
     wide = layer(64, dtype=torch.float32)
-    assert not ranking.have_same_bits(wide, *cost.ranked(wide)[:2])
+    assert not ranking.have_same_bits(wide, *estimates.ranked(wide)[:2])
 
 
 def test_screens_stay_bounded(monkeypatch):

@@ -5,8 +5,9 @@ import torch
 
 from tests import calls
 from tests.calls import described, meta
-from tritongemm.tuning import cost, sample
+from tritongemm.tuning import sample
 from tritongemm.tuning.candidates import is_legal
+from tritongemm.tuning.cost import estimates
 
 ENDS = meta(8, dtype=torch.int32)
 BYTES = meta(16385, 16384, dtype=torch.int8)
@@ -37,7 +38,7 @@ def test_small_and_alike(call):
         assert y.nbytes <= x.nbytes
         if len(x.shape) > 2:
             assert (x.regular, x.column_major, x.is_full) == (y.regular, y.column_major, y.is_full)
-    assert all(is_legal(timed, config) for config in cost.short_list(problem))
+    assert all(is_legal(timed, config) for config in estimates.short_list(problem))
 
 
 def test_a_small_problem_is_timed_as_it_is():

@@ -17,7 +17,8 @@ from tests.reference import ON_GPU, ROOT, python
 from tritongemm import __main__
 from tritongemm.runtime import choosing, loading
 from tritongemm.spec.config import Config
-from tritongemm.tuning import candidates, cost, folder, hopper, store, timing
+from tritongemm.tuning import candidates, folder, store, timing
+from tritongemm.tuning.cost import estimates, hopper
 
 BF16, F32 = torch.bfloat16, torch.float32
 CONFIG = Config("general", 64, 64, 64, 4, 4)
@@ -56,7 +57,7 @@ def untimed(monkeypatch):
 
     def measure(problem, programs):
         timed.append(list(programs))
-        return timing.Measurement({x: cost.gpu_seconds(problem, x) for x in programs})
+        return timing.Measurement({x: estimates.gpu_seconds(problem, x) for x in programs})
 
     monkeypatch.setattr(loading, "load", lambda _, configs: dict.fromkeys(configs))
     monkeypatch.setattr(loading, "is_compiled", lambda *_: True)
@@ -87,7 +88,7 @@ def test_a_winner_of_format_1_settles_only_near_ties(untimed):
     winner = Config("persistent", 128, 128, 64, 5, 4)
     text = json.dumps({"format": 1, "revision": 2, "config": dataclasses.asdict(winner)}).encode()
     folder.write(store.name(won), text)
-    assert choosing.choose(other, tuning=True).config == cost.ranked(other)[0] != winner
+    assert choosing.choose(other, tuning=True).config == estimates.ranked(other)[0] != winner
     assert choosing.choose(won, tuning=True).config == winner
     assert folder.read(store.name(won)) == text
     assert not untimed

@@ -7,7 +7,8 @@ from tests import calls
 from tests.ops.test_scaled import quantized
 from tests.reference import DEVICE, randn
 from tritongemm.runtime import loading
-from tritongemm.tuning import cost, sample
+from tritongemm.tuning import sample
+from tritongemm.tuning.cost import estimates
 from tritongemm.tuning.scratch import Scratch
 from tritongemm.tuning.verification import Check
 
@@ -38,7 +39,7 @@ CALLS = {
 @pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 def test_planted_faults(make):
     problem = sample.of(calls.problem_of(make()))
-    (program,) = loading.load(problem, cost.ranked(problem)[:1]).values()
+    (program,) = loading.load(problem, estimates.ranked(problem)[:1]).values()
     scratch = Scratch(problem)
     check, count = Check(scratch), len(scratch.sets[0])
     assert check.passes(program)
@@ -60,7 +61,7 @@ def test_planted_faults(make):
 
 def test_one_unwritten_element_is_found():
     problem = sample.of(calls.problem_of(CALLS["saved"]()))
-    (program,) = loading.load(problem, cost.ranked(problem)[:1]).values()
+    (program,) = loading.load(problem, estimates.ranked(problem)[:1]).values()
 
     def wrong(tensors, numbers):
         before = tensors[-1][0, 1, 1].clone()

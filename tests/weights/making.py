@@ -7,7 +7,7 @@ import torch
 
 import tritongemm
 from tests.reference import DEVICE, randn
-from tritongemm.ops import routing
+from tritongemm.dispatch import routing
 from tritongemm.weights.rounding import to_nearest
 
 BF16, FP16 = torch.bfloat16, torch.float16

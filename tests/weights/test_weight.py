@@ -11,7 +11,7 @@ from torch import nn
 from tests.reference import DEVICE
 from tests.weights.making import BF16, FORMATS, FP16, dense, shuffled, weight
 from tritongemm import QuantizedWeight, quantize
-from tritongemm.ops.weight import plain_of
+from tritongemm.quantized.weight import plain_of
 from tritongemm.weights import packing, saving
 
 KINDS = [{"format": name} for name in FORMATS] + [{"format": "fp8", "activations": "fp8"}]

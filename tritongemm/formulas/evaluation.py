@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tritongemm.formulas.expression import constant_value, values
 from tritongemm.formulas.operators import OPERATORS
+from tritongemm.formulas.reductions import REDUCTIONS, Extent
 from tritongemm.spec.formula import BOOL, FLOAT, INT, Formula, Step
 
 
@@ -30,6 +31,8 @@ def evaluate(
         if step.operator in ("number", "constant"):
             value = numbers[int(step.label)] if step.operator == "number" else constant_value(step)
             return torch.full((), value, dtype=dtype, device=tensors[0].device)
+        if step.operator in REDUCTIONS:
+            return REDUCTIONS[step.operator](arguments[0], Extent.of(step))
         return OPERATORS[step.operator].in_torch(*arguments).to(dtype)
 
     computed = values(formula, compute)

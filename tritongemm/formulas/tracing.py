@@ -20,6 +20,7 @@ from tritongemm.formulas.expression import Expression, cast, kind_of
 from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED, is_option
 from tritongemm.formulas.operators import CASTS, through
 from tritongemm.formulas.recording import Recording, record
+from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.formulas.stand_ins import (
     CannotFuseError,
     NumberArgument,
@@ -29,7 +30,6 @@ from tritongemm.formulas.stand_ins import (
 )
 from tritongemm.spec.formula import FLOAT, INT, MAX_NUMBERS, MAX_STEPS, Formula
 
-PRODUCT = "product"  # The input that the function's first argument is.
 MAX_EXACT_INTEGER = 2**53  # Numbers reach a kernel as float64.
 # Any further constants stay in the source, which leaves room for the kernel's other parameters.
 MAX_LIFTED = MAX_NUMBERS // 4

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongemm.dispatch import checks, operators, routing
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.formulas.expression import apply, formula, number, product, tensor
-from tritongemm.ops import checks, operators, routing
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import COLUMNS, Layout

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dynamo, inlining
+from tritongemm.dispatch import checks, operators, routing
 from tritongemm.formulas import tracing
 from tritongemm.formulas.stand_ins import CannotFuseError, Signature, TensorArgument
 from tritongemm.formulas.traces import Traces
 from tritongemm.formulas.tracing import NoTensorError, UnknownDtypeError
-from tritongemm.ops import checks, operators, routing
 from tritongemm.ops.written import Written
 from tritongemm.runtime.call import Call, NoKernelError
 from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS

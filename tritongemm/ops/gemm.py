@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.ops import operators, routing, sharding
+from tritongemm.dispatch import operators, routing, sharding
 from tritongemm.ops.dense import RANKS, Dense, with_factors
 from tritongemm.ops.grouped import Grouped, never_decreasing
-from tritongemm.runtime import native
 from tritongemm.runtime.call import Call
+from tritongemm.runtime.launching import native
 
 
 class Arguments(NamedTuple):

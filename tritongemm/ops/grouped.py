@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.ops import checks, routing
+from tritongemm.dispatch import checks, routing
 from tritongemm.ops.dense import Dense
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device

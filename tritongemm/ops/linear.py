@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
+from tritongemm.dispatch import checks, operators, routing, sharding
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.formulas.expression import formula, product, substituted, tensor
-from tritongemm.ops import checks, gemm, operators, pointwise, routing, sharding, shared_input
-from tritongemm.runtime import native
+from tritongemm.ops import gemm, pointwise, shared_input
 from tritongemm.runtime.call import Call, Result
+from tritongemm.runtime.launching import native
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.operand import Operand

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.ops import checks, routing
+from tritongemm.dispatch import checks, routing
 from tritongemm.ops.dense import Dense
-from tritongemm.runtime import cache, native
+from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.launching import native
 from tritongemm.spec.config import Config
-from tritongemm.tuning import cost
+from tritongemm.tuning.cost import estimates
 
 
 class Plan:
@@ -30,7 +31,7 @@ class Plan:
     @property
     def candidates(self) -> list[Config]:
         """The configs that could run it, best first by the cost model."""
-        return cost.ranked(self._executable.problem)
+        return estimates.ranked(self._executable.problem)
 
     def autotune(self) -> Config:
         """Time every candidate, not just the short list, then use and store the winner."""

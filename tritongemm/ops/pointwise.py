@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
+from tritongemm.dispatch import routing
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.derivatives import CHANGE, Derived, change_name
 from tritongemm.formulas.evaluation import evaluate
-from tritongemm.ops import routing
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
 from tritongemm.spec.formula import Formula

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritongemm.ops import operators, routing, strips
+from tritongemm.dispatch import operators, routing
+from tritongemm.ops import strips
 from tritongemm.ops.grouped import Grouped
 from tritongemm.ops.linear import Linear
 from tritongemm.rewrites import fp8_input

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongemm.dispatch import checks, operators, routing, sharding
 from tritongemm.formulas.expression import formula, product, tensor
-from tritongemm.ops import checks, operators, routing, sharding
 from tritongemm.runtime import devices
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device

@@ -7,15 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from tritongemm.compat import dispatcher
-from tritongemm.ops import checks, gemm, routing, strips
+from tritongemm.dispatch import checks, routing
+from tritongemm.ops import gemm, strips
 from tritongemm.ops.dense import matmul
 from tritongemm.ops.grouped import Grouped
 from tritongemm.ops.linear import Arguments, Linear, fused, linear, unfused
 from tritongemm.ops.quantized import UP, B, Quantized, on_packed
-from tritongemm.ops.weight import FUNCTIONS, OPERATORS, QuantizedWeight, dense_of, packed_of
 from tritongemm.ops.written import written
-from tritongemm.runtime import native
+from tritongemm.quantized.weight import FUNCTIONS, OPERATORS, QuantizedWeight, dense_of, packed_of
 from tritongemm.runtime.call import Call
+from tritongemm.runtime.launching import native
 
 aten = torch.ops.aten
 

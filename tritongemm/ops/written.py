@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
+from tritongemm.dispatch import checks, operators, routing, sharding
 from tritongemm.formulas.evaluation import evaluate
 from tritongemm.formulas.expression import formula, product, substituted
 from tritongemm.formulas.operators import narrowed
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.tracing import PRODUCT, input_name
-from tritongemm.ops import checks, gemm, operators, pointwise, routing, sharding
+from tritongemm.ops import gemm, pointwise
 from tritongemm.ops.dense import Dense
 from tritongemm.runtime import devices
 from tritongemm.runtime.call import Call, NoKernelError, Result

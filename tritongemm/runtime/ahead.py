@@ -4,13 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from tritongemm.rewrites import fold
-from tritongemm.runtime import loading, workers
+from tritongemm.runtime import loading
+from tritongemm.runtime.compiling import workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.layout import ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem, Sizes
 from tritongemm.spec.sizes import round_up
-from tritongemm.tuning import evidence, loop_time, ranking, sample, screening, store
+from tritongemm.tuning import evidence, ranking, sample, store
+from tritongemm.tuning.cost import loop_time, screening
 
 LENGTHS = 8  # That are tried across a bucket's rows. The best tile seldom changes more often.
 MIN_STEP = 8  # Rows, between two of those. No tile is narrower.

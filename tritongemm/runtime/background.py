@@ -10,13 +10,15 @@ import torch
 from tritongemm.compat import compiler
 from tritongemm.compat.compiler import Binary
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import binaries, choosing, loading, settings, workers
+from tritongemm.runtime import choosing, loading, settings
 from tritongemm.runtime.choosing import Choice
+from tritongemm.runtime.compiling import binaries, workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import ranking, screening, store
+from tritongemm.tuning import ranking, store
+from tritongemm.tuning.cost import screening
+from tritongemm.tuning.cost.screening import Screen
 from tritongemm.tuning.evidence import Evidence
-from tritongemm.tuning.screening import Screen
 
 
 class Prepared(NamedTuple):

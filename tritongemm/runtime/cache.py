@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.rewrites import complex64, fold, triangle, unaligned
-from tritongemm.runtime import devices, native, outputs, settings
+from tritongemm.runtime import devices, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.launching import native
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.runtime import ahead, loading, statistics, workers
+from tritongemm.runtime import ahead, loading, statistics
+from tritongemm.runtime.compiling import workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import candidates, cost, evidence, ranking, sample, store, timing
+from tritongemm.tuning import candidates, evidence, ranking, sample, store, timing
+from tritongemm.tuning.cost import estimates
 from tritongemm.tuning.evidence import Evidence
 from tritongemm.tuning.scratch import Runnable
 
@@ -38,7 +40,7 @@ def choose(
 ) -> Choice:
     """Time its bucket if that is new and needs it. Otherwise wait at most for compiling."""
     if not (tuning and timing.is_meaningful()):
-        return first_that_fits(problem, cost.ranked(problem), MODELLED)
+        return first_that_fits(problem, estimates.ranked(problem), MODELLED)
     known = evidence.of(problem)
     best = next(ranking.best_first(problem, known))
     is_compiled = loading.is_compiled(problem, best)
@@ -57,7 +59,9 @@ def choose(
             return _tune_once(problem, known)
         except torch.OutOfMemoryError:
             log.info("%s: no memory to tune in", problem)
-        return first_that_fits(problem, cost.ranked(problem), f"{MODELLED}, for lack of memory")
+        return first_that_fits(
+            problem, estimates.ranked(problem), f"{MODELLED}, for lack of memory"
+        )
     interim = _interim(problem, best, known) if may_be_interim and not is_compiled else None
     return interim or _loaded(problem, best)
 
@@ -90,7 +94,7 @@ def _loaded(problem: Problem, best: Config) -> Choice:
 
 def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
     """A config that is already compiled and has the bits of `best`, while workers compile that."""
-    limit = cost.HOPELESS * ranking.expected(problem, best, known)
+    limit = estimates.HOPELESS * ranking.expected(problem, best, known)
     seconds = {
         x: ranking.expected(problem, x, known)
         for x in loading.used_for_family(problem)
@@ -107,7 +111,7 @@ def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
 
 
 def without_workspace(problem: Problem) -> Choice | None:
-    configs = [c for c in cost.ranked(problem) if not candidates.needs_workspace(problem, c)]
+    configs = [c for c in estimates.ranked(problem) if not candidates.needs_workspace(problem, c)]
     return first_that_fits(problem, configs, "no memory for a workspace") if configs else None
 
 
@@ -135,10 +139,10 @@ def tune(problem: Problem, configs: list[Config]) -> Choice:
     with _timing_lock:
         measured = _measure(problem, configs)
         if not measured.seconds:
-            measured = _measure(problem, [c for c in cost.ranked(problem) if c not in configs])
+            measured = _measure(problem, [c for c in estimates.ranked(problem) if c not in configs])
     if not (seconds := measured.seconds):
         raise RuntimeError(f"{problem}: no config both fits and gives the right result")
-    ranked = sorted(seconds, key=lambda c: cost.caller_seconds(problem, c, seconds[c]))
+    ranked = sorted(seconds, key=lambda c: estimates.caller_seconds(problem, c, seconds[c]))
     choice = first_that_fits(problem, ranked, "")
     reason = f"the fastest of {len(seconds)} timed, at {seconds[choice.config] * 1e6:.1f} µs"
     reason += ", on a busy or throttled GPU" * measured.is_disturbed
@@ -154,7 +158,9 @@ def _measure(problem: Problem, configs: list[Config]) -> timing.Measurement:
     timed = sample.of(problem)
     measured = timing.measure(timed, loading.load(timed, configs))
     seconds = {
-        config: taken * cost.gpu_seconds(problem, config) / cost.gpu_seconds(timed, config)
+        config: taken
+        * estimates.gpu_seconds(problem, config)
+        / estimates.gpu_seconds(timed, config)
         for config, taken in measured.seconds.items()
     }
     return measured._replace(seconds=seconds)

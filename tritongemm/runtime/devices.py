@@ -11,7 +11,7 @@ import triton
 from tritongemm.compat import compiler, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.spec.device import Costs, Device
-from tritongemm.tuning import fitted, hopper
+from tritongemm.tuning.cost import fitted, hopper
 
 OLDEST_ARCH, OLDEST_FP8_ARCH = 80, 89
 # An sm_90 makes every kernel legal. With so few SMs, small problems take several waves.

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from tritongemm.compat import cuda, dispatcher
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import background, choosing, devices, loading, statistics, workers
+from tritongemm.runtime import background, choosing, devices, loading, statistics
 from tritongemm.runtime.call import Call, Result, StandInError
 from tritongemm.runtime.choosing import Choice
-from tritongemm.runtime.linking import PairOutOfReachError
+from tritongemm.runtime.compiling import workers
+from tritongemm.runtime.launching.linking import PairOutOfReachError
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import cost, timing
+from tritongemm.tuning import timing
+from tritongemm.tuning.cost import estimates
 
 # A tensor whose storage was freed has its offset for an address. Memory is mapped far higher.
 LOWEST_LIKELY_ADDRESS = 2**40
@@ -113,7 +115,7 @@ class Executable:
             if not timing.is_possible():
                 raise RuntimeError("autotune: kernels cannot be timed during graph capture")
             if timing.is_meaningful() and not self.is_empty and not dispatcher.is_deterministic():
-                self._choose_by(choosing.tune, configs=cost.ranked(self.problem))
+                self._choose_by(choosing.tune, configs=estimates.ranked(self.problem))
 
     def __call__(self, call: Call, out: Tensor | None) -> list[Tensor]:
         if not INTERPRETING and cuda.current_stream(self.problem.device.index) is None:

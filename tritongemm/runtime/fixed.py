@@ -8,10 +8,12 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import binaries, devices, linking, settings
+from tritongemm.runtime import devices, settings
 from tritongemm.runtime.call import NoKernelError, StandInError
-from tritongemm.runtime.interpreted import InterpretedProgram
-from tritongemm.runtime.runner import LoadedProgram
+from tritongemm.runtime.compiling import binaries
+from tritongemm.runtime.launching import linking
+from tritongemm.runtime.launching.interpreted import InterpretedProgram
+from tritongemm.runtime.launching.runner import LoadedProgram
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Program

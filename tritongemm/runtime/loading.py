@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from tritongemm import rewrites
 from tritongemm.compat.compiler import Specialisation
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import binaries, driver, linking
-from tritongemm.runtime.interpreted import InterpretedProgram
-from tritongemm.runtime.runner import LoadedProgram
+from tritongemm.runtime.compiling import binaries
+from tritongemm.runtime.launching import driver, linking
+from tritongemm.runtime.launching.interpreted import InterpretedProgram
+from tritongemm.runtime.launching.runner import LoadedProgram
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
-from tritongemm.tuning import cost, store
+from tritongemm.tuning import store
+from tritongemm.tuning.cost import estimates
 from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
@@ -38,7 +40,7 @@ class _Wanted(NamedTuple):
 
 @functools.lru_cache(16)  # A config is often asked about just before it is loaded.
 def _program(problem: Problem, config: Config) -> _Wanted:
-    program = rewrites.program(problem, config, cost.for_strip)
+    program = rewrites.program(problem, config, estimates.for_strip)
     wanted = [binaries.specialise(launch, problem.device.arch) for launch in program]
     return _Wanted(program, [(binaries.key(x), x) for x in wanted])
 
@@ -66,7 +68,9 @@ def seconds_compiling() -> float:
 def load(problem: Problem, configs: list[Config]) -> dict[Config, Runnable]:
     """Leaves out those that need more of the GPU than was estimated."""
     if INTERPRETING:
-        programs = {config: rewrites.program(problem, config, cost.for_strip) for config in configs}
+        programs = {
+            config: rewrites.program(problem, config, estimates.for_strip) for config in configs
+        }
         return {config: InterpretedProgram(program) for config, program in programs.items()}
     wanted, start = {config: _program(problem, config) for config in configs}, time.perf_counter()
     binaries.compile_all({name: x for each in wanted.values() for name, x in each.binaries})

@@ -4,7 +4,9 @@ import concurrent.futures
 
 import torch
 
-from tritongemm.runtime import background, binaries, cache, devices, native, workers
+from tritongemm.runtime import background, cache, devices
+from tritongemm.runtime.compiling import binaries, workers
+from tritongemm.runtime.launching import native
 from tritongemm.tuning import timing
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem, Sizes
-from tritongemm.tuning import candidates, cost, sample, store
+from tritongemm.tuning import candidates, sample, store
+from tritongemm.tuning.cost import estimates
 
 DOUBT = 1.05  # A config that was not timed must be expected to win by so much.
 # A winner of format 1 won at a size that was not recorded, and a disturbed one may not have earned
@@ -78,7 +79,7 @@ def _weighed(problem: Problem, entry: store.Entry) -> Evidence | None:
         return Evidence({})
     timed = problem if entry.sizes == problem.sizes else sample.resized(problem, entry.sizes)
     slowdowns = {
-        config: seconds / cost.gpu_seconds(timed, config)
+        config: seconds / estimates.gpu_seconds(timed, config)
         for config, seconds in entry.seconds.items()
         if candidates.is_legal(timed, config)
     }

@@ -7,7 +7,8 @@ from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import unaligned
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import candidates, cost, hopper, loop_time, sample, screening, store
+from tritongemm.tuning import candidates, sample, store
+from tritongemm.tuning.cost import estimates, hopper, loop_time, screening
 from tritongemm.tuning.evidence import Evidence
 
 # Below this a product is mostly its launch, and configs differ by a fraction of a microsecond.
@@ -23,7 +24,7 @@ LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "r
 
 def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
     """The first is found quickly. The later ones are for when it does not fit the GPU."""
-    timed = list(itertools.islice(known.slowdowns, cost.SHORT_LIST))
+    timed = list(itertools.islice(known.slowdowns, estimates.SHORT_LIST))
     if known.sizes == problem.sizes:  # What was measured needs no estimate.
         finalists = timed
     else:
@@ -37,7 +38,7 @@ def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
 
 def expected(problem: Problem, config: Config, known: Evidence) -> float:
     """The seconds that a caller should wait, by the corrected model."""
-    return cost.expected(problem, config, known.slowdowns.get(config, known.of_others))
+    return estimates.expected(problem, config, known.slowdowns.get(config, known.of_others))
 
 
 def needs_timing(problem: Problem, best: Config) -> bool:
@@ -47,15 +48,15 @@ def needs_timing(problem: Problem, best: Config) -> bool:
     if is_well_modelled(problem):
         return False
     largest = sample.resized(problem, store.largest_sizes(problem))
-    return cost.gpu_seconds(largest, best) >= MIN_TIMED_SECONDS
+    return estimates.gpu_seconds(largest, best) >= MIN_TIMED_SECONDS
 
 
 def short_list(problem: Problem) -> list[Config]:
     """The configs to time. The fewer they are, the fewer have to be compiled."""
-    configs = cost.short_list(problem)
+    configs = estimates.short_list(problem)
     if not (_is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER):
         return configs
-    seconds = {config: cost.expected(problem, config) for config in configs}
+    seconds = {config: estimates.expected(problem, config) for config in configs}
     return [x for x in configs if seconds[x] <= NEAR_TIE * min(seconds.values())]
 
 
@@ -86,7 +87,7 @@ def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:
 
 
 def _keeps_order(problem: Problem, config: Config) -> bool:
-    parts = cost.peeled_parts(problem, config)
-    if parts and not _keeps_order(parts.strip, cost.for_strip(parts.strip)):
+    parts = estimates.peeled_parts(problem, config)
+    if parts and not _keeps_order(parts.strip, estimates.for_strip(parts.strip)):
         return False
     return KERNELS[config.kernel].keeps_order(problem, config)

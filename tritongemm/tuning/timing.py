@@ -14,7 +14,8 @@ from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import ceil_div
-from tritongemm.tuning import cost, sample
+from tritongemm.tuning import sample
+from tritongemm.tuning.cost import estimates
 from tritongemm.tuning.scratch import Runnable, Scratch
 from tritongemm.tuning.verification import Check
 
@@ -51,7 +52,7 @@ def is_possible() -> bool:
 
 def measure(problem: Problem, programs: dict[Config, Runnable]) -> Measurement:
     """For a problem that `sample.of` made."""
-    estimate = min((cost.gpu_seconds(problem, config) for config in programs), default=1)
+    estimate = min((estimates.gpu_seconds(problem, config) for config in programs), default=1)
     calls = max(2, min(MAX_CALLS, int(READING_SECONDS / estimate)))
     # Enough sets of inputs that they come from DRAM.
     size = max(sample.input_bytes(problem), 1)

@@ -21,7 +21,7 @@ from tests.reference import (
     by_torch,
     spread_groups,
 )
-from tritongemm.ops.checks import FP8
+from tritongemm.dispatch.checks import FP8
 from tritongemm.runtime.settings import PRECISIONS
 from tritongemm.spec.operand import SCALE_BLOCK
 

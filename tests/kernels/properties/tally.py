@@ -18,8 +18,8 @@ from tritongemm.ops.pointwise import Pointwise
 from tritongemm.ops.scaled import Scaled
 from tritongemm.ops.written import Written
 from tritongemm.rewrites import unaligned
-from tritongemm.runtime import native
 from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.launching import native
 from tritongemm.runtime.settings import PRECISIONS
 from tritongemm.spec.sizes import dtype_name
 from tritongemm.weights.formats import FORMATS

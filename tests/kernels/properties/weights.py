@@ -21,7 +21,7 @@ from tests.reference import (
 from tests.weights import making
 from tests.weights.making import call_of
 from tritongemm import QuantizedWeight, epilogue, gated_linear, grouped_mm, linear, matmul
-from tritongemm.ops import routing
+from tritongemm.dispatch import routing
 from tritongemm.rewrites import fp8_input
 from tritongemm.spec.sizes import round_up
 from tritongemm.weights.formats import FORMATS

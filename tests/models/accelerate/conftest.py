@@ -3,7 +3,7 @@ import torch
 
 import tritongemm
 from tritongemm.compat.tracing import TorchDispatchMode
-from tritongemm.models.replacements import logits
+from tritongemm.models.accelerate import logits
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.ops import operators
+from tritongemm.dispatch import operators
 from tritongemm.ops.loss import chunks
 from tritongemm.ops.loss.chunks import Unfinished, Wanted
 from tritongemm.ops.loss.head import Head, unfused

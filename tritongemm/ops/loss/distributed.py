@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongemm.ops import sharding
+from tritongemm.dispatch import sharding
 
 
 def on_each_rank(

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.compat import dynamo
-from tritongemm.ops import checks, operators, routing, sharding
+from tritongemm.dispatch import checks, operators, routing, sharding
 from tritongemm.ops.linear import linear
 from tritongemm.ops.loss import autograd, distributed
 from tritongemm.ops.loss.head import NAME, Head, unfused, widened_and_capped

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritongemm.dispatch import checks, routing
 from tritongemm.formulas.derivatives import CHANGE
 from tritongemm.formulas.expression import formula, product, tensor
 from tritongemm.kernels.loss import exponentials, softmax, target_terms
-from tritongemm.ops import checks, routing
 from tritongemm.ops.loss.head import NAME, Head, losses_of
 from tritongemm.ops.pointwise import Pointwise
 from tritongemm.runtime import devices

@@ -1,0 +1,165 @@
+"""The experts of a mixture, as two grouped products.
+
+Their forward cannot be traced, so the match rests on whose code it is. A class that follows
+transformers' interface for experts declares its layout, and transformers runs it by one of a few
+functions that take the steps of `Experts.run`. Any other function is left alone, since no sample
+could show what it does: a limit on an expert's tokens would pass any small one. The module's own
+gate runs between the products, so its clamps and constants hold.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tritongemm.compat import experts as interface
+from tritongemm.compat import modules
+from tritongemm.dispatch import sharding
+from tritongemm.models.accelerate import assumptions, forwards, samples
+from tritongemm.models.accelerate.assumptions import Assumption
+from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
+from tritongemm.ops.grouped import MAX_GROUPS, grouped_mm
+
+# torch's grouped product, which the original may call, needs float32 and rows of whole vectors.
+SAMPLE_WIDTH, SAMPLE_INNER = 24, 32
+SAMPLE_TOKENS, SAMPLE_CHOICES = 19, 2
+
+
+class Experts(NamedTuple):
+    """The names of the two stacks of weights. A stack's bias, if any, is `{name}_bias`."""
+
+    up: str
+    down: str
+    is_gated: bool
+    is_transposed: bool  # An expert's matrix is stored as inputs × outputs.
+    has_bias: bool
+
+    def run(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """The arguments are the tokens, each one's experts, and the weight of each of those."""
+        x, chosen, shares = *args, *kwargs.values()
+        up, down = modules.tensor(module, self.up), modules.tensor(module, self.down)
+        count = up.shape[0]
+        experts, order = chosen.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
+        if self.has_bias:  # Expert parallelism numbers another rank's experts past the last.
+            experts, shares = experts.clamp(max=count - 1), shares * (chosen < count)
+
+        def layer(rows: Tensor, weight: Tensor, name: str) -> Tensor:
+            weight = weight if self.is_transposed else weight.mT
+            rows = grouped_mm(rows.to(weight.dtype), weight, offs=ends)
+            return rows + modules.tensor(module, f"{name}_bias")[experts] if self.has_bias else rows
+
+        gate = getattr(module, interface.GATE) if self.is_gated else module.act_fn
+        rows = layer(x[order // chosen.shape[1]], up, self.up)
+        rows = layer(gate(rows), down, self.down)
+        rows = torch.empty_like(rows).index_copy_(0, order, rows)
+        return (rows.unflatten(0, chosen.shape) * shares.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+def recognise(module: nn.Module) -> Experts | None:
+    """None if it has no two stacks of matrices."""
+    own = {name: x for name, x in modules.parameters(module).items() if x is not None}
+    stacks = [name for name in own if own[name].dim() == 3 and 1 not in own[name].shape]
+    if len(stacks) < 2:
+        return None
+    if interface.implementations(module) is None:
+        raise UnprovenError("it does not follow transformers' interface for experts")
+    if own[stacks[0]].shape[0] > MAX_GROUPS:
+        raise UnprovenError(f"it has more than {MAX_GROUPS} experts")
+    if [*module.buffers(), *(x for child in module.children() for x in child.parameters())]:
+        raise UnprovenError("it has other tensors besides its experts")
+
+    declared: Any = module
+    up, down = "gate_up_proj" if declared.has_gate else "up_proj", "down_proj"
+    experts = Experts(up, down, declared.has_gate, declared.is_transposed, declared.has_bias)
+    if down in stacks and not getattr(module, "has_post_expert_norm", False):
+        count, width, inner = own[down].mT.shape if experts.is_transposed else own[down].shape
+        is_laid_out = _shapes(experts, count, width, inner) == {x: own[x].shape for x in own}
+        if is_laid_out and _known_code(module) and _agrees(module, experts):
+            return experts
+    raise UnprovenError("its experts are not two products with a gate between them")
+
+
+def _known_code(module: Any) -> list[Assumption]:
+    """That it runs code whose steps we know. The list is empty if it does not do so now."""
+    choices = interface.implementations(module)
+    assert choices is not None
+    # Ours, for quantised checkpoints, calls one of transformers'.
+    sources = interface.SHARED, "tritongemm."
+    known = [x for x in choices.registered.values() if interface.source(x).startswith(sources)]
+    assumed = []
+    if choices.chosen(module) is choices.own and (stock_gate := _stock_gate(module, choices.own)):
+        known.append(choices.own)
+        assumed += stock_gate
+
+    def holds(module: nn.Module) -> bool:
+        return choices.chosen(module) in known
+
+    return [Assumption(holds, "has another implementation"), *assumed] if holds(module) else []
+
+
+def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
+    """That a class's own loop and its gate are as transformers wrote them, or else an empty list.
+
+    Only then do the two agree: the loop may have the gate's steps written out, and it gives the
+    activation one expert's rows at a time.
+    """
+    gate = getattr(getattr(module, interface.GATE), "__func__", None)
+    if not all(interface.source(x).startswith("transformers.") for x in (loop, gate)):
+        return []
+    assumed = [assumptions.method(interface.GATE, gate)]
+    if (activation := getattr(module, "act_fn", None)) is None:
+        return assumed
+    if not getattr(activation, "__module__", "").startswith(("torch.", "transformers.")):
+        return []
+    if not isinstance(activation, nn.Module):
+        return [*assumed, assumptions.attribute("act_fn", activation)]
+    forward = type(activation).forward
+    return assumed + assumptions.under(("act_fn",), [assumptions.only_runs(forward, forward)])
+
+
+def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, tuple[int, ...]]:
+    sizes = {experts.up: (inner * (1 + experts.is_gated), width), experts.down: (width, inner)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, size in sizes.items():
+        shapes[name] = count, *(size[::-1] if experts.is_transposed else size)
+        if experts.has_bias:
+            shapes[f"{name}_bias"] = count, size[0]
+    return shapes
+
+
+def _agrees(module: nn.Module, experts: Experts) -> bool:
+    """The second check, which runs the module's own forward on a sample."""
+    count = modules.parameters(module)[experts.up].shape[0]
+    shapes = _shapes(experts, count, SAMPLE_WIDTH, SAMPLE_INNER)
+    chosen = torch.rand(SAMPLE_TOKENS, count, device="cpu").argsort()[:, :SAMPLE_CHOICES]
+
+    def run(
+        forward: Callable[..., Tensor], training: bool, x: Tensor, shares: Tensor, *weights: Tensor
+    ) -> Tensor:
+        copy = modules.with_parameters(module, dict(zip(shapes, weights, strict=True)))
+        return forward(copy.train(training), x, chosen, shares)
+
+    inputs = [samples.rows(SAMPLE_TOKENS, SAMPLE_WIDTH, dtype=torch.float32)]
+    inputs += [samples.weight(*x, dtype=torch.float32) for x in (chosen.shape, *shapes.values())]
+    original = type(module).forward
+    return all(
+        samples.agree(partial(run, original, training), partial(run, experts.run, training), inputs)
+        for training in (True, False)
+    )
+
+
+def replacement(module: nn.Module, experts: Experts) -> Replacement:
+    switches = {name: x for name, x in vars(module).items() if isinstance(x, bool)}
+    # transformers marks each module whose weights it has initialised.
+    names = switches.keys() - {"training", "_is_hf_initialized"}
+    assumed = [assumptions.attribute(name, switches[name]) for name in sorted(names)]
+    assumed += [*_known_code(module), Assumption(_is_whole, "has sharded weights")]
+    takes = forwards.exactly_tensors(forwards.parameter_names(module)[:3])
+    return Replacement("experts", experts.run, takes, assumed)
+
+
+def _is_whole(module: nn.Module) -> bool:
+    return not sharding.is_distributed(*modules.parameters(module).values())

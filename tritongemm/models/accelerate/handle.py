@@ -1,0 +1,108 @@
+"""`accelerate()`: our kernels in a model that is already written, in place."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from tritongemm.models.accelerate import forwards, heads, quantizing, report
+from tritongemm.models.accelerate.assumptions import first_broken
+from tritongemm.models.accelerate.survey import Survey
+
+_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # All that were ever given a forward.
+
+
+class Acceleration:
+    """What one call of `accelerate()` did. Print it to see."""
+
+    def __init__(self, survey: Survey, quantized: list[report.Entry]) -> None:
+        self._survey: Survey | None = survey
+        self._quantized = quantized
+
+    def undo(self) -> None:
+        """Give the modules their own forwards back. It is an error if weights were quantised."""
+        if self._quantized:
+            raise RuntimeError(
+                "accelerate: quantised weights cannot be restored, so nothing was undone; "
+                "load the model again"
+            )
+        for forward in self._survey.forwards.values() if self._survey else ():
+            forward.remove()
+        self._survey = None
+
+    def __repr__(self) -> str:
+        return report.describe(self._survey, self._quantized) if self._survey else "Undone"
+
+
+def accelerate(
+    model: nn.Module,
+    *,
+    weights: str | None = None,
+    activations: str | None = None,
+    loss: bool = True,
+) -> Acceleration:
+    """Put our kernels into `model`, in place, wherever they provably compute what it does.
+
+    That is its linear layers, each with the activation after it, gated MLPs, experts, and the
+    output head with its loss. The result prints as a report, and has `undo()`.
+
+    weights: a format of `quantize`, for the linear layers and experts other than the head.
+    activations: "fp8", to quantise those layers' inputs too.
+    loss: in a call with labels, compute the logits only if more than the loss reads them.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate: expected a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(loss, bool):
+        raise TypeError(f"accelerate: loss must be True or False, not {loss!r}")
+    quantizing.check(weights, activations)
+
+    # All that is likely to fail comes before the first lasting change.
+    stale = {x: x.forward for x in model.modules() if _is_stale(x)}
+    with _hiding(stale):
+        survey = Survey(model, loss=loss)
+    quantized = quantizing.parameters(survey, weights, activations) if weights else {}
+    with ExitStack() as on_failure:
+        on_failure.callback(_put_back, stale)
+        for forward in survey.forwards.values():
+            forward.install()
+            on_failure.callback(forward.remove)
+        for (module, name), weight in quantized.items():
+            on_failure.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, weight)
+        on_failure.pop_all()
+    _accelerated.update(survey.forwards)
+    heads.set_fusing(model, loss)
+    described = [(module, quantizing.describe(x)) for (module, _), x in quantized.items()]
+    return Acceleration(survey, described)
+
+
+def _is_stale(module: nn.Module) -> bool:
+    """Whether it has lost something that an earlier call gave it, which this one should restore.
+
+    Its forward may have been unwrapped, or a child swapped, as `resize_token_embeddings` does.
+    """
+    if module in _accelerated and "forward" in vars(module) and report.is_unwrapped(module):
+        return True
+    replacements = forwards.installed_replacements(module)
+    if forwards.installed(module) and not replacements:  # `loss=False` took its only one.
+        return True
+    working = {x.what for x in replacements if not first_broken(module, x.assumptions)}
+    return any(x.what not in working for x in replacements)
+
+
+@contextmanager
+def _hiding(stale: dict[nn.Module, Any]) -> Iterator[None]:
+    """Take these forwards off their modules for a while, so that a survey sees the modules anew."""
+    for module in stale:
+        del vars(module)["forward"]
+    try:
+        yield
+    finally:
+        _put_back(stale)
+
+
+def _put_back(stale: dict[nn.Module, Any]) -> None:
+    for module, forward in stale.items():
+        vars(module)["forward"] = forward

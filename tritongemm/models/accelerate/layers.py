@@ -1,0 +1,147 @@
+"""Linear layers: `torch.nn.Linear`, and any module that computes the same from its `weight`."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from tritongemm.compat import modules
+from tritongemm.models.accelerate import forwards, graphs, products, samples
+from tritongemm.models.accelerate.assumptions import Assumption
+from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
+from tritongemm.nn import Linear
+from tritongemm.ops.linear import linear
+
+# For the second check. A sample has the real number of outputs, which a forward may name.
+SAMPLE_SHAPE = 2, 4, 5
+
+Diversion = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # In place of `linear`.
+_diversions: ContextVar[dict[nn.Module, Diversion] | None] = ContextVar("diversions", default=None)
+
+
+class Layer(NamedTuple):
+    """How a module computes `input @ weight.T + bias`."""
+
+    outputs: int
+    inputs: int
+    is_transposed: bool = False  # It stores `weight.T`, as GPT-2's layers do.
+    reads_bias: bool = True  # Which may be None.
+    adds_bias: bool = False  # With a `+` of its own, which broadcasts and promotes dtypes.
+    assumptions: tuple[Assumption, ...] = ()
+
+    def has_bias(self, module: nn.Module) -> bool:
+        """Without computing one that is parametrised."""
+        return self.reads_bias and modules.parameters(module).get("bias", True) is not None
+
+    def usual_bias(self) -> Assumption:
+        """That a kernel which adds the bias gives the shape and dtype that the module does."""
+        adds_bias, axis = self.adds_bias, -1 if self.is_transposed else 0
+
+        def holds(module: nn.Module) -> bool:
+            bias = modules.stored(module, "bias")
+            if bias is None or (weight := modules.stored(module, "weight")) is None:
+                return True
+            if bias.dim() != 1 or bias.shape[0] != weight.shape[axis]:
+                return False
+            # Autocast casts a product's own bias, but not one that is added afterwards.
+            if adds_bias:
+                return bias.dtype == weight.dtype and not _is_autocast(bias)
+            return bias.dtype == weight.dtype or _is_autocast(bias)
+
+        return Assumption(holds, "has a bias of an unusual shape or dtype")
+
+    def tensors(self, module: nn.Module) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, as `linear` takes them."""
+        if self.reads_bias:
+            weight, bias = modules.weight_and_bias(module)
+        else:
+            weight, bias = modules.tensor(module, "weight"), None
+        return weight.t() if self.is_transposed else weight, bias
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def is_ours(module: nn.Module) -> bool:
+    return inspect.unwrap(type(module).forward) is Linear.forward
+
+
+def recognise(module: nn.Module) -> Layer | None:
+    """None if it has no matrix called `weight`."""
+    if isinstance(module, nn.Linear) and modules.is_torchs_linear(type(module).forward):
+        return Layer(module.out_features, module.in_features)
+    weight = modules.parameters(module).get("weight")
+    if weight is None or weight.dim() != 2:
+        return None
+
+    try:
+        trace = graphs.trace(module)
+    except UnprovenError as error:
+        raise UnprovenError(f"it may not be just a linear layer: {error}") from None
+    if product := products.match(trace.graph):
+        outputs, inputs = weight.shape[::-1] if product.is_transposed else weight.shape
+        assumed = tuple(trace.assumptions.values())
+        layer = Layer(outputs, inputs, **product._asdict(), assumptions=assumed)
+        if _agrees(module, layer):
+            return layer
+    raise UnprovenError("it is not just a linear layer")
+
+
+def _agrees(module: nn.Module, layer: Layer) -> bool:
+    """The second check, which runs the module's own forward on a sample."""
+
+    def run(forward: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+        stored = {"weight": weight.T if layer.is_transposed else weight}
+        stored |= {"bias": bias} if layer.reads_bias else {}
+        return forward(modules.with_parameters(module, stored), x)
+
+    tensors = [samples.weight(*SAMPLE_SHAPE), samples.weight(layer.outputs, SAMPLE_SHAPE[-1])]
+    tensors += [samples.weight(layer.outputs)] if layer.reads_bias else []
+    return samples.agree(partial(run, type(module).forward), partial(run, _forward(layer)), tensors)
+
+
+def replacements(module: nn.Module, layer: Layer) -> list[Replacement]:
+    """The kernel adds a usual bias. One that the module adds itself may be of any kind."""
+    takes = forwards.exactly_tensors(forwards.parameter_names(module, required=True))
+    whole = Replacement("linear layer", _forward(layer), takes, layer.assumptions)
+    if not layer.reads_bias:
+        return [whole]
+    found = [whole._replace(assumptions=[*layer.assumptions, layer.usual_bias()])]
+    if layer.adds_bias:
+        found.append(whole._replace(run=_then_bias(_forward(layer._replace(reads_bias=False)))))
+    return found
+
+
+def _then_bias(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        return product(module, *args, **kwargs) + modules.tensor(module, "bias")
+
+    return forward
+
+
+def _forward(layer: Layer) -> Callable[..., Tensor]:
+    def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (input,) = args or kwargs.values()
+        weight, bias = layer.tensors(module)
+        if not is_dynamo_compiling() and (diversions := _diversions.get()):
+            return diversions.get(module, linear)(input, weight, bias)
+        return linear(input, weight, bias)
+
+    return forward
+
+
+def run_diverted(
+    diversions: dict[nn.Module, Diversion], module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run the module's own forward, while some layers inside it compute by other means."""
+    token = _diversions.set(diversions)
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        _diversions.reset(token)

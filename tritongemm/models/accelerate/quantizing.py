@@ -1,0 +1,124 @@
+"""Which of a model's weights are quantised, and their new parameters. Nothing here changes it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tritongemm.compat import dispatcher, modules
+from tritongemm.models.accelerate import heads
+from tritongemm.models.accelerate.forwards import UnprovenError
+from tritongemm.models.accelerate.survey import Survey, matrices
+from tritongemm.quantized.weight import QuantizedWeight, quantize
+from tritongemm.weights.format import FLOAT_SCALES
+from tritongemm.weights.formats import FORMATS
+from tritongemm.weights.plain import GROUP_MULTIPLE
+
+
+class Place(NamedTuple):
+    module: nn.Module
+    name: str
+
+
+def check(format: str | None, activations: str | None) -> None:
+    if format not in (None, *FORMATS):
+        raise ValueError(f"accelerate: weights must be one of {tuple(FORMATS)}, not {format!r}")
+    if activations not in (None, "fp8"):
+        raise ValueError(f'accelerate: activations must be "fp8" or None, not {activations!r}')
+    if activations and format != "fp8":
+        raise ValueError(f'accelerate: activations="fp8" needs weights="fp8", not {format!r}')
+
+
+@torch.inference_mode(False)  # Or else no adapter could be trained on them.
+def parameters(
+    survey: Survey, format: str, activations: str | None
+) -> dict[Place, QuantizedWeight]:
+    """The reasons for the weights that stay as they are go into the survey."""
+    wanted = dict(_places(survey))
+    holders = defaultdict(list)
+    for module in survey.names:
+        for name, x in modules.parameters(module).items():
+            holders[x].append(Place(module, name))
+
+    new: dict[Place, QuantizedWeight] = {}
+    for place, is_transposed in wanted.items():
+        if place in new:
+            continue
+        with survey.or_left(place.module, "not quantised: "):
+            weight = _plain(modules.parameters(place.module).get(place.name))
+            if any(wanted.get(x) != is_transposed for x in holders[weight]):
+                raise UnprovenError("its weight is tied to one that stays dense")
+            matrix = weight.mT if is_transposed else weight
+            group_size = _group_size(format, matrix.shape[-1])
+            try:
+                result = quantize(matrix, format, group_size=group_size, activations=activations)
+            except ValueError as error:
+                name = f"{survey.names[place.module]}.{place.name}".removeprefix(".")
+                raise ValueError(f"accelerate: {name}: {error}") from None
+            parameter = nn.Parameter(result.mT if is_transposed else result, requires_grad=False)
+            new |= dict.fromkeys(holders[weight], parameter)  # type: ignore[arg-type]
+    return new
+
+
+def describe(weight: QuantizedWeight) -> str:
+    has_groups = FORMATS[weight.format].group_size is not None
+    groups = f" in groups of {weight.group_size}" if has_groups else ""
+    activations = f", {weight.activations} activations" if weight.activations else ""
+    return f"{weight.format} weights{groups}{activations}"
+
+
+def _places(survey: Survey) -> Iterator[tuple[Place, bool]]:
+    """Each with whether it is stored transposed. Heads and PEFT's adapters stay dense."""
+    model = next(iter(survey.names))
+    roots = [*survey.heads, *heads.of_other_tasks(model)]
+    for module in survey.names:
+        names = getattr(type(module), "adapter_layer_names", ())
+        roots += [x for name, x in module.named_children() if name in names]
+    dense = {x for root in roots for x in root.modules()}
+    for module in survey.names:
+        if module in dense:
+            if module in survey.layers:
+                survey.left.append((module, "not quantised: it belongs to a head or an adapter"))
+        elif layer := survey.layers.get(module):
+            yield Place(module, "weight"), layer.is_transposed
+        elif module in survey.our_layers:
+            yield Place(module, "weight"), False
+        elif experts := survey.experts.get(module):
+            yield Place(module, experts.up), experts.is_transposed
+            yield Place(module, experts.down), experts.is_transposed
+        elif names := [x for x in matrices(module) if not _is_quantized(module, x)]:
+            stay = "stays" if len(names) == 1 else "stay"
+            survey.left.append((module, f"not quantised: {' and '.join(names)} {stay} dense"))
+
+
+def _is_quantized(module: nn.Module, name: str) -> bool:
+    return isinstance(modules.parameters(module)[name], QuantizedWeight)
+
+
+def _plain(weight: Tensor | None) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        raise UnprovenError(f"it is {weight.format} already")
+    if weight is None:
+        raise UnprovenError("its weight is computed from other tensors")
+    if weight.is_meta:
+        raise UnprovenError("its weight has not been loaded yet")
+    if type(weight) not in dispatcher.PLAIN_TYPES or weight.layout != torch.strided:
+        raise UnprovenError(f"its weight is a {type(weight).__name__} of layout {weight.layout}")
+    if weight.dtype not in FLOAT_SCALES or not weight.numel():
+        raise UnprovenError(f"its weight is {weight.dtype}, of shape {tuple(weight.shape)}")
+    return weight
+
+
+def _group_size(format: str, inputs: int) -> int | None:
+    """The format's usual size, or the largest part of that which divides a row."""
+    usual = FORMATS[format].group_size
+    if usual is None:
+        return None
+    size, least = math.gcd(usual, inputs), GROUP_MULTIPLE
+    least = usual if FORMATS[format].has_fixed_groups else least
+    if size < least:
+        raise UnprovenError(f"groups of {least} do not divide its {inputs} inputs")
+    return size

@@ -1,0 +1,129 @@
+"""Going through a model for what can be replaced. Nothing here changes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from tritongemm.models.accelerate import (
+    assumptions,
+    experts,
+    forwards,
+    heads,
+    layers,
+    mlps,
+    samples,
+)
+from tritongemm.models.accelerate.assumptions import Assumption
+from tritongemm.models.accelerate.forwards import (
+    ACCELERATED_ALREADY,
+    Forward,
+    Replacement,
+    UnprovenError,
+)
+
+# Their weights are matrices, but not those of a linear layer.
+NOT_PRODUCTS = (
+    *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
+    *(nn.Conv1d, nn.ConvTranspose1d),
+)
+
+
+def matrices(module: nn.Module) -> list[str]:
+    """The names of its own parameters that may be the weights of products, or stacks of them."""
+    if isinstance(module, NOT_PRODUCTS):
+        return []
+    shapes = {name: x.shape for name, x in module.named_parameters(recurse=False) if not is_lazy(x)}
+    return [name for name, x in shapes.items() if len(x) == 2 or (len(x) == 3 and 1 not in x)]
+
+
+class Survey:
+    def __init__(self, model: nn.Module, *, loss: bool) -> None:
+        self.names = {module: name for name, module in model.named_modules()}
+        self.layers: dict[nn.Module, layers.Layer] = {}
+        self.our_layers: set[nn.Module] = set()
+        self.experts: dict[nn.Module, experts.Experts] = {}
+        self.forwards: dict[nn.Module, Forward] = {}
+        self.left: list[tuple[nn.Module, str]] = []  # With the reason.
+
+        # torch's attention reads the weight of the layer inside it, and never calls that.
+        uncalled = {x.out_proj for x in self.names if isinstance(x, nn.MultiheadAttention)}
+        with samples.isolated():
+            for module in self.names:
+                if module not in uncalled and not isinstance(module, NOT_PRODUCTS):
+                    with self.or_left(module):
+                        self._add_products(module)
+            self.heads = heads.find(model, self.layers)
+            for module in filter(self._holds_layers, self.names):
+                with self.or_left(module, "its layers are not fused: "):
+                    self._add_fusions(module)
+        for head in filter(self.heads.__contains__, self.names):
+            with self.or_left(head, "its loss is not fused: "):
+                self._add_loss(model, head, loss)
+
+    @contextmanager
+    def or_left(self, module: nn.Module, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UnprovenError as error:
+            why = str(error)
+            self.left.append((module, why if why == ACCELERATED_ALREADY else prefix + why))
+
+    def _add(self, module: nn.Module, *replacements: Replacement) -> None:
+        """They go in front of any that the module has been given so far."""
+        if forwards.installed(module):
+            raise UnprovenError(ACCELERATED_ALREADY)
+        forwards.require_usual_call(module)
+        earlier = self.forwards[module].replacements if module in self.forwards else []
+        self.forwards[module] = Forward(module, [*replacements, *earlier])
+
+    def _add_products(self, module: nn.Module) -> None:
+        forwards.require_usual_call(module)
+        if layers.is_ours(module):
+            self.our_layers.add(module)
+            raise UnprovenError("it runs our kernels already")
+        if any(map(is_lazy, module.parameters(recurse=False))):
+            raise UnprovenError("it has not been initialised yet")
+        if layer := layers.recognise(module):
+            self.layers[module] = layer
+            self._add(module, *layers.replacements(module, layer))
+        elif mixture := experts.recognise(module):
+            self.experts[module] = mixture
+            self._add(module, experts.replacement(module, mixture))
+        elif matrices(module):
+            raise UnprovenError("it is not a linear layer")
+
+    def _holds_layers(self, module: nn.Module) -> bool:
+        """Directly or in a list, and other than the head."""
+        lists = [x for x in module.children() if isinstance(x, nn.ModuleList)]
+        inside = {x for parent in (module, *lists) for x in parent.children()} - self.heads
+        return any(x in self.layers for x in inside) and type(module).forward != nn.Module.forward
+
+    def _add_fusions(self, module: nn.Module) -> None:
+        fused = mlps.replacements(module, self.layers, self._skippable)
+        if not fused:
+            raise UnprovenError("none leads only to one of our activations")
+        self._add(module, *fused)
+
+    def _add_loss(self, model: nn.Module, head: nn.Module, loss: bool) -> None:
+        if not loss:
+            self._drop_earlier_losses()
+            raise UnprovenError("loss=False")
+        if head not in self.layers:
+            raise UnprovenError("it is not just a linear layer")
+        owner, path = heads.owner(model, tuple(self.names[head].split(".")))
+        self._add(owner, heads.replacement(owner, path))
+
+    def _drop_earlier_losses(self) -> None:
+        """An error about fused logits advises `loss=False`, so that works in a second call too."""
+        for module in self.names:
+            earlier = forwards.installed_replacements(module)
+            kept = [x for x in earlier if not x.what.endswith(heads.WITH_LOSS)]
+            if len(kept) < len(earlier):
+                self.forwards[module] = Forward(module, kept)
+
+    def _skippable(self, module: nn.Module) -> Assumption:
+        original = type(module).forward
+        ours = self.forwards[module].function if module in self.forwards else None
+        return assumptions.only_runs(original, ours or forwards.installed(module) or original)

@@ -1,0 +1,1 @@
+"""`override()`: our kernels under torch's own matrix products."""

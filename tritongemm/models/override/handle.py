@@ -1,0 +1,93 @@
+"""`override()`: our kernels in place of cuBLAS, under torch's own operators."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any, Self, TypeVar, cast
+
+from tritongemm.models.override import aten
+from tritongemm.runtime import settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_active: set["Override"] = set()
+
+
+class Override:
+    """Active from its creation until `undo()`, or the end of its `with` block."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options, self._held = options, contextlib.ExitStack()
+        self.__enter__()
+
+    def undo(self) -> None:
+        """torch's kernels return once every override has been undone, in any order."""
+        with settings.lock:
+            _active.discard(self)
+            aten.switch(on=bool(_active))
+            self._held.close()
+
+    def __enter__(self) -> Self:
+        with settings.lock:
+            if self not in _active:
+                self._held.enter_context(settings.options(**self._options))
+                _active.add(self)
+                aten.switch(on=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __call__(self, function: F) -> F:
+        """As a decorator, it is active while the function runs, and only then."""
+        self.undo()
+        if (
+            not callable(function)
+            or inspect.isclass(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise TypeError(f"override: cannot decorate {function!r}; use a with block inside it")
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with Override(**self._options):
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _stepped(function(*args, **kwargs), self._options))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with Override(**self._options):
+                return await function(*args, **kwargs)
+
+        wrapper: Callable[..., Any] = plain
+        if inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        return cast(F, functools.wraps(function)(wrapper))
+
+
+def _stepped(steps: Generator[Any, Any, Any], options: dict[str, Any]) -> Generator[Any, Any, Any]:
+    """The same generator, with an override active during each of its steps."""
+    resume, value = cast(Callable[[Any], Any], steps.send), None
+    while True:
+        try:
+            with Override(**options):
+                produced = resume(value)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, value = steps.send, (yield produced)
+        except BaseException as error:  # GeneratorExit too.
+            resume, value = steps.throw, error
+
+
+def override(**options: Any) -> Override:
+    """Send torch's `mm`, `addmm`, `bmm`, `baddbmm` and `grouped_mm` on CUDA to our kernels.
+
+    In every thread, that covers `@`, `torch.matmul`, `nn.Linear`, their gradients, and compiled
+    code. Use it as a context manager or a decorator, or keep the result and call `.undo()`.
+    The `options`, which are those of `options()`, hold while it is active.
+    """
+    return Override(**options)

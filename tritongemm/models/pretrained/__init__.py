@@ -1,0 +1,1 @@
+"""`from_pretrained`: quantised checkpoints, loaded into transformers' models."""

@@ -1,0 +1,148 @@
+"""What a `QuantizedWeight` does besides products: moves, copies and a few views."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritongemm.compat import subclasses
+from tritongemm.dispatch import checks
+from tritongemm.quantized.weight import (
+    FUNCTIONS,
+    OPERATORS,
+    QuantizedWeight,
+    dense_of,
+    packed_of,
+    tensors_of,
+)
+from tritongemm.weights.packing import Packed
+
+aten = torch.ops.aten
+
+
+def _mapped(weight: QuantizedWeight, change: Callable[[Tensor], Tensor], **kind: Any) -> Tensor:
+    tensors = {name: change(x) for name, x in tensors_of(weight).items()}
+    return QuantizedWeight.__tensor_unflatten__(tensors, weight._kind._replace(**kind))
+
+
+def _alias(weight: QuantizedWeight) -> Tensor:
+    return _mapped(weight, Tensor.detach)
+
+
+def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
+    return _mapped(weight, Tensor.clone)
+
+
+def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
+    """A dtype only says what it decodes to."""
+    dtype, device = dtype or weight.dtype, device or weight.device
+    if dtype not in checks.FLOATS:
+        return NotImplemented
+    options = {"non_blocking": rest.get("non_blocking", False), "copy": True}
+    return _mapped(weight, lambda x: x.to(device, **options), dtype=dtype)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(target, QuantizedWeight):
+        return NotImplemented
+    if not (isinstance(source, QuantizedWeight) and _are_alike(source, target)):
+        given = source if isinstance(source, QuantizedWeight) else "a dense tensor"
+        raise RuntimeError(
+            f"cannot copy {given} into {target}: they are not quantised alike. "
+            "To replace the weight, use load_state_dict(assign=True)"
+        )
+    for x, y in zip(tensors_of(target).values(), tensors_of(source).values(), strict=True):
+        x.copy_(y, non_blocking)
+    return target
+
+
+def _are_alike(x: QuantizedWeight, y: QuantizedWeight) -> bool:
+    has_same_tensors = x.shape == y.shape and tensors_of(x).keys() == tensors_of(y).keys()
+    return has_same_tensors and x._kind._replace(dtype=y.dtype) == y._kind
+
+
+def _set_data(weight: QuantizedWeight, source: Tensor) -> None:
+    if not isinstance(source, QuantizedWeight):
+        raise RuntimeError("a QuantizedWeight's data cannot be dense; replace the parameter itself")
+    with subclasses.ignoring_functions():
+        weight.data = source
+    weight._words, weight._scales = packed_of(source)
+    weight._order, weight._kind = source._order, source._kind
+
+
+def _share_memory(weight: QuantizedWeight) -> Tensor:
+    for x in tensors_of(weight).values():
+        x.share_memory_()
+    return weight
+
+
+def _on_dense(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a function that only reads its arguments, but through views."""
+    args, kwargs = subclasses.map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _permute(weight: QuantizedWeight, dims: list[int]) -> Any:
+    *experts, rows, columns = (dim % weight.dim() for dim in dims)
+    if experts not in ([], [0]):
+        return NotImplemented
+    return _mapped(weight, Tensor.detach, transposed=weight._kind.transposed != (rows > columns))
+
+
+def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Any:
+    dims = list(range(weight.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(weight, dims)
+
+
+def _select(weight: QuantizedWeight, dim: int, index: int) -> Any:
+    """One expert."""
+    if weight.dim() != 3 or dim % 3:
+        return NotImplemented
+    packed = Packed(*(x[index] for x in packed_of(weight)))
+    return QuantizedWeight(packed, weight._order, weight._kind)
+
+
+def _unbind(weight: QuantizedWeight, dim: int = 0) -> Any:
+    if weight.dim() != 3 or dim % 3:
+        return NotImplemented
+    return [_select(weight, 0, index) for index in range(weight.shape[0])]
+
+
+def _same_view(weight: QuantizedWeight, shape: list[int], *_: Any, **__: Any) -> Any:
+    return _alias(weight) if tuple(shape) == weight.shape else NotImplemented
+
+
+def _as_strided(weight: QuantizedWeight, shape: list[int], strides: list[int], *offset: Any) -> Any:
+    """How a compiler makes a view again from its base."""
+    for view in _alias(weight), _transpose(weight, -2, -1):
+        if (view.shape, view.stride()) == (tuple(shape), tuple(strides)) and not any(offset):
+            return view
+    return NotImplemented
+
+
+FUNCTIONS |= {
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.share_memory_: _share_memory,
+    Tensor.is_shared: lambda weight: weight._words.is_shared(),
+    **{x: partial(_on_dense, x) for x in (torch.einsum, F.multi_head_attention_forward)},
+}
+OPERATORS |= {
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
+    aten.clone.default: _clone,
+    aten._to_copy.default: _to,
+    aten.copy_.default: _copy,
+    aten.dequantize.self: dense_of,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+    aten.select.int: _select,
+    aten.unbind.int: _unbind,
+    aten.view.default: _same_view,
+    aten.expand.default: _same_view,
+    aten.as_strided.default: _as_strided,
+}

@@ -1,0 +1,82 @@
+"""The process that workers are forked from. It is run as a module, with SOCKET and SCRATCH.
+
+It imports torch and Triton once. It forks a worker only for a job that finds none free, so there
+are never more workers than there have been jobs at once.
+"""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import sys
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from tritongemm.compat import compiler
+
+NICENESS = 10  # The user's own threads come first.
+ENDING_SECONDS = 1  # Far more than a process takes to die.
+
+
+def _work(jobs: Connection, parent: Connection) -> None:
+    parent.close()
+    os.nice(NICENESS)
+    while True:
+        job = jobs.recv_bytes()
+        try:
+            function, args = pickle.loads(job)
+            jobs.send((function(*args), None))
+        except Exception as error:
+            jobs.send((None, f"{type(error).__name__}: {error}"))
+
+
+def _fork(parent: Connection) -> Connection:
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    with theirs:
+        context.Process(target=_work, args=(theirs, parent)).start()
+    return ours
+
+
+def serve(parent: Connection) -> None:
+    """Says that it is ready. Then takes (number, job), and answers (number, result, any fault)."""
+    free: list[Any] = []
+    busy: dict[Any, int] = {}  # The number of each one's job.
+    parent.send(None)
+    while True:
+        readable: list[Any] = wait([*free, *busy, parent])
+        for ready in readable:
+            if ready is parent:
+                number, job = parent.recv()
+                worker = free.pop() if free else _fork(parent)
+                worker.send_bytes(job)
+                busy[worker] = number
+            elif ready in free:  # Only its end makes a free one readable.
+                free.remove(ready)
+            else:
+                worker, number = ready, busy.pop(ready)
+                try:
+                    outcome = worker.recv()
+                    free.append(worker)
+                except (EOFError, OSError):
+                    outcome = None, "a worker process was killed"
+                parent.send((number, *outcome))
+
+
+def _end(scratch: str) -> None:
+    """The parent has gone. So do the workers, the compilers that they started, and their files."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # This process has to outlast the others.
+    os.killpg(0, signal.SIGTERM)
+    for worker in multiprocessing.active_children():
+        worker.join(ENDING_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    try:
+        compiler.warm_up()
+        serve(Connection(int(sys.argv[1])))
+    finally:
+        _end(scratch=sys.argv[2])

@@ -1,0 +1,120 @@
+"""The C++ runner, from Python's side. Python runs a call once, and C++ then repeats it.
+
+No call waits for the runner to be built. Until then, and without a compiler, Python runs them all.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.runtime import settings
+from tritongemm.runtime.call import Call
+from tritongemm.runtime.compiling import workers
+from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.launching import building, driver
+from tritongemm.tuning import folder
+
+# A script that makes fewer calls would end before the build did.
+CALLS_BEFORE_BUILDING = 100
+MAX_OPERATIONS = 4096  # More than any program has. It bounds one that makes new epilogues for ever.
+
+
+def _miss(call: Call) -> None:
+    """Stands in for the runner's functions, which return the results or None."""
+
+
+module: Any = None
+run_public: Callable[[Call], Any] = _miss
+run_below_autograd: Callable[[Call], Any] = _miss
+listeners: list[Callable[[], None]] = []  # Each is called once `module` is there.
+
+_numbers: dict[Hashable, int] = {}  # Of operations and settings: C++ knows them by these.
+_build: Future[bytes] | None = None
+_failure: str | None = "kernels run in Triton's interpreter" if INTERPRETING else None
+_calls = itertools.count()
+
+
+def number(value: Any) -> int:
+    with settings.lock:
+        return _numbers.setdefault(value, len(_numbers))
+
+
+def why_not_in_use() -> str | None:
+    if module:
+        return None
+    if _failure or folder.read_code(building.file()):
+        return _failure
+    return building.why_impossible() or "the C++ runner has not been built yet"
+
+
+def start(*, build: bool) -> Future[bytes] | None:
+    """Load the runner if it is there. Returns its build, if that is still going on."""
+    global _build, _failure
+    with settings.lock:
+        if module or _failure:
+            return None
+        try:
+            if _build is None and (library := folder.read_code(building.file())):
+                _connect(building.load(library))
+            elif _build is None and build and not (_failure := building.why_impossible()):
+                _build = workers.submit(building.build)
+            elif _build and _build.done():
+                _connect(building.load(_build.result()))
+        except (ImportError, OSError, workers.WorkerError) as error:
+            _failure = f"the C++ runner could not be built or loaded: {error}"
+            workers.warn_once(_failure)
+        return None if module or _failure else _build
+
+
+def _connect(loaded: Any, on_cpu: bool = False) -> None:
+    global module, run_public, run_below_autograd
+    names = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuGetErrorString"
+    functions = [getattr(driver.library(), name) for name in names]
+    loaded.connect(_numbers, *(ctypes.cast(x, ctypes.c_void_p).value for x in functions), on_cpu)
+    module = loaded
+    settings.announce()
+    for listener in listeners:
+        listener()
+    run_public, run_below_autograd = loaded.run_public, loaded.run_below_autograd
+
+
+def _on_new_settings() -> None:
+    if module:
+        module.set_settings(number(settings.current))
+
+
+settings.listeners.append(_on_new_settings)
+
+
+def poll() -> None:
+    """For each call that Python has to run. The runner starts only here, on a caller's thread."""
+    if not (module or _failure):
+        calls = next(_calls)
+        if calls in (0, CALLS_BEFORE_BUILDING) or (_build and _build.done()):
+            start(build=calls > 0)
+
+
+def remember(call: Call, executable: Executable) -> None:
+    """Hand over a call that Python has just run, or that torch keeps for good."""
+    choice, mode = executable.choice, executable.mode
+    if not (module and (choice or executable.is_torchs)) or len(_numbers) >= MAX_OPERATIONS:
+        return
+    number((call.operation, call.config) if call.config else call.operation)
+    elementwise = [x.address.buffer for x in executable.problem.epilogue.inputs]
+    module.remember(
+        call,
+        number(mode.settings),
+        mode.allows_tf32,
+        mode.is_deterministic,
+        choice and choice.program.linked,  # type: ignore[attr-defined]
+        executable.results,
+        [position in elementwise for position in range(len(call.tensors))],
+    )
+
+
+def clear() -> None:
+    if module:
+        module.clear()

@@ -1,0 +1,1 @@
+"""The cost model: how long a config should take, worked out with no GPU."""
