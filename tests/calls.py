@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 import torch
 
-from tritongemm.ops.dense import Dense, with_factors
-from tritongemm.ops.grouped import Grouped
-from tritongemm.ops.linear import Linear
-from tritongemm.ops.scaled import Scaled
+from tritongemm.dispatch.description import SCALES
+from tritongemm.dispatch.product import Product, call_of, with_factors
+from tritongemm.ops import dense as ops
+from tritongemm.ops.grouped import GROUPED
 from tritongemm.runtime import cache, devices
 from tritongemm.runtime.call import Call
 from tritongemm.spec.device import Device
@@ -17,20 +17,21 @@ SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def dense(a, b, bias=None, alpha=1, beta=1, *, out_dtype=None, precision=None):
-    return with_factors(Dense("matmul", out_dtype, precision), (a, b, bias), alpha, beta)
+    return with_factors(Call(ops.dense("matmul", out_dtype, precision), (a, b, bias)), alpha, beta)
 
 
 def fused(a, b, bias=None, activation=None, up=None, residual=None, *, saves=False):
-    operation = Linear("fused", activation, takes_weights=False, saves=saves)
-    return Call(operation, (a, b, bias, up, residual))
+    named = {"a": a, "b": b, "bias": bias, "second_b": up, "residual": residual}
+    return call_of(Product("fused", activation=activation, saves=saves), named)
 
 
 def scaled(a, b, scale_a, scale_b, bias=None, precision=None, out_dtype=torch.float32):
-    return Call(Scaled("scaled_mm", out_dtype, precision), (a, b, scale_a, scale_b, bias))
+    product = Product("scaled_mm", SCALES, (out_dtype,), precision)
+    return Call(product, (a, b, bias, scale_a, scale_b))
 
 
 def grouped(a, b, ends):
-    return Call(Grouped("grouped_mm"), (a, b, None, ends))
+    return Call(GROUPED, (a, b, None, ends))
 
 
 def run(call, **changes):

@@ -8,10 +8,8 @@ import pytest
 from tests.reference import ROOT
 from tritongemm.kernels import KERNELS
 
-LAYERS = (
-    "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized ops"
-)
-LAYERS += " nn models __main__"
+LAYERS = "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized loss ops"
+LAYERS += " nn models wiring __main__"
 PACKAGE = ROOT / "tritongemm"
 
 

@@ -1,18 +1,17 @@
 """Autotuned matrix multiplication for PyTorch, written in Triton."""
 
-from tritongemm import nn, old_paths
+from tritongemm import nn, old_paths, wiring
 from tritongemm.models.accelerate.handle import accelerate
 from tritongemm.models.override.handle import override
 from tritongemm.models.pretrained.loading import from_pretrained
-from tritongemm.ops import weight_products  # noqa: F401
 from tritongemm.ops.dense import addmm, baddbmm, bmm, matmul, mm
 from tritongemm.ops.epilogue import epilogue
 from tritongemm.ops.grouped import grouped_mm
 from tritongemm.ops.linear import gated_linear, linear
-from tritongemm.ops.loss.function import linear_cross_entropy
+from tritongemm.ops.log_probs import linear_log_probs
+from tritongemm.ops.loss import linear_cross_entropy
 from tritongemm.ops.plans import plan
 from tritongemm.ops.scaled import scaled_mm
-from tritongemm.quantized import views  # noqa: F401
 from tritongemm.quantized.weight import QuantizedWeight, quantize
 from tritongemm.runtime.settings import options
 from tritongemm.runtime.statistics import stats
@@ -32,6 +31,7 @@ __all__ = [
     "grouped_mm",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "matmul",
     "mm",
     "nn",
@@ -50,3 +50,4 @@ for _name in set(__all__) - {"nn"}:
     globals()[_name].__module__ = __name__
 
 old_paths.install()
+wiring.connect()

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import weight_readers
-from tritongemm.ops.linear import check_activation, linear
+from tritongemm.dispatch import checks
+from tritongemm.ops.linear import linear
 
 __all__ = ["Linear"]
 
@@ -28,7 +29,7 @@ class Linear(torch.nn.Linear):
         *,
         activation: str | None = None,
     ) -> None:
-        check_activation("Linear", activation)
+        checks.activation("Linear", activation)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
 

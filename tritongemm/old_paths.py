@@ -24,6 +24,7 @@ OLD_PATHS = {
         "tritongemm", "addmm baddbmm bmm gated_linear grouped_mm linear matmul mm scaled_mm"
     ),
     "tritongemm.problem": Moved("tritongemm.spec.config", "Config"),
+    "tritongemm.ops.loss.function": Moved("tritongemm", "linear_cross_entropy"),
     WEIGHT_MODULE: Moved(
         "tritongemm.quantized.weight", "QuantizedWeight load_quantized_weight quantize"
     ),

@@ -16,10 +16,10 @@ from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import routing
+from tritongemm.dispatch.pointwise import Pointwise
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.parsing import parse
 from tritongemm.kernels import KERNELS
-from tritongemm.ops.pointwise import Pointwise
 from tritongemm.rewrites import triangle
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.compiling import binaries

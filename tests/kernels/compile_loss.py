@@ -5,8 +5,8 @@ from unittest.mock import patch
 import torch
 
 from tests.calls import meta
-from tritongemm.ops.loss import steps
-from tritongemm.ops.loss.head import Head
+from tritongemm.loss import steps
+from tritongemm.loss.head import Head
 from tritongemm.runtime import devices, fixed
 from tritongemm.spec.layout import Layout
 

@@ -56,7 +56,7 @@ KINDS = [
 def test_every_kernel_saves_what_the_gradient_needs(kind):
     (a, b), bias = operands(24, 200, 328, layout="NT"), randn(200, dtype=BF16)
     residual = Guarded(24, 200, dtype=BF16).tensor
-    result, saved = run(forced(calls.fused(a, b, bias, "silu", None, residual, saves=True), **kind))
+    result, *saved = run(forced(calls.fused(a, b, bias, "silu", None, residual, saves=True), **kind))
     assert_fused(result, a, b, bias, "silu", residual=residual)
     assert_right(saved[0], a, b, bias)
 
@@ -91,7 +91,7 @@ WEIGHTS = {
 @pytest.mark.parametrize("kernel", ["general", "persistent"])
 def test_gated_weights_anywhere_in_memory(kernel, weights, launches):
     a, (gate, up) = randn(136, 72, dtype=BF16), weights(randn(2, 200, 72, dtype=BF16))
-    result, saved = run(forced(calls.fused(a, gate.T, None, "silu", up.T, saves=True), kernel))
+    result, *saved = run(forced(calls.fused(a, gate.T, None, "silu", up.T, saves=True), kernel))
     assert_fused(result, a, gate.T, None, "silu", up.T)
     assert_right(saved, a, torch.stack([gate.T, up.T]))
     assert launches == [kernel]

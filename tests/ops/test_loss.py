@@ -13,7 +13,7 @@ from tests.memory import with_peak
 from tests.ops.loss_reference import assert_as_good_as_torch, draw, in_torch, step
 from tests.reference import DEVICE, DTYPES, ON_GPU, ON_HOPPER, Guarded, python, randn
 from tritongemm import linear_cross_entropy
-from tritongemm.ops.loss import chunks, steps
+from tritongemm.loss import chunks, steps
 from tritongemm.runtime import cache, fixed
 from tritongemm.runtime.call import StandInError
 from tritongemm.runtime.compiling import binaries

@@ -17,7 +17,7 @@ from tests.reference import (
     spread_groups,
 )
 from tests.weights.making import BF16, FORMATS, FP16, dense, shuffled, weight
-from tritongemm.ops import strips
+from tritongemm.dispatch import chunks
 from tritongemm.rewrites import fp8_input
 from tritongemm.runtime import cache
 
@@ -269,7 +269,7 @@ def test_fp8_activations_of_many_rows_go_in_strips(monkeypatch, launches):
         lambda: x @ w.mT,
     ]
     whole = [product() for product in products]
-    monkeypatch.setattr(strips, "MAX_INPUT_BYTES", 150)
+    monkeypatch.setattr(chunks, "MAX_QUANTIZED_INPUT_BYTES", 150)
     launches.clear()
     in_strips = [product() for product in products]
     assert launches.count("fp8_input") >= 9

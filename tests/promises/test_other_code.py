@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.reference import ROOT, python
 from tritongemm.compat.compile_caches import SOURCE_DIGEST
-from tritongemm.ops.loss.autograd import accumulate, finish
+from tritongemm.loss.autograd import accumulate, finish
 
 HERE = Path(__file__).parent
 
@@ -17,12 +17,13 @@ def test_importing_changes_nothing_for_other_code():
 
 # They stand for a release that changes a derivative and a decomposition.
 LATER_RELEASE = """
-from tritongemm.ops import gemm as _gemm
+from tritongemm.dispatch import derivative as _derivative
 from tritongemm.quantized import weight as _weight
 import torch as _torch
 
 _product = _weight.OPERATORS[_torch.ops.aten.mm.default]
-_gemm._gradient = lambda ctx, left, right, *rest: _gemm.multiply(left, right, alpha=2)
+_multiply = _derivative.Options.multiply
+_derivative.Options.multiply = lambda options, *args: _multiply(options._replace(alpha=2), *args)
 _weight.OPERATORS[_torch.ops.aten.mm.default] = lambda a, w: _product(_product(a, w), w.t())
 """
 

@@ -1,4 +1,4 @@
-"""The checks that families share, with torch's exception types. None reads a tensor's data."""
+"""Checks of single arguments, with torch's exception types. None reads a tensor's data."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.dispatch import routing
+from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.runtime.call import NoKernelError
 from tritongemm.runtime.settings import PRECISIONS
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+quantized_types: set[type] = set()  # `QuantizedWeight`, whose layer is above this one.
+
+
+def is_quantized(x: Any) -> bool:
+    return type(x) in quantized_types
 
 
 def tensor(name: str, x: Any) -> None:
@@ -40,25 +46,38 @@ def precision(name: str, value: Any) -> None:
         raise ValueError(f"{name}: precision must be one of {PRECISIONS}, not {value!r}")
 
 
-def out_dtype(name: str, value: Any) -> None:
-    if value is not None and not isinstance(value, torch.dtype):
-        raise TypeError(f"{name}: out_dtype must be a torch.dtype, not {value!r}")
+def activation(name: str, value: Any, optional: bool = True) -> None:
+    names = tuple(ACTIVATIONS)
+    if not (value is None and optional) and value not in names:
+        raise ValueError(f"{name}: activation must be one of {names}, not {value!r}")
+
+
+def subclasses(name: str, args: Iterable[Any]) -> list[type]:
+    """Return the tensors' unusual types, and refuse one that has its own `F.linear`."""
+    found = [type(x) for x in args if isinstance(x, Tensor)]
+    found = [kind for kind in found if kind not in dispatcher.PLAIN_TYPES]
+    for kind in found:
+        if dispatcher.overrides_torch_functions(kind):
+            raise NoKernelError(f"{name}: no kernel for the tensor subclass {kind.__name__}")
+    return list(found)
+
+
+def raise_if_refusal(name: str, subclasses: list[type], error: Exception) -> None:
+    """Raise NoKernelError if this is how a subclass says that it does not know our operator."""
+    if subclasses and (isinstance(error, NotImplementedError) or "tritongemm." in str(error)):
+        cause = f"{name}: no kernel for the tensor subclass {subclasses[0].__name__} ({error})"
+        raise NoKernelError(cause) from None
 
 
 def same_dtype(name: str, a: Tensor, b: Tensor) -> None:
     """A quantised b is decoded to a's."""
-    if a.dtype != b.dtype and type(b) not in routing.wrappers:
+    if a.dtype != b.dtype and not is_quantized(b):
         raise RuntimeError(f"{name}: the operands' dtypes {a.dtype} and {b.dtype} differ")
 
 
 def is_float(name: str, x: Tensor) -> None:
     if x.dtype not in FLOATS:
         raise NoKernelError(f"{name}: no kernel for {x.dtype}")
-
-
-def is_float_or_complex64(name: str, x: Tensor) -> None:
-    if x.dtype != torch.complex64:
-        is_float(name, x)
 
 
 def no_derivative(name: str, args: Iterable[Any]) -> None:
@@ -75,13 +94,8 @@ def broadcasts(x: Tensor, shape: Sequence[int]) -> bool:
     )
 
 
-def addend(name: str, x: Tensor | None, shape: tuple[int, ...]) -> None:
-    if x is not None and not broadcasts(x, shape):
-        raise RuntimeError(f"{name}: cannot add {tuple(x.shape)} to a product of shape {shape}")
-
-
 class Shapes:
-    """Of a product's operands. `b_is_weight` says that the user gave b's transpose."""
+    """The shapes of a product's operands. `b_is_weight` says that the user gave b's transpose."""
 
     def __init__(
         self, name: str, a: Sequence[int], b: Sequence[int], b_is_weight: bool = False
@@ -93,7 +107,7 @@ class Shapes:
         return RuntimeError(f"{self.name}: cannot multiply {self.a} by {right}: {cause}")
 
     def product(self, ranks: tuple[int, int] | None = None) -> tuple[int, ...]:
-        """As `torch.matmul`'s. With `ranks`, they must have those, and batches must be equal."""
+        """Return `torch.matmul`'s shape. `ranks` demands those ranks, and equal batches."""
         if ranks and (len(self.a), len(self.b)) != ranks:
             left, right = ranks
             wanted = (

@@ -1,6 +1,5 @@
-"""What every operator in `torch.ops.tritongemm` needs to be one of torch's own."""
+"""What every operator in `torch.ops.tritongemm` needs to behave as one of torch's own."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,17 +9,16 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from tritongemm.compat import compile_caches, dispatcher, dynamo
-from tritongemm.dispatch import checks, routing
-from tritongemm.runtime.call import Call
-
-Run = Callable[[Call], list[Tensor]]
-Dims = Sequence[Any]  # For each argument of an operator, the dimension that vmap maps, if any.
+from tritongemm.dispatch import checks
+from tritongemm.runtime import cache
+from tritongemm.runtime.call import Call, NoKernelError
 
 # Exported programs hold every operator's default overload, so no schema ever changes. But these
 # pass each other tensors whose shapes may. Inductor's cache would keep code for the old shapes,
 # since it knows an operator only by name. So we call an overload that is named after our source.
 _CHANGING = ("cross_entropy_accumulate", "cross_entropy_finish")
 _CHANGING_OVERLOAD = f"v{compile_caches.SOURCE_DIGEST[:12]}"
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
 
 _library = torch.library.Library("tritongemm", "DEF")
 
@@ -29,30 +27,29 @@ def define(
     schema: str,
     *,
     kernel: Callable[..., Any],
+    fake: Callable[..., Any],
     derivative: Callable[..., Any],
     flops: Callable[..., int],
-    autocast_arguments: int = 0,
+    cast: Callable[..., Sequence[Any]] | None = None,
     vmap: Callable[..., Any] | None = None,
-    fake: Callable[..., Any] | None = None,
 ) -> Any:
-    """Before the operator's arguments, `kernel` gets a `Run`, and `derivative` the operator below.
+    """Define an operator. Each function takes its arguments.
 
-    Autocast casts the first `autocast_arguments`. A kernel of more than one call needs a `fake`.
+    Before them, `derivative` gets the operator below autograd. `cast` returns them as autocast
+    leaves them.
     """
-    tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
     name, _, signature = schema.partition("(")
     ops = []
     for overload in ("", _CHANGING_OVERLOAD) if name in _CHANGING else ("",):
-        _library.define(f"{name}.{overload}({signature}" if overload else schema, tags=tags)
+        _library.define(f"{name}.{overload}({signature}" if overload else schema, tags=_TAGS)
         ops.append(getattr(getattr(torch.ops.tritongemm, name), overload or "default"))
     for op in ops:
         for backend in "CUDA", "CPU":
-            _library.impl(op, partial(_on_backend, kernel), backend)
-            if autocast_arguments:
-                under_autocast = partial(_under_autocast, op, autocast_arguments)
-                _library.impl(op, under_autocast, f"Autocast{backend}")
-        torch.library.register_fake(op, fake or partial(kernel, uninitialised), lib=_library)
-        # Not `register_autograd`: it has no forward mode, and gives zeros under `torch.func.jvp`.
+            _library.impl(op, partial(_out_of_dynamos_sight, kernel), backend)
+            if cast:
+                _library.impl(op, partial(_under_autocast, op, cast), f"Autocast{backend}")
+        torch.library.register_fake(op, fake, lib=_library)
+        # `register_autograd` has no forward mode, and would give zeros under `torch.func.jvp`.
         _library.impl(op, dispatcher.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
         compile_caches.key_by_our_source(op)
         if vmap:
@@ -61,9 +58,34 @@ def define(
     return ops[-1]
 
 
+def define_composite(schema: str, decomposition: Callable[..., Any]) -> None:
+    """Define an operator in terms of others, from which it gets all its rules."""
+    name = _library.define(schema, tags=_TAGS)
+    for key in "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition":
+        _library.impl(name, partial(_out_of_dynamos_sight, decomposition), key)
+    compile_caches.key_by_our_source(getattr(torch.ops.tritongemm, name).default)
+
+
 @dynamo.never_a_frame
-def _on_backend(kernel: Callable[..., Any], *args: Any) -> Any:
-    return kernel(routing.below_autograd, *args)
+def _out_of_dynamos_sight(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+@dynamo.never_a_frame
+def _under_autocast(op: Any, cast: Callable[..., Sequence[Any]], *args: Any) -> Any:
+    args = tuple(cast(*args))
+    with torch.autocast(args[0].device.type, enabled=False):
+        return op(*args)
+
+
+def below_autograd(call: Call) -> list[Tensor]:
+    """Run a call on real tensors: on our kernels, or else by its reference."""
+    try:
+        return cache.run(call)
+    except NoKernelError as error:
+        error.raise_if_strict()
+    results = call.operation.reference(call)
+    return results if call.out is not None else [x.contiguous() for x in results]
 
 
 def uninitialised(call: Call) -> list[Tensor]:
@@ -71,19 +93,15 @@ def uninitialised(call: Call) -> list[Tensor]:
     return [call.tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
 
 
-def flops(a_shape: Sequence[int], result_shape: Sequence[int]) -> int:
-    return 2 * math.prod(result_shape) * a_shape[-1]
-
-
 def autocast(x: Any) -> Any:
-    """An operand as autocast would hand it to `torch.mm`."""
+    """Return an operand as autocast would hand it to `torch.mm`."""
     if not (
         isinstance(x, Tensor)
         and x.device.type in ("cuda", "cpu")
         and torch.is_autocast_enabled(x.device.type)
         and x.is_floating_point()
         and x.dtype != torch.float64
-        and type(x) not in routing.wrappers
+        and not checks.is_quantized(x)
     ):
         return x
     if dispatcher.is_eager() and type(x) in dispatcher.PLAIN_TYPES and _is_weight(x):
@@ -96,42 +114,13 @@ def _is_weight(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.requires_grad and x.is_leaf and x.layout == torch.strided
 
 
-@dynamo.never_a_frame
-def _under_autocast(op: Any, count: int, *args: Any) -> Any:
-    args = *map(autocast, args[:count]), *args[count:]
-    with torch.autocast(args[0].device.type, enabled=False):
-        return op(*args)
-
-
-def no_derivative(name: str, below: Callable[..., Any], *args: Any) -> Any:
-    """With its name, the `derivative` of an operator that has none."""
-    checks.no_derivative(name, args)
-    return below(*args)
-
-
-def one_at_a_time(op: Any, size: int, dims: Dims, args: Sequence[Any]) -> Tensor:
+def one_at_a_time(
+    function: Callable[..., Sequence[Tensor]], size: int, dims: Sequence[Any], args: Sequence[Any]
+) -> list[Tensor]:
     """For vmap, where an operator has no room for another dimension: a call for each index."""
     pairs = list(zip(args, dims, strict=True))
     each = [
-        op(*(x if dim is None else x.select(dim, index) for x, dim in pairs))
+        function(*(x if dim is None else x.select(dim, index) for x, dim in pairs))
         for index in range(size)
     ]
-    return torch.stack(each)
-
-
-def mapped_in_front(size: int, dims: Dims, tensors: Sequence[Any]) -> list[Any]:
-    """For vmap: the mapped dimension becomes one more batch dimension, in front of the others.
-
-    The tensors are a, b and then any that broadcast to the result.
-    """
-    rank = max(x.dim() - (dim is not None) for x, dim in zip(tensors[:2], dims, strict=False))
-
-    def lead(x: Tensor, dim: int | None) -> Tensor:
-        if dim is None:
-            return x
-        return x.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - x.dim()))]
-
-    a, *rest = map(lead, tensors, dims)
-    if dims[0] is None:  # Every product then has the dimension, whatever else is mapped.
-        a = lead(a.expand(size, *a.shape), 0)
-    return [a, *rest]
+    return [torch.stack(results) for results in zip(*each, strict=True)]

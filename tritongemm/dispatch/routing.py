@@ -1,34 +1,39 @@
-"""Sends a call straight to its kernel, through the dispatcher, or to torch."""
+"""Sends a product straight to its kernel, through autograd and the dispatcher, or to torch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tritongemm.compat import dispatcher
-from tritongemm.dispatch import sharding
+from tritongemm.dispatch import checks, derivative, product_operator, reference, results, sharding
+from tritongemm.dispatch.description import OPERANDS, WEIGHTS
+from tritongemm.dispatch.product import PLAIN, call_of, with_factors
 from tritongemm.runtime import cache, devices, outputs
 from tritongemm.runtime.call import Call, NoKernelError
 from tritongemm.runtime.launching import native
 
 
-class Wrapper(NamedTuple):
-    """A subclass of ours that stands for a tensor."""
+class QuantizedProducts(Protocol):
+    """What is done with a call that has a `QuantizedWeight`, whose layer is above this one."""
 
-    run: Callable[[Call], list[Tensor]]  # A call that has one.
-    # For torch, if it would otherwise hand the call back to us.
-    unwrap: Callable[[Call], Call] = lambda call: call
-    # A short way to the C++ runner, for a call whose b is one. None is a miss.
-    repeat: Callable[[Call], list[Tensor] | None] = lambda call: None
+    def run(self, call: Call) -> list[Tensor]: ...
+
+    def repeat(self, call: Call) -> list[Tensor] | None:
+        """Take a short way to the C++ runner. None is a miss."""
+
+    def dequantized(self, call: Call) -> Call:
+        """Return the call for torch, which would otherwise hand it back to us."""
 
 
-wrappers: dict[type, Wrapper] = {}
+quantized = cast(QuantizedProducts, None)  # `wiring.py` sets it, and fills in the next.
+# The subclasses on which `accelerate()` tries a forward. Their products are always torch's.
+sample_types: set[type] = set()
 
 
 def run(call: Call) -> Tensor:
-    """For a public function with one result."""
+    """Run the call of a public function that has one result."""
     if not is_dynamo_compiling() and (results := native.run_public(call)):
         return results[0]
     return _in_python(call)[0]
@@ -39,52 +44,36 @@ def run_all(call: Call) -> list[Tensor]:
 
 
 def _in_python(call: Call) -> list[Tensor]:
-    out, wrapper = call.out, wrappers.get(type(call.tensors[1]))
-    if wrapper and out is None and not is_dynamo_compiling() and (results := wrapper.repeat(call)):
+    out = call.out
+    may_repeat = checks.is_quantized(call.tensors[1]) and out is None and not is_dynamo_compiling()
+    if may_repeat and (results := quantized.repeat(call)):
         return results
     try:
         if not dispatcher.is_plain(call.tensors if out is None else (*call.tensors, out)):
             return dispatched(call) if out is None else [_into(out, call)]
+        if call.operation.reduces:
+            return product_operator.compute(call)
         results = cache.run(call)
     except NoKernelError as error:
         error.raise_if_strict()
-        for each in wrappers.values():
-            call = each.unwrap(call)
-        return call.operation.reference(call)
+        return call.operation.reference(quantized.dequantized(call))
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return results
 
 
-def below_autograd(call: Call) -> list[Tensor]:
-    """For an operator's kernel."""
-    try:
-        return cache.run(call)
-    except NoKernelError as error:
-        error.raise_if_strict()
-    return [x.contiguous() for x in call.operation.reference(call)]
-
-
 def dispatched(call: Call) -> list[Tensor]:
-    name, types = call.operation.name, [type(x) for x in call.tensors if isinstance(x, Tensor)]
-    subclasses = [kind for kind in types if kind not in dispatcher.PLAIN_TYPES]
-    for subclass in subclasses:
-        if subclass in wrappers:
-            return wrappers[subclass].run(call)
-        if dispatcher.overrides_torch_functions(subclass):
-            raise NoKernelError(f"{name}: no kernel for the tensor subclass {subclass.__name__}")
-    sharding.register_if_needed()
+    """Run a call that has a gradient, autocast, a tracer or a tensor subclass."""
+    if any(checks.is_quantized(x) for x in call.tensors):
+        return quantized.run(call)
+    if any(type(x) in sample_types for x in call.tensors):
+        return call.operation.reference(call)
+    subclasses = checks.subclasses(call.operation.name, call.tensors)
     try:
-        return call.operation.dispatch(call)
+        return through_dispatcher(call)
     except Exception as error:
-        if not subclasses:
-            raise
-        # How a subclass says that it does not know one of our operators.
-        is_refusal = isinstance(error, NotImplementedError) or "tritongemm." in str(error)
-        if not is_refusal:
-            raise
-        cause = f"{name}: no kernel for the tensor subclass {subclasses[0].__name__} ({error})"
-        raise NoKernelError(cause) from None
+        checks.raise_if_refusal(call.operation.name, subclasses, error)
+        raise
 
 
 def _into(out: Tensor, call: Call) -> Tensor:
@@ -102,26 +91,56 @@ def _into(out: Tensor, call: Call) -> Tensor:
         return outputs.copy(name, dispatched(call._replace(out=None))[0], out)
 
 
-def check(call: Call, tensors: Sequence[Any]) -> None:
-    """For `dispatch`: raise what the call would, with these tensors, before any operator runs."""
-    call.operation.results(tensors)
-    is_wrapped = any(type(x) in wrappers for x in tensors)  # Then it is asked again, unwrapped.
-    if not is_wrapped and (reason := devices.why_unsupported(tensors[0].device)):
+def through_dispatcher(call: Call) -> list[Tensor]:
+    """Check a call, and run it in the one form that autograd and the operator take."""
+    call = product_operator.autocast(call)
+    product = call.operation
+    product.results(call.tensors)
+    _check_device(call)
+    named = product.named(call.tensors)
+    if not product.reads_bias and "bias" in named:  # Then it need not even broadcast.
+        is_usable = checks.broadcasts(named["bias"], results.shape(product, named))
+        named["bias"] = named["bias"] if is_usable else None
+    alpha, beta = reference.factors(call)
+    if isinstance(alpha, complex):  # The derivative's factors are real, so these go before it.
+        if product.reads_product:
+            named["a"] = named["a"] * alpha
+        if product.reads_bias:
+            named["bias"] = named["bias"] * beta
+        alpha, beta = float(product.reads_product), float(product.reads_bias)
+    if product.takes_weights and not product.quantization:
+        named |= {name: named[name].t() for name in WEIGHTS if name in named}
+        product = product._replace(takes_weights=False)
+
+    is_row, is_column = named["a"].dim() == 1, named["b"].dim() == 1
+    named = {name: _as_matrix(name, x, is_row, is_column) for name, x in named.items()}
+    call = call_of(product._replace(name=PLAIN.name), named, call.numbers)
+    call = with_factors(call, alpha, beta) if product.has_factors else call
+    if sharding.is_distributed(*call.tensors):
+        values = sharding.on_each_rank(call, derivative.through_autograd)
+    elif product.quantization:
+        values = derivative.through_operator(call)
+    else:
+        values = derivative.through_autograd(call)
+    values = [x.squeeze(-2) if is_row else x for x in values]
+    return [x.squeeze(-1) if is_column else x for x in values]
+
+
+def _check_device(call: Call) -> None:
+    device = call.tensors[0].device
+    # A quantised weight is asked again once it is unwrapped. Reductions keep their chunks on a CPU.
+    is_quantized = any(checks.is_quantized(x) for x in call.tensors)
+    if is_quantized or (device.type == "cpu" and call.operation.reduces):
+        return
+    if reason := devices.why_unsupported(device):
         raise NoKernelError(f"{call.operation.name}: no kernel for {reason}")
 
 
-def on_matrices(
-    operator: Callable[..., Sequence[Tensor]], a: Tensor, b: Tensor, *broadcast: Tensor | None
-) -> list[Tensor]:
-    """The operators take matrices: a vector gains a dimension, and the results lose it again."""
-    row, column = a.dim() == 1, b.dim() == 1
-    others = list(broadcast)
-    if column:
-        b = b.unsqueeze(-1)
-        others = [x if x is None or x.dim() == 0 else x.unsqueeze(-1) for x in others]
-    if row:
-        a = a.unsqueeze(0)
-        others = [x if x is None or x.dim() < 2 else x.unsqueeze(-2) for x in others]
-    results = operator(a, b, *others)
-    results = [x.squeeze(-2) if row else x for x in results]
-    return [x.squeeze(-1) if column else x for x in results]
+def _as_matrix(name: str, x: Any, is_row: bool, is_column: bool) -> Any:
+    """Give a vector operand a second dimension, and the same to what broadcasts to the product."""
+    is_broadcast = name not in OPERANDS and x is not None
+    if is_column and (name == "b" or (is_broadcast and x.dim() > 0)):
+        x = x.unsqueeze(-1)
+    if is_row and (name == "a" or (is_broadcast and x.dim() > 1)):
+        x = x.unsqueeze(-2)
+    return x

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tritongemm.formulas.expression import Expression, formula, product, values
-from tritongemm.spec.formula import FLOAT, Formula, Step
+from tritongemm.spec.formula import FLOAT, Formula, Parts, Step
 
 
 class Halves(NamedTuple):
@@ -52,7 +52,7 @@ def _cut(whole: Formula, position: int, vectors: Collection[str]) -> int | None:
         successor, *rivals = readers[at]
         step = whole.steps[successor]
         others = set[str]().union(*(reads[i] for i in step.arguments if i != at))
-        if rivals or step.kind != FLOAT or not others <= set(vectors):
+        if rivals or step.kind != FLOAT or Parts.of(step) or not others <= set(vectors):
             break
         at, cut = successor, successor if others else cut
     return cut

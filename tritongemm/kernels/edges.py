@@ -15,6 +15,8 @@ def can_move(problem: Problem, dim: int) -> bool:
     is_paired = dim == COLUMNS and problem.second_b is not None
     if problem.groups or problem.triangular or problem.scales_each_step or is_paired:
         return False
+    if dim in problem.epilogue.formula.parts:  # A line would be counted twice.
+        return False
     # A full input may be the output itself, which the other tile has then already changed.
     has_full_input = any(x.is_full for x in problem.epilogue.inputs)
     return not has_full_input and problem.out.shape[dim] % _multiple(problem, dim) == 0
@@ -36,6 +38,6 @@ def end(problem: Problem, dim: int, side: int, first_part: int) -> Integer | Non
 
 def _multiple(problem: Problem, dim: int) -> int:
     """The lines in a vector, for the tensors in which the lines of `dim` are adjacent."""
-    moved = (problem.a if dim == ROWS else problem.b).layout, *problem.epilogue.outputs
+    moved = (problem.a if dim == ROWS else problem.b).layout, *problem.epilogue.whole
     adjacent = [x for x in moved if x.regular and x.column_major == (dim == ROWS)]
     return max((VECTOR_BYTES // x.dtype.itemsize for x in adjacent), default=1)

@@ -9,7 +9,7 @@ import torch
 
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import KernelCosts
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
 
@@ -66,6 +66,12 @@ class Kernel(ABC):
 
     @abstractmethod
     def program(self, problem: Problem, config: Config) -> Program: ...
+
+    def holds_parts(self, problem: Problem, config: Config) -> bool:
+        """Whether a tile is one part tall and whole parts wide, where its formula reduces."""
+        widths = problem.epilogue.formula.parts
+        is_whole = config.block_n // problem.products % widths.get(COLUMNS, 1) == 0
+        return is_whole and config.block_m == widths.get(ROWS, config.block_m)
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
         """Whether it adds its products in the one order that batch invariance allows.

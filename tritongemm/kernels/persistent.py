@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -182,9 +183,10 @@ def _widths(problem: Problem, config: Config) -> Widths:
         store = main
     else:
         store = MIN_STORE_WIDTH if extra else max(main // 2, MIN_STORE_WIDTH)
-    moved = *problem.epilogue.outputs, *(x for x in problem.epilogue.inputs if x.is_full)
-    widest = STORE_BYTES // max(x.dtype.itemsize for x in moved)
+    moved = *problem.epilogue.whole, *(x for x in problem.epilogue.inputs if x.is_full)
+    widest = STORE_BYTES // max((x.dtype.itemsize for x in moved), default=1)
     store = min(store, main // problem.products, widest)
+    store = problem.epilogue.formula.parts.get(COLUMNS, store)  # A piece is then one part.
     return Widths(main, extra, store, extra_store=min(extra, store))
 
 
@@ -238,12 +240,16 @@ class Persistent(Kernel):
         if problem.scales_each_step:  # A float32 for each line, and a vector for the other's scale.
             stage += 4 * longer_side + 16
         # Outputs of one dtype take turns in one buffer.
-        dtypes = {x.dtype for x in problem.epilogue.outputs}
+        dtypes = {x.dtype for x in problem.epilogue.whole}
         staging = config.block_m * widths.store * sum(dtype.itemsize for dtype in dtypes)
         if problem.triangular and widths.store != config.block_m:  # A transpose has another shape.
             staging *= 2
         if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
             staging += staging // 2
+        if ROWS in problem.epilogue.formula.parts:  # Each warp's results go through to the others.
+            staging += config.warps * widths.main * torch.int64.itemsize
+        elif problem.epilogue.formula.parts:
+            staging += config.block_m * torch.int64.itemsize
         if inputs := problem.epilogue.inputs:
             # They change layout on their way to the accumulator: a float32 vector at once, a tile
             # 4 KB for each warp. Only a flattened loop cannot also use that memory for staging.

@@ -11,8 +11,12 @@ from tritongemm.spec.device import KernelCosts
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer, Launch, Program
 
-# By whether an input is column-major: block_m, block_n, block_k, stages, warps.
-TILES = {False: [(*copies.STRAIGHT_TILE, 1, 1, 4)], True: [(*copies.TRANSPOSING_TILE, 1, 1, 4)]}
+# block_m, block_n, block_k, stages, warps.
+TILES = {
+    "along rows": [(*copies.STRAIGHT_TILE, 1, 1, 4)],
+    "across rows": [(*copies.TRANSPOSING_TILE, 1, 1, 4)],  # For a column-major input.
+    "merging": [(8, 512, 1, 1, 4), (64, 32, 1, 1, 4)],  # Each is one part tall.
+}
 
 
 @triton.jit
@@ -40,7 +44,10 @@ class Pointwise(Kernel):
     multiplies = False
 
     def configs(self, problem: Problem) -> list[Config]:
-        return self.listed(any(x.is_full and x.column_major for x in problem.epilogue.inputs))
+        if problem.epilogue.formula.parts:
+            return self.listed("merging")
+        is_across = any(x.is_full and x.column_major for x in problem.epilogue.inputs)
+        return self.listed("across rows" if is_across else "along rows")
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
         return True

@@ -1,1 +1,1 @@
-"""The families of operations: each one's signature, checks, reference and operator."""
+"""The public functions. Each describes its call as a product, and hands that to `dispatch`."""

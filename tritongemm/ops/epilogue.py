@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dynamo, inlining
-from tritongemm.dispatch import checks, operators, routing
+from tritongemm.dispatch import checks, operators, written
 from tritongemm.formulas import tracing
 from tritongemm.formulas.stand_ins import CannotFuseError, Signature, TensorArgument
 from tritongemm.formulas.traces import Traces
 from tritongemm.formulas.tracing import NoTensorError, UnknownDtypeError
-from tritongemm.ops.written import Written
-from tritongemm.runtime.call import Call, NoKernelError
+from tritongemm.runtime.call import NoKernelError
 from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS
 
 # Each value of these gets a trace of its own.
@@ -81,7 +80,7 @@ class Fused:
             return function(a @ b, *args, **kwargs)
 
         formula, dtypes, returns_tuple, numbers = traced
-        results = routing.run_all(Call(Written(name, formula, dtypes), (a, b, *tensors), numbers))
+        results = written.run(name, formula, dtypes, (a, b, *tensors), numbers)
         return tuple(results) if returns_tuple else results[0]
 
     def __call__(self, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.dispatch import checks, routing
-from tritongemm.ops.dense import Dense
+from tritongemm.dispatch import checks
+from tritongemm.ops.dense import dense
 from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
-from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.launching import native
+from tritongemm.runtime.tuned import Tuned
 from tritongemm.spec.config import Config
 from tritongemm.tuning.cost import estimates
 
@@ -17,10 +17,10 @@ from tritongemm.tuning.cost import estimates
 class Plan:
     """The kernel and config for one `matmul`. Made by `plan`; it holds no operand."""
 
-    def __init__(self, a: Tensor, b: Tensor, executable: Executable) -> None:
+    def __init__(self, a: Tensor, b: Tensor, executable: Tuned) -> None:
         self._operands = [(tuple(x.shape), x.dtype, x.device) for x in (a, b)]
         self._executable = executable
-        self._operation = Dense("plan", executable.results[0].dtype, executable.problem.arithmetic)
+        self._operation = dense("plan", executable.results[0].dtype, executable.problem.arithmetic)
         executable.choose()
 
     @property
@@ -83,11 +83,11 @@ def plan(
     """Choose, compile and load what `matmul(a, b)` runs, or `config`: one of `.candidates`."""
     if not isinstance(config, Config | None):
         raise TypeError(f"plan: config must be one of a plan's candidates, not {config!r}")
-    Dense("plan", out_dtype, precision).results((a, b, None))
-    if type(a) in routing.wrappers or type(b) in routing.wrappers:
+    dense("plan", out_dtype, precision).results((a, b, None))
+    if checks.is_quantized(a) or checks.is_quantized(b):
         raise TypeError("plan: it takes dense tensors; use matmul for a QuantizedWeight")
     if a.is_meta:
         raise RuntimeError("plan: meta tensors are on no GPU to plan for")
     # Under matmul's name, so that what `autotune` finds is what matmul runs.
-    call = Call(Dense("matmul", out_dtype, precision), (a, b, None), config=config)
+    call = Call(dense("matmul", out_dtype, precision), (a, b, None), config=config)
     return Plan(a, b, cache.find(call))

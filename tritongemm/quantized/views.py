@@ -11,8 +11,6 @@ from torch import Tensor
 from tritongemm.compat import subclasses
 from tritongemm.dispatch import checks
 from tritongemm.quantized.weight import (
-    FUNCTIONS,
-    OPERATORS,
     QuantizedWeight,
     dense_of,
     packed_of,
@@ -124,13 +122,13 @@ def _as_strided(weight: QuantizedWeight, shape: list[int], strides: list[int], *
     return NotImplemented
 
 
-FUNCTIONS |= {
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda weight: weight._words.is_shared(),
     **{x: partial(_on_dense, x) for x in (torch.einsum, F.multi_head_attention_forward)},
 }
-OPERATORS |= {
+OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.alias.default: _alias,
     aten.detach.default: _alias,
     aten.clone.default: _clone,

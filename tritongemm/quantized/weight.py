@@ -1,7 +1,7 @@
 """`QuantizedWeight`: a tensor that stands for a dense weight, and `quantize`, which makes one.
 
 Autograd, autocast and compilers see an ordinary constant. Only below them, in `__torch_dispatch__`,
-does a product find the codes. So every family's derivative works on it unchanged.
+does a product find the codes. So a product's derivative works on it unchanged.
 """
 
 import numbers
@@ -19,7 +19,7 @@ from tritongemm.weights import checkpoints, packing, rounding, saving
 from tritongemm.weights.packing import Packed, Scheme
 from tritongemm.weights.plain import PlainWeight
 
-# Other modules add what it does in torch's functions and operators.
+# What it does in torch's functions and operators. `wiring.py` fills these in.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 

@@ -27,9 +27,11 @@ def folded(problem: Problem) -> Problem:
     if problem.groups:
         a, b, *rest = (_one_for_each_group(x, problem.groups.ends.shape[0]) for x in layouts)
     else:
-        a, b, *rest = _merged(layouts)
+        # Matrices must not join along a dimension that is reduced.
+        reduced = epilogue.formula.parts
+        a, b, *rest = _merged(layouts, joins_rows=ROWS not in reduced)
         shares_a = any(b.strides[:-2]) and not any(a.strides[:-2])
-        if shares_a and not problem.b.packing:  # Join the columns.
+        if shares_a and not problem.b.packing and COLUMNS not in reduced:  # Join the columns.
             b, a, *rest = _transposed(_merged(_transposed([b, a, *rest])))
 
     second_b, count = problem.second_b, len(epilogue.outputs)
@@ -56,7 +58,7 @@ def _one_for_each_group(x: Layout, count: int) -> Layout:
     return x if count > 1 else x.viewed(x.shape, (0, *x.strides[1:]))
 
 
-def _merged(layouts: list[Layout]) -> list[Layout]:
+def _merged(layouts: list[Layout], joins_rows: bool = True) -> list[Layout]:
     """A batch that shares one b is folded into the rows, which makes one large product of many."""
     *batch, m, _ = layouts[2].shape
     layouts = [x.expanded((*batch, *x.shape[-2:])) for x in layouts]
@@ -65,9 +67,11 @@ def _merged(layouts: list[Layout]) -> list[Layout]:
     # The rows are one more batch dimension, along which b does not move.
     walks = [x.strides[:-1] for x in layouts]
     walks[1] = (*b.strides[:-2], 0)
-    dims = _joined(list(map(Dimension, [*batch, m], zip(*walks, strict=True))))
+    *dims, rows = map(Dimension, [*batch, m], zip(*walks, strict=True))
     single = Dimension(1, (0,) * len(layouts))
-    rows = dims.pop() if dims and dims[-1].strides[1] == 0 else single
+    dims = _joined([*dims, rows] if joins_rows else dims)
+    if joins_rows:
+        rows = dims.pop() if dims and dims[-1].strides[1] == 0 else single
     dims = dims or [single]
 
     def merged(index: int, x: Layout) -> Layout:

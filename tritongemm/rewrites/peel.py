@@ -41,7 +41,7 @@ def _part(problem: Problem, dim: int, start: int, stop: int | None) -> Problem:
     def part(x: Operand) -> Operand:
         return x.at(x.layout.sliced(dim, start, stop))
 
-    epilogue = problem.epilogue.map(lambda x: x.sliced(dim, start, stop))
+    epilogue = problem.epilogue.sliced(dim, start, stop)
     if dim == ROWS:
         return replace(problem, a=part(problem.a), epilogue=epilogue)
     return replace(problem.map_b(part), epilogue=epilogue)

@@ -69,8 +69,13 @@ def workspace_bytes(problem: Problem, splits: Any) -> Any:
     return problem.batch * problem.m * problem.n * problem.accumulator.itemsize * splits
 
 
+def is_possible(problem: Problem) -> bool:
+    """The pass that sums the slices has tiles of its own, which do not hold a formula's parts."""
+    return not (problem.groups or problem.second_b or problem.epilogue.formula.parts)
+
+
 def is_legal(problem: Problem, splits: int) -> bool:
-    if problem.groups or problem.second_b or splits not in SPLITS:
+    if not is_possible(problem) or splits not in SPLITS:
         return False
     return 0 < workspace_bytes(problem, splits) <= MAX_WORKSPACE_BYTES
 

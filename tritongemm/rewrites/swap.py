@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 
 _OTHER_DIMENSION = {"m": "n", "n": "m", "k": "k"}
@@ -22,6 +21,6 @@ def transposed(problem: Problem) -> Problem:
         problem,
         a=problem.b.transposed(),
         b=problem.a.transposed(),
-        epilogue=problem.epilogue.map(Layout.transposed),
+        epilogue=problem.epilogue.transposed(),
         groups=groups and groups._replace(along=_OTHER_DIMENSION[groups.along]),
     )

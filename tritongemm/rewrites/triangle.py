@@ -25,6 +25,8 @@ def if_it_pays(problem: Problem, config: Config) -> Problem:
     kernel, area = KERNELS[config.kernel], config.block_m * config.block_n
     if not (problem.is_symmetric and kernel.can_mirror and area.bit_count() == 1):
         return problem
+    if problem.epilogue.formula.parts:  # A diagonal square has no place to send its mirror image.
+        return problem
     triangle, sms = replace(problem, triangular=True), problem.device.sms
     saves = ceil_div(config.most_tiles(triangle), sms) < ceil_div(config.most_tiles(problem), sms)
     return triangle if saves or not kernel.sums_symmetrically else problem

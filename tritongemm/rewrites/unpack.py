@@ -93,7 +93,7 @@ def _strip(problem: Problem, repacked: Problem, start: int, width: int) -> Strip
         _decoding(problem, source.columns(start, stop), target.layout)
         for source, target in zip(problem.operands[1:], part.operands[1:], strict=True)
     ]
-    epilogue = repacked.epilogue.map(lambda x: x.sliced(COLUMNS, start, stop))
+    epilogue = repacked.epilogue.sliced(COLUMNS, start, stop)
     return Strip(decoding, replace(part, epilogue=epilogue))
 
 

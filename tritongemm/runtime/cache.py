@@ -13,8 +13,10 @@ from tritongemm.rewrites import complex64, fold, triangle, unaligned
 from tritongemm.runtime import devices, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.fixed import Fixed, Untuned
 from tritongemm.runtime.launching import native
 from tritongemm.runtime.settings import Mode
+from tritongemm.runtime.tuned import Tuned
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import MAX_INDEX, VECTOR_BYTES, ceil_div
@@ -51,8 +53,8 @@ def run(call: Call) -> list[Tensor]:
         native.remember(call, executable)
 
 
-def find(call: Call, out: Tensor | None = None) -> Executable:
-    """What runs the call into new tensors, or into one laid out as `out`.
+def find(call: Call, out: Tensor | None = None) -> Any:
+    """Return the executable that runs the call into new tensors, or into one laid out as `out`.
 
     The key holds all that the operation's checks and the binaries depend on, so a hit skips both.
     """
@@ -70,17 +72,24 @@ def find(call: Call, out: Tensor | None = None) -> Executable:
     results = operation.results(tensors)
     if reason := devices.why_unsupported(tensors[0].device):
         raise NoKernelError(f"{operation.name}: no kernel for {reason}")
-    described = _describe(call, Mode(*mode), results, out)
-    problem = _rewritten(described, call, out)
-    _check_limits(operation.name, problem)
-    if config and not candidates.is_legal(problem, config):
-        limits = "these strides and batch invariance" if problem.invariant else "these strides"
-        raise IllegalConfigError(f"plan: [{config}] cannot run {problem} with {limits}")
+    if isinstance(operation, Fixed):
+        new: Executable = Untuned(call, Mode(*mode), results, devices.describe(tensors[0].device))
+    else:
+        new = _tuned(call, Mode(*mode), results, out)
     with _lock:
         while len(_cache) >= MAX_CACHED:
             _cache.popitem(last=False)
-        executable = Executable(call, Mode(*mode), results, problem, sample.inputs(described))
-        return _cache.setdefault(key, executable)
+        return _cache.setdefault(key, new)
+
+
+def _tuned(call: Call, mode: Mode, results: list[Result], out: Tensor | None) -> Tuned:
+    described = _describe(call, mode, results, out)
+    problem = _rewritten(described, call, out)
+    _check_limits(call.operation.name, problem)
+    if call.config and not candidates.is_legal(problem, call.config):
+        limits = "these strides and batch invariance" if problem.invariant else "these strides"
+        raise IllegalConfigError(f"plan: [{call.config}] cannot run {problem} with {limits}")
+    return Tuned(call, mode, results, problem, sample.inputs(described))
 
 
 def clear() -> None:
@@ -88,8 +97,9 @@ def clear() -> None:
     native.clear()
 
 
-def executables() -> list[Executable]:
-    return list(_cache.copy().values())
+def executables() -> list[Tuned]:
+    """Return those that have a problem, the one used last at the end."""
+    return [x for x in _cache.copy().values() if isinstance(x, Tuned)]
 
 
 def _key(x: Tensor) -> tuple[Any, ...]:
@@ -114,7 +124,7 @@ def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None)
 
 
 def _rewritten(problem: Problem, call: Call, out: Tensor | None) -> Problem:
-    """By the rewrites that no config chooses."""
+    """Apply the rewrites that no config chooses."""
     if problem.dtype == torch.complex64:
         tensors = enumerate((*call.tensors, out))
         conjugated = [i for i, x in tensors if x is not None and x.is_conj()]

@@ -1,6 +1,6 @@
 """The one form that every public function's arguments take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 class Operation(Protocol):
-    """All of a call but its tensors and numbers, in a hashable value. `ops/` defines them."""
+    """All of a call but its tensors and numbers, in a hashable value. `dispatch/` has them."""
 
     @property
     def name(self) -> str:
@@ -51,23 +51,23 @@ class Operation(Protocol):
         """For float32 operands. None leaves it to the options."""
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        """Or the error that says why there are none. It reads no tensor's data."""
+        """Check the tensors, without reading their data, and describe the results."""
 
     def problem(self, device: Device, layouts: Sequence[Any]) -> Problem:
-        """Not yet folded. The layouts are those of the tensors and then of the results."""
+        """Describe the work, from the layouts of the tensors and then of the results."""
 
     def reference(self, call: "Call") -> list[Tensor]:
-        """The results, from torch's own operators."""
-
-    def dispatch(self, call: "Call") -> list[Tensor]:
-        """The results, through torch's dispatcher: for autograd, autocast, tracing and the like."""
+        """Compute the results with torch's own operators."""
 
 
 class Call(NamedTuple):
     """As the user made it: nothing is checked yet."""
 
-    operation: Operation
+    operation: Any  # An `Operation`. `dispatch/` reads the fields of its own kinds.
     tensors: tuple[Any, ...]  # The first is a tensor. One that was left out is None.
     numbers: tuple[Any, ...] = ()
     out: Tensor | None = None  # For an operation with one result.
     config: Config | None = None
+
+
+Run = Callable[[Call], list[Tensor]]

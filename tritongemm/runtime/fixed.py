@@ -1,65 +1,70 @@
-"""Runs a program that is not a `Problem`'s: its kernels have one config, and nothing to tune."""
+"""Calls of kernels that are not a problem's: they have one config, and so nothing to tune."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
 from tritongemm.compat.interpreter import INTERPRETING
-from tritongemm.runtime import devices, settings
-from tritongemm.runtime.call import NoKernelError, StandInError
+from tritongemm.runtime.call import Call, Result, StandInError
 from tritongemm.runtime.compiling import binaries
+from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.launching import linking
 from tritongemm.runtime.launching.interpreted import InterpretedProgram
 from tritongemm.runtime.launching.runner import LoadedProgram
-from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Program
 from tritongemm.tuning import timing
 from tritongemm.tuning.scratch import Runnable
 
-MAX_CACHED = 1024  # Each number of tokens has a few. A miss compiles nothing, and only links.
-
 
 class Fixed(NamedTuple):
-    name: str  # The public function, for messages.
-    # From a device, and by keyword the tensors' layouts and the constants. None stays None.
-    describe: Callable[..., Program]
+    """The operation of a program that writes into the call's own tensors."""
 
-    def __call__(
+    name: str  # Of the public function, for messages.
+    describe: Callable[..., Program]  # From a device, and by keyword the layouts and the constants.
+    names: tuple[str, ...] = ()  # Of the tensors.
+    constants: tuple[tuple[str, Any], ...] = ()
+
+    def call(
         self, tensors: Mapping[str, Tensor | None], numbers: Sequence[float] = (), **constants: Any
-    ) -> None:
-        """Or raise NoKernelError, before any launch. The first and the last tensor are not None."""
-        values: list[Any] = list(tensors.values())
-        if reason := devices.why_unsupported(values[0].device):
-            raise NoKernelError(f"{self.name}: no kernel for {reason}")
-        layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(values)]
-        arguments = *zip(tensors, layouts, strict=True), *constants.items()
-        device = devices.describe(values[0].device)
-        with devices.selected(device):
-            _loaded(self.describe, device, arguments)(values, numbers)
+    ) -> Call:
+        """The first two tensors are not None."""
+        operation = Fixed(self.name, self.describe, tuple(tensors), tuple(constants.items()))
+        return Call(operation, tuple(tensors.values()), tuple(numbers))
+
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        """An empty one, since a runner says with no results that it has not run a call."""
+        return [Result((0,), torch.uint8)]
 
 
-@functools.lru_cache(MAX_CACHED)
-def _loaded(describe: Callable[..., Program], device: Device, arguments: Any) -> Runnable:
-    program = describe(device, **dict(arguments))
-    if INTERPRETING:
-        return InterpretedProgram(program)
-    specialisations = [binaries.specialise(launch, device.arch) for launch in program]
-    keys = list(map(binaries.key, specialisations))
-    wanted = dict(zip(keys, specialisations, strict=True))
-    if not _waits() and not all(map(binaries.find, keys)):
-        binaries.start_compiling(wanted)
-        raise StandInError
-    binaries.compile_all(wanted)
-    functions = [binaries.function(key, device) for key in keys]
-    return LoadedProgram(linking.link(program, functions, device))
+class Untuned(Executable):
+    _loaded: Runnable | None = None
 
+    @property
+    def program(self) -> Runnable | None:
+        return self._loaded
 
-def _waits() -> bool:
-    """As a product would: a graph keeps what it captured, so a capture always waits."""
-    is_deterministic = dispatcher.is_deterministic()
-    mode = settings.Mode(settings.current, allows_tf32=False, is_deterministic=is_deterministic)
-    return mode.waits or not timing.is_possible()
+    def _run(self, call: Call, out: Tensor | None) -> list[Tensor]:
+        program = self._loaded = self._loaded or self._load(call)
+        results = self._allocate(out)
+        program([*call.tensors, *results], call.numbers)
+        return results
+
+    def _load(self, call: Call) -> Runnable:
+        _, describe, names, constants = call.operation
+        layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
+        program = describe(self.gpu, **dict(zip(names, layouts, strict=True)), **dict(constants))
+        if INTERPRETING:
+            return InterpretedProgram(program)
+        specialisations = [binaries.specialise(launch, self.gpu.arch) for launch in program]
+        keys = list(map(binaries.key, specialisations))
+        wanted = dict(zip(keys, specialisations, strict=True))
+        # A graph keeps what it captured, so a capture always waits.
+        if not self.mode.waits and timing.is_possible() and not all(map(binaries.find, keys)):
+            binaries.start_compiling(wanted)
+            raise StandInError
+        binaries.compile_all(wanted)
+        functions = [binaries.function(key, self.gpu) for key in keys]
+        return LoadedProgram(linking.link(program, functions, self.gpu))

@@ -1,4 +1,4 @@
-"""An elementwise function of the product, as data."""
+"""A function of the product, as data."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ MAX_NUMBERS = 512  # They are float64, and a kernel has 4 KB of parameters.
 # Each of these is a tile in registers, or a descriptor among those parameters.
 MAX_TENSORS, MAX_OUTPUTS = 16, 8
 
+PER_PART = "per_part"  # The last step of an output that has one value for each part.
+
 
 class Step(NamedTuple):
     """An operator applied to the values of earlier steps, or one of four leaves.
@@ -26,6 +28,22 @@ class Step(NamedTuple):
     kind: str
     arguments: tuple[int, ...] = ()
     label: str = ""
+
+
+class Parts(NamedTuple):
+    """The runs of adjacent lines that a kernel reduces. It is the label of each step that does."""
+
+    dim: int  # -2 for runs of rows, and -1 for runs of columns.
+    width: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.dim} {self.width}"
+
+    @classmethod
+    def of(cls, step: Step) -> "Parts | None":
+        is_of_parts = step.operator.startswith("part_") or step.operator == PER_PART
+        return cls(*map(int, step.label.split())) if is_of_parts else None
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,31 @@ class Formula:
     def is_wide(self) -> bool:
         """Whether its floats are float64 whatever the accumulator is, as after `double()`."""
         return any(step.operator == "through_float64" for step in self.steps)
+
+    @cached_property
+    def parts(self) -> dict[int, int]:
+        """The width of a part, along each dimension that a kernel reduces."""
+        return dict(filter(None, map(Parts.of, self.steps)))
+
+    @cached_property
+    def output_parts(self) -> tuple[Parts | None, ...]:
+        """For each output, the parts that it has one value for. None if it is whole."""
+        return tuple(Parts.of(self.steps[position]) for position in self.outputs)
+
+    @cached_property
+    def sums_parts(self) -> bool:
+        """Whether its bits depend on the order in which a tile's elements are added."""
+        return any(step[:2] == ("part_sum", FLOAT) for step in self.steps)
+
+    @cached_property
+    def transposed(self) -> "Formula":
+        """The same function of the transposed product."""
+
+        def turned(step: Step) -> Step:
+            parts = Parts.of(step)
+            return step._replace(label=Parts(-3 - parts.dim, parts.width).label) if parts else step
+
+        return Formula(tuple(map(turned, self.steps)), self.outputs) if self.parts else self
 
     def __hash__(self) -> int:
         return hash(self.text)

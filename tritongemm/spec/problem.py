@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 import torch
 
 from tritongemm.spec.device import Device
-from tritongemm.spec.formula import IDENTITY, Formula
+from tritongemm.spec.formula import IDENTITY, Formula, Parts
 from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.program import Launch
-from tritongemm.spec.sizes import MMA_ROWS, dtype_name
+from tritongemm.spec.sizes import MMA_ROWS, ceil_div, dtype_name
 
 THIN = 8  # A side this short leaves most of the smallest MMA empty.
 
@@ -23,6 +23,8 @@ class Epilogue:
     """outputs = formula(products, inputs, the call's numbers), each rounded once.
 
     All have the result's shape. An input's stride is 0 along an axis that it does not vary along.
+    An output may have one value for each part of a row or a column. Along that dimension its
+    stride is from one part to the next, and `stored` gives its true shape.
     """
 
     outputs: tuple[Layout, ...]
@@ -39,6 +41,52 @@ class Epilogue:
     def map(self, change: Callable[[Layout], Layout]) -> Self:
         outputs, inputs = tuple(map(change, self.outputs)), tuple(map(change, self.inputs))
         return type(self)(outputs, self.formula, inputs)
+
+    def transposed(self) -> Self:
+        return replace(self.map(Layout.transposed), formula=self.formula.transposed)
+
+    def sliced(self, dim: int, start: int, stop: int | None) -> Self:
+        """Return the epilogue of some rows or columns. They must begin where a part does."""
+
+        def output(x: Layout, parts: Parts | None) -> Layout:
+            whole = x.sliced(dim, start, stop)
+            if parts is None or parts.dim != dim:
+                return whole
+            return x.sliced(dim, start // parts.width).viewed(whole.shape, x.strides)
+
+        outputs = tuple(map(output, self.outputs, self.formula.output_parts))
+        return type(self)(
+            outputs, self.formula, tuple(x.sliced(dim, start, stop) for x in self.inputs)
+        )
+
+    @staticmethod
+    def spread(
+        formula: Formula, results: Sequence[Layout], rows: int, columns: int
+    ) -> tuple[Layout, ...]:
+        """Return a call's results as outputs. Partial ones are (parts, *batch, lines) in a call."""
+
+        def output(x: Layout, parts: Parts | None) -> Layout:
+            if parts is None:
+                return x
+            between_parts, *batch, between_lines = x.strides
+            matrix = (between_parts, between_lines)[:: 1 if parts.dim == ROWS else -1]
+            return x.viewed((*x.shape[1:-1], rows, columns), (*batch, *matrix))
+
+        return tuple(map(output, results, formula.output_parts))
+
+    @cached_property
+    def stored(self) -> tuple[Layout, ...]:
+        """The outputs as they lie in memory."""
+        return tuple(
+            x.sliced(parts.dim, 0, ceil_div(x.shape[parts.dim], parts.width)) if parts else x
+            for x, parts in zip(self.outputs, self.formula.output_parts, strict=True)
+        )
+
+    @cached_property
+    def whole(self) -> tuple[Layout, ...]:
+        """The outputs that have a value for every element."""
+        pairs = zip(self.outputs, self.formula.output_parts, strict=True)
+        return tuple(x for x, parts in pairs if parts is None)
 
 
 class Groups(NamedTuple):
@@ -174,6 +222,7 @@ class Problem:
     def is_thin(self) -> bool:
         """Whether it is a plain product that may be faster without tensor cores."""
         is_plain = not (self.groups or self.second_b or self.scales_each_step or self.b.packing)
+        is_plain &= not self.epilogue.formula.parts
         is_float = self.dtype.is_floating_point and self.dtype.itemsize > 1
         short, long = sorted((self.m, self.n))
         # Tensor cores read these as fast as DRAM gives them, however empty their tiles.

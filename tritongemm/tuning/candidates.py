@@ -108,7 +108,10 @@ def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[
         return []
     inner = rewrites.rewritten(problem, repacked=repacked, splits=1, swapped=swapped)
     takes_it = kernel.reads_packed_weights == bool(inner.b.packing) and not inner.a.packing
-    return kernel.configs(inner) if takes_it else []
+    configs = kernel.configs(inner) if takes_it else []
+    if inner.epilogue.formula.parts:
+        return [config for config in configs if kernel.holds_parts(inner, config)]
+    return configs
 
 
 def _meets_limits(problem: Problem, config: Config) -> bool:

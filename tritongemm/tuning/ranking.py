@@ -81,6 +81,8 @@ def _is_of_the_measured_kind(problem: Problem) -> bool:
 
 def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:
     """Whether both add the same products in the same order. Batch invariance rests on this too."""
+    if problem.epilogue.formula.sums_parts and not problem.invariant:
+        return config == other
     lengths = {x.steps(problem) * x.block_k * x.unroll for x in (config, other)}
     is_cut_alike = config.splits == other.splits and (config.splits == 1 or len(lengths) == 1)
     return is_cut_alike and _keeps_order(problem, config) and _keeps_order(problem, other)

@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
+from tritongemm.spec.formula import Parts
 from tritongemm.spec.layout import Address, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand, Packing
 from tritongemm.spec.problem import Groups, Problem, Sizes
@@ -106,7 +107,15 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
     second_b = problem.second_b and operand(problem.second_b.transposed(), n).transposed()
     groups = problem.groups and Groups(problem.groups.along, layout(problem.groups.ends, *batch))
     inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)
-    outputs = tuple(matrix(x, *batch, m, n) for x in problem.epilogue.outputs)
+
+    def output(stored: Layout, parts: Parts | None) -> Layout:
+        shape = [*batch, m, n]
+        if parts:
+            shape[parts.dim] = ceil_div(shape[parts.dim], parts.width)
+        new = matrix(stored, *shape)
+        return new.viewed((*batch, m, n), new.strides)
+
+    outputs = tuple(map(output, problem.epilogue.stored, problem.epilogue.formula.output_parts))
     epilogue = replace(problem.epilogue, inputs=inputs, outputs=outputs)
     alone = replace(problem, before=(), after=())
     return replace(alone, a=a, b=b, second_b=second_b, groups=groups, epilogue=epilogue)

@@ -35,7 +35,7 @@ class Scratch:
         self._masks = [
             x for x, kind in zip(problem.epilogue.inputs, kinds, strict=True) if kind == BOOL
         ]
-        self.outputs = [self._empty(x) for x in problem.epilogue.outputs]
+        self.outputs = [self._empty(x) for x in problem.epilogue.stored]
         self.sets = [[*map(self._empty, self._layouts), *self.outputs] for _ in range(sets)]
         self._unit = 2.0 ** -(max(problem.k, 1).bit_length() // 4 + 1)
         # None is 1, no two are alike, and as integers none is 0.

@@ -55,7 +55,7 @@ def _layout(x: Layout) -> str:
 
 def family(problem: Problem) -> str:
     """The part of its entry's name that is not sizes."""
-    a, b, out = problem.a, problem.b, problem.out
+    a, b, out = problem.a, problem.b, problem.epilogue.stored[0]
     inputs = zip(problem.epilogue.formula.inputs, problem.epilogue.inputs, strict=True)
     full = [label for label, layout in inputs if layout.is_full]
     numbers = b.scaling.name or a.scaling.name or problem.arithmetic

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tritongemm.formulas.evaluation import evaluate
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.formula import Parts
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.tuning.scratch import Runnable, Scratch, memory
@@ -28,11 +29,13 @@ class Check:
         starts = {"m": 0, "n": 0, "k": 0}
         if problem.groups:  # The last group starts where the one before it ends.
             starts[problem.groups.along] = [0, *scratch[problem.groups.ends].tolist()][-2]
-        self._rows, self._columns = _spread(starts["m"], problem.m), _spread(starts["n"], problem.n)
+        widths = problem.epilogue.formula.parts
+        self._rows = _spread(starts["m"], problem.m, widths.get(ROWS))
+        self._columns = _spread(starts["n"], problem.n, widths.get(COLUMNS))
 
         a = self._lines(problem.a, self._rows)[:, starts["k"] :]
         weights = [self._lines(b, self._columns, transposed=True) for b in problem.operands[1:]]
-        sums = [(a[:, None] * b[:, starts["k"] :]).sum(-1) for b in weights]
+        sums = [torch.from_numpy(a.numpy() @ b[:, starts["k"] :].numpy().T) for b in weights]
         wide = torch.float64 if problem.accumulator == torch.float64 else torch.float32
         formula = problem.epilogue.formula
         inputs = dict(zip(formula.inputs, map(self._grid, problem.epilogue.inputs), strict=True))
@@ -80,11 +83,20 @@ class Check:
         for x in scratch.outputs:
             memory(x).view(torch.uint8).fill_(POISON)
         program(scratch.sets[0], scratch.numbers)
-        outputs = zip(scratch.problem.epilogue.outputs, *self._expected, strict=True)
+        ending = scratch.problem.epilogue
+        outputs = zip(ending.stored, ending.formula.output_parts, *self._expected, strict=True)
         return all(
-            self._is_written(layout) and _is_among(self._grid(layout), expected)
-            for layout, *expected in outputs
+            self._is_written(layout) and self._is_right(layout, parts, expected)
+            for layout, parts, *expected in outputs
         )
+
+    def _is_right(self, layout: Layout, parts: Parts | None, expected: list[Tensor]) -> bool:
+        if parts is None:
+            return _is_among(self._grid(layout), expected)
+        matrix = self._last_matrix(layout)
+        last = matrix[-1:, self._columns] if parts.dim == ROWS else matrix[self._rows, -1:]
+        # The last bit of a value can decide which place a part's best one has.
+        return not layout.dtype.is_floating_point or _is_among(last.cpu(), expected)
 
     def _is_written(self, layout: Layout) -> bool:
         """Whether every element is. A narrow integer or an fp8 could be poison by rights."""
@@ -109,7 +121,9 @@ def _is_among(result: Tensor, expected: list[Tensor]) -> bool:
     return bool((is_between | bounds.isnan().any(0)).all())
 
 
-def _spread(start: int, stop: int) -> slice:
-    """Evenly spaced indices that end with the last."""
+def _spread(start: int, stop: int, part_width: int | None) -> slice:
+    """Return evenly spaced indices that end with the last, or all those of the last part."""
+    if part_width:
+        return slice((stop - 1) // part_width * part_width, stop, 1)
     step = max(ceil_div(stop - start, POINTS), 1)
     return slice(start + (stop - start - 1) % step, stop, step)

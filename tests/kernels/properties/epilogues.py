@@ -11,11 +11,11 @@ from tests.kernels import compile_for
 from tests.kernels.properties.drawing import Operator, Trial, among
 from tests.ops.test_epilogue import every_axis
 from tests.reference import ACTIVATIONS, DEVICE, DTYPES, _product, assert_within, randn
+from tritongemm.dispatch.pointwise import Pointwise, Tail
 from tritongemm.formulas.derivatives import change_name
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.tracing import PRODUCT, input_name
 from tritongemm.ops import linear
-from tritongemm.ops.pointwise import Pointwise, Tail
 from tritongemm.runtime.call import Call
 
 # The error of a few elementwise steps, for values near 1. Where every result is bf16, activations

@@ -11,7 +11,7 @@ from tests.kernels.properties.epilogues import FLOAT32_ERROR, FLOAT64_ERROR
 from tests.ops.loss_reference import SAMPLING, in_torch, step
 from tests.reference import DEVICE, DTYPES, MIN_SAMPLE, ON_GPU, _product, assert_within, randn
 from tritongemm import linear_cross_entropy
-from tritongemm.ops.loss import chunks
+from tritongemm.loss import chunks
 from tritongemm.spec.sizes import ceil_div, round_up
 
 IGNORED = -100

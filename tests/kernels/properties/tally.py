@@ -7,16 +7,17 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 
+from tritongemm.ops.written import Written
+
 from tests.kernels.compile_for import launchable
 from tests.kernels.properties.epilogues import WRITTEN
 from tests.ops.test_scaled import SCALINGS
 from tests.spying import record_launches
 from tritongemm import rewrites
+from tritongemm.dispatch.pointwise import Pointwise
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.kernels import KERNELS
-from tritongemm.ops.pointwise import Pointwise
 from tritongemm.ops.scaled import Scaled
-from tritongemm.ops.written import Written
 from tritongemm.rewrites import unaligned
 from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.launching import native

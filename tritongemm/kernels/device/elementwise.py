@@ -4,7 +4,6 @@ import hashlib
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -13,30 +12,48 @@ from tritongemm.compat.interpreter import libdevice
 from tritongemm.formulas.expression import constant_value
 from tritongemm.formulas.operators import OPERATORS
 from tritongemm.formulas.splitting import split
+from tritongemm.kernels.device import parts  # noqa: F401
 from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen  # noqa: F401
-from tritongemm.spec.formula import BOOL, FLOAT, INT, Formula, Step
+from tritongemm.spec.formula import BOOL, FLOAT, INT, PER_PART, Formula, Parts, Step
 
 _TYPES = {BOOL: "tl.int1", INT: "tl.int64", FLOAT: "FLOAT"}
+# What stands past the edge in each reduction. `part_first` always finds a place before the edge.
+_NEUTRALS = {
+    "part_sum": {FLOAT: "0", INT: "0"},
+    "part_max": {FLOAT: "float('-inf')", INT: str(-(2**63))},
+    "part_min": {FLOAT: "float('inf')", INT: str(2**63 - 1)},
+    "part_fmin": {FLOAT: "float('nan')", INT: str(2**63 - 1)},
+}
 # The steps that leave an error as small as it was, beside the largest values.
 _LINEAR = ("add", "sub", "mul", "fma", "neg", "where", "detach", "no_grad", "through_bfloat16")
 
 
 class Functions(NamedTuple):
-    """Of `splitting.Halves`. Each takes tuples of products, inputs and numbers, and gives one."""
+    """The two halves of a formula, as Triton functions that return a tuple.
+
+    Each takes tuples of products, inputs, numbers, and the rows and columns before the edge.
+    """
 
     early: Any
     late: Any
 
 
+class Style(NamedTuple):
+    """What a formula's source depends on, besides its steps."""
+
+    is_wide: bool  # Floats are float64.
+    is_rough: bool  # Activations may be approximate.
+    ragged: tuple[int, ...] = ()  # The dimensions along which the last part is not full.
+    sums_in_order: bool = False  # A part's sum has the same bits in every kernel.
+
+
 @lru_cache(1024)
-def functions(
-    formula: Formula, products: int, vectors: tuple[str, ...], accumulator: torch.dtype, rough: bool
-) -> Functions:
-    """`rough` lets activations be approximate."""
-    is_wide = formula.is_wide or accumulator == torch.float64
-    rough = rough and not is_wide and not _magnifies_rough_steps(formula)
+def functions(formula: Formula, products: int, vectors: tuple[str, ...], style: Style) -> Functions:
+    is_wide = formula.is_wide or style.is_wide
+    is_rough = style.is_rough and not is_wide and not _magnifies_rough_steps(formula)
+    style = style._replace(is_wide=is_wide, is_rough=is_rough)
     halves = split(formula, products, vectors)
-    return Functions._make(_function(half, formula.inputs, is_wide, rough) for half in halves)
+    return Functions._make(_function(half, formula.inputs, style) for half in halves)
 
 
 def _magnifies_rough_steps(formula: Formula) -> bool:
@@ -53,19 +70,19 @@ def _magnifies_rough_steps(formula: Formula) -> bool:
     return False
 
 
-def _function(formula: Formula, inputs: tuple[str, ...], is_wide: bool, rough: bool) -> Any:
+def _function(formula: Formula, inputs: tuple[str, ...], style: Style) -> Any:
     lines = [
-        f"FLOAT: tl.constexpr = {'tl.float64' if is_wide else 'tl.float32'}",
-        f"ROUGH: tl.constexpr = {rough}",
-        *(f"x{i} = {_source(step, inputs)}" for i, step in enumerate(formula.steps)),
+        f"FLOAT: tl.constexpr = {'tl.float64' if style.is_wide else 'tl.float32'}",
+        f"ROUGH: tl.constexpr = {style.is_rough}",
+        *(f"x{i} = {_source(step, inputs, style)}" for i, step in enumerate(formula.steps)),
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
     ]
     body = "".join(f"    {line}\n" for line in lines)
     name = f"formula_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton knows it by this.
-    return sources.from_text(f"def {name}(products, inputs, numbers):\n{body}", __name__)
+    return sources.from_text(f"def {name}(products, inputs, numbers, inside):\n{body}", __name__)
 
 
-def _source(step: Step, inputs: tuple[str, ...]) -> str:
+def _source(step: Step, inputs: tuple[str, ...], style: Style) -> str:
     """No label is copied into it: each becomes a number first.
 
     Numbers are 1×1 tiles, because the interpreter cannot broadcast a comparison of scalars.
@@ -84,7 +101,20 @@ def _source(step: Step, inputs: tuple[str, ...]) -> str:
             return f"tl.full((1, 1), 0, {kind}) * -1"
         literal = f"float('{value!r}')" if step.kind == FLOAT else repr(value)
         return f"tl.full((1, 1), {literal}, {kind})"
+    if of_parts := Parts.of(step):
+        return _reducing(step, of_parts, style)
     return OPERATORS[step.operator].in_triton.format(*(f"x{i}" for i in step.arguments))
+
+
+def _reducing(step: Step, of_parts: Parts, style: Style) -> str:
+    x, axis, name = f"x{step.arguments[0]}", of_parts.dim + 2, step.operator
+    if name == PER_PART:
+        return x
+    x = f"tl.broadcast_to({x}, products[0].shape)"
+    if of_parts.dim in style.ragged and name in _NEUTRALS:
+        x = f"parts.masked({x}, {axis}, inside[{axis}], {_NEUTRALS[name][step.kind]})"
+    name += "_in_order" * (name == "part_sum" and style.sums_in_order)
+    return f"parts.{name}({x}, {axis})"
 
 
 def _output(formula: Formula, position: int) -> str:
@@ -165,6 +195,11 @@ def quick_exp2(x: tl.tensor) -> tl.tensor:
             "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
         )
     return y
+
+
+@triton.jit
+def quick_exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x) if x.dtype == tl.float64 else quick_exp2(x * 1.4426950408889634)  # 1 / ln 2.
 
 
 @triton.jit

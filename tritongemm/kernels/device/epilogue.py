@@ -1,7 +1,7 @@
 """The one epilogue: from the accumulators to the stored outputs, each rounded once."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,9 +11,17 @@ from tritongemm.kernels.device import elementwise, pointers, tma
 from tritongemm.kernels.device.arithmetic import narrow
 from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.device.tiles import Tile, at_row
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.formula import Parts
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.program import Number
+from tritongemm.spec.program import Integer, Number
+
+
+class Sharing(NamedTuple):
+    """The lines that share one value of an output. As plain integers they would become tensors."""
+
+    rows: Any
+    columns: Any
 
 
 class Epilogue(NamedTuple):
@@ -21,40 +29,56 @@ class Epilogue(NamedTuple):
     inputs: tuple[pointers.Broadcast, ...]
     numbers: tuple[Number, ...]
     outputs: tuple[View | tma.Tiles, ...]
+    sharing: tuple[Sharing, ...]  # For each output.
+    part_columns: Any  # The width of a part, if the formula reduces along rows, and otherwise 0.
+    sizes: tuple[Any, ...]  # M and N where the last part is not full, and otherwise 0.
     clipped: bool  # A tile's rows stop at the end of its group.
 
 
 def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue:
     """With `tma_block`, the outputs that TMA can write are stored in blocks of that shape."""
-    formula, outputs = problem.epilogue.formula, problem.epilogue.outputs
+    formula, outputs = problem.epilogue.formula, problem.epilogue.stored
     clipped = problem.grouped == "m"
 
-    def target(x: Layout) -> View | tma.Tiles:
+    def target(x: Layout, parts: Parts | None) -> View | tma.Tiles:
         # TMA cannot end a group along a row in memory.
-        if tma_block and x.regular and not (clipped and x.column_major):
+        if tma_block and x.regular and not parts and not (clipped and x.column_major):
             return tma.tiles(x, *tma_block, grouped=clipped)
         return pointers.view(x, is_output=True)
 
     # bf16's rounding is 8 times coarser than the rough activations.
-    rough = all(x.dtype == torch.bfloat16 for x in outputs) and problem.dtype != torch.float64
+    is_rough = all(x.dtype == torch.bfloat16 for x in outputs)
+    shape = problem.out.shape
+    ragged = tuple(dim for dim, width in formula.parts.items() if shape[dim] % width)
+    is_wide, in_order = (
+        problem.accumulator == torch.float64,
+        problem.invariant and formula.sums_parts,
+    )
+    style = elementwise.Style(is_wide, is_rough, ragged, in_order)
     named = zip(formula.inputs, problem.epilogue.inputs, strict=True)
     vectors = tuple(name for name, layout in named if not layout.is_full)
     return Epilogue(
-        formula=elementwise.functions(
-            formula, problem.products, vectors, problem.accumulator, rough
-        ),
+        formula=elementwise.functions(formula, problem.products, vectors, style),
         inputs=tuple(map(pointers.broadcast, problem.epilogue.inputs)),
         numbers=tuple(map(Number, range(formula.numbers))),
-        outputs=tuple(map(target, outputs)),
+        outputs=tuple(map(target, outputs, formula.output_parts)),
+        sharing=tuple(map(_sharing, formula.output_parts)),
+        part_columns=tl.constexpr(formula.parts.get(COLUMNS, 0)),
+        sizes=tuple(Integer(shape[dim]) if dim in ragged else 0 for dim in (ROWS, COLUMNS)),
         clipped=clipped,
     )
+
+
+def _sharing(parts: Parts | None) -> Sharing:
+    widths = dict([parts] if parts else [])
+    return Sharing(*(tl.constexpr(widths.get(dim, 1)) for dim in (ROWS, COLUMNS)))
 
 
 def mirrored(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue | None:
     """For a triangular problem, the epilogue that stores each tile's transpose."""
     if not problem.triangular:
         return None
-    return argument(replace(problem, epilogue=problem.epilogue.map(Layout.transposed)), tma_block)
+    return argument(replace(problem, epilogue=problem.epilogue.transposed()), tma_block)
 
 
 @triton.jit
@@ -96,15 +120,16 @@ def finish(
     epilogue: Epilogue,
     tile: Tile,
     column: tl.tensor,
-    WIDTH: tl.constexpr,
+    STORE_N: tl.constexpr,
     wanted: tl.tensor = None,
 ) -> None:
-    """Store the tile that starts at `column`, in pieces of WIDTH columns.
+    """Store the tile that starts at `column`, in pieces of STORE_N columns or of one part.
 
     `wanted` is a mask for a tile that is stored in one piece, through pointers.
     """
     ROWS: tl.constexpr = products[0].shape[0]
     COLUMNS: tl.constexpr = products[0].shape[1]
+    WIDTH: tl.constexpr = epilogue.part_columns if epilogue.part_columns > 0 else STORE_N
     PIECES: tl.constexpr = COLUMNS // WIDTH
     # Vectors are loaded whole, so that the block waits for memory once. A full tile would not fit
     # in the registers, so it is loaded a piece at a time.
@@ -114,7 +139,7 @@ def finish(
             vectors += (column,)  # It only holds the place.
         else:
             vectors += (_load(epilogue.inputs[index], tile, column, ROWS, COLUMNS),)
-    products = epilogue.formula.early(products, vectors, epilogue.numbers)
+    products = epilogue.formula.early(products, vectors, epilogue.numbers, ())
     for piece in tl.static_range(PIECES):
         start = column + piece * WIDTH
         parts, inputs = (), ()  # type: tuple, tuple
@@ -125,10 +150,16 @@ def finish(
                 inputs += (_load(epilogue.inputs[index], tile, start, ROWS, WIDTH),)
             else:
                 inputs += (_piece(vectors[index], piece, PIECES),)
-        outputs = epilogue.formula.late(parts, inputs, epilogue.numbers)
+        inside = epilogue.sizes[0] - tile.row, epilogue.sizes[1] - start
+        outputs = epilogue.formula.late(parts, inputs, epilogue.numbers, inside)
         for index in tl.static_range(len(outputs)):
-            values = tl.broadcast_to(outputs[index], (ROWS, WIDTH))
-            _store(epilogue.outputs[index], epilogue.clipped, tile, start, values, wanted)
+            if epilogue.sharing[index].rows * epilogue.sharing[index].columns > 1:
+                _store_partial(
+                    epilogue.outputs[index], epilogue.sharing[index], tile, start, outputs[index]
+                )
+            else:
+                values = tl.broadcast_to(outputs[index], (ROWS, WIDTH))
+                _store(epilogue.outputs[index], epilogue.clipped, tile, start, values, wanted)
 
 
 @triton.jit
@@ -174,3 +205,13 @@ def _store(
             target = View(target.base, (target.shape[0], tile.end, target.shape[2]), target.strides)
         values = narrow(values, target.base.dtype.element_ty)
         pointers.store(target, tile.matrix, tile.row, column, values, wanted)
+
+
+@triton.jit
+def _store_partial(
+    target: View, sharing: Sharing, tile: Tile, column: tl.tensor, values: tl.tensor
+) -> None:
+    """Store the one row or column of values that a piece was reduced to."""
+    values = narrow(values, target.base.dtype.element_ty)
+    row, column = tile.row // sharing.rows, column // sharing.columns
+    pointers.store(target, tile.matrix, row, column, values, wanted=True)

@@ -1,4 +1,4 @@
-"""The kernels of `linear_cross_entropy`, besides its plain products. docs/loss.md has the method.
+"""The kernels of `linear_cross_entropy`, besides its products. docs/loss.md has the method.
 
 In all of them a target of -1 marks an ignored token, and the soft cap is the call's one number.
 The matrices are row-major. Their columns past the vocabulary are padding, and are written as zeros.

@@ -37,6 +37,7 @@ def vector(layout: Layout | None) -> Any:
 def load(source: Matrix, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor = True) -> tl.tensor:
     """Zeros past the end of the row, and where not `wanted`."""
     address = source.base + row.to(tl.int64) * source.stride + columns
+    columns += tl.zeros_like(row)  # The interpreter cannot broadcast a scalar mask.
     return tl.load(address, (columns < source.columns) & wanted, 0.0)
 
 

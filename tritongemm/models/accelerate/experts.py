@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from tritongemm.compat import experts as interface
 from tritongemm.compat import modules
 from tritongemm.dispatch import sharding
+from tritongemm.dispatch.results import MAX_GROUPS
 from tritongemm.models.accelerate import assumptions, forwards, samples
 from tritongemm.models.accelerate.assumptions import Assumption
 from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
-from tritongemm.ops.grouped import MAX_GROUPS, grouped_mm
+from tritongemm.ops.grouped import grouped_mm
 
 # torch's grouped product, which the original may call, needs float32 and rows of whole vectors.
 SAMPLE_WIDTH, SAMPLE_INNER = 24, 32

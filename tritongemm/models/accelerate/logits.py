@@ -17,7 +17,7 @@ from tritongemm.compat import deferring, dynamo, subclasses, tracing
 from tritongemm.models.accelerate import logit_gradients
 from tritongemm.models.accelerate.head_weight import ADVICE, GuardedWeight
 from tritongemm.ops.linear import linear
-from tritongemm.ops.loss.function import REDUCTIONS, linear_cross_entropy
+from tritongemm.ops.loss import REDUCTIONS, linear_cross_entropy
 
 aten = torch.ops.aten
 RESHAPES = aten.view.default, aten._unsafe_view.default, aten.squeeze.dim, aten.unsqueeze.default

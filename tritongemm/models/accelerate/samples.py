@@ -12,8 +12,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tritongemm.dispatch import routing
-
 # Relative to the largest element of a row. float64's is far under the 1e-4 between the two GELUs,
 # but allows for a constant written to ten digits.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4}
@@ -23,9 +21,6 @@ MAGNITUDES = {torch.float64: (-2, 38), torch.float32: (-2, 6)}
 
 class Sample(Tensor):
     """Our functions run their torch references on one, so a check compiles nothing."""
-
-
-routing.wrappers[Sample] = routing.Wrapper(run=lambda call: call.operation.reference(call))
 
 
 @contextmanager

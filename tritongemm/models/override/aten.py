@@ -18,8 +18,10 @@ from torch import Tensor
 from tritongemm.compat import dispatcher, dynamo
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.dispatch import checks
-from tritongemm.ops.dense import RANKS, Dense, with_factors
-from tritongemm.ops.grouped import Grouped
+from tritongemm.dispatch.product import with_factors
+from tritongemm.dispatch.results import RANKS
+from tritongemm.ops.dense import dense
+from tritongemm.ops.grouped import GROUPED
 from tritongemm.runtime import cache, settings
 from tritongemm.runtime.background import passing_by
 from tritongemm.runtime.call import Call, NoKernelError, StandInError
@@ -34,7 +36,7 @@ _is_on = _has_been_on = False
 
 
 def _product(name: str, a: Tensor, b: Tensor, dtype: Any = None, *, out: Any = None) -> Tensor:
-    return cache.run(Call(Dense(name, dtype), (a, b, None), out=out))[0]
+    return cache.run(Call(dense(name, dtype), (a, b, None), out=out))[0]
 
 
 def _added(
@@ -49,8 +51,9 @@ def _added(
     out: Any = None,
     activation: str | None = None,
 ) -> Tensor:
-    operation = Dense(name, dtype, activation=activation)
-    return cache.run(with_factors(operation, (a, b, input), alpha, beta, out))[0]
+    product = dense(name, dtype)
+    product = product._replace(activation=activation) if activation else product
+    return cache.run(with_factors(Call(product, (a, b, input), (), out), alpha, beta))[0]
 
 
 def _in_place(
@@ -66,7 +69,7 @@ def _in_place(
 
 def _addbmm(input: Tensor, a: Tensor, b: Tensor, **rest: Any) -> Tensor:
     """The sum over the batch joins the sum over K."""
-    Dense("addbmm").results((a, b, None))
+    dense("addbmm").results((a, b, None))
     if not a.dim() == b.dim() == 3 or len(a) != len(b):
         shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
         raise RuntimeError(f"addbmm: expected two equal batches of matrices, not {shapes}")
@@ -86,7 +89,8 @@ def _grouped(
 ) -> Tensor:
     if bias is not None:
         raise NoKernelError("grouped_mm: no kernel for a bias")
-    (result,) = cache.run(Call(Grouped("grouped_mm", dtype), (a, b, None, offs), out=out))
+    product = GROUPED._replace(dtypes=(dtype,)) if dtype else GROUPED
+    (result,) = cache.run(Call(product, (a, b, None, offs), out=out))
     # On a GPU torch pads the rows to whole vectors, and compiled code counts on that.
     width = result.shape[-1]
     padded = round_up(width, VECTOR_BYTES // result.itemsize)
@@ -167,7 +171,7 @@ def _register_the_runner() -> None:
     """Its kernels go in front of those above, and call them for all but the plainest warm calls."""
     for name, overload in _overloads():
         is_plain = name in RANKS and overload in ("default", "out")
-        operation = native.number(Dense(name)) if is_plain else -1
+        operation = native.number(dense(name)) if is_plain else -1
         native.module.register_aten(
             name, overload.removeprefix("default"), operation, "add" in name
         )
@@ -209,7 +213,8 @@ def _register_linear() -> None:
             _library.impl(op, partial(_linear, original), key, with_keyset=True)
 
 
-def _update() -> None:
+def update() -> None:
+    """Register what is needed, now that the switch, the options or the runner has changed."""
     with settings.lock:
         if not _has_been_on:
             return
@@ -226,8 +231,4 @@ def _update() -> None:
 def switch(on: bool) -> None:
     global _is_on, _has_been_on
     _is_on, _has_been_on = on, True
-    _update()
-
-
-settings.listeners.append(_update)
-native.listeners.append(_update)
+    update()

@@ -81,12 +81,9 @@ def _connect(loaded: Any, on_cpu: bool = False) -> None:
     run_public, run_below_autograd = loaded.run_public, loaded.run_below_autograd
 
 
-def _on_new_settings() -> None:
+def note_settings() -> None:
     if module:
         module.set_settings(number(settings.current))
-
-
-settings.listeners.append(_on_new_settings)
 
 
 def poll() -> None:
@@ -99,17 +96,17 @@ def poll() -> None:
 
 def remember(call: Call, executable: Executable) -> None:
     """Hand over a call that Python has just run, or that torch keeps for good."""
-    choice, mode = executable.choice, executable.mode
-    if not (module and (choice or executable.is_torchs)) or len(_numbers) >= MAX_OPERATIONS:
+    program, mode = executable.program, executable.mode
+    if not (module and (program or executable.is_torchs)) or len(_numbers) >= MAX_OPERATIONS:
         return
     number((call.operation, call.config) if call.config else call.operation)
-    elementwise = [x.address.buffer for x in executable.problem.epilogue.inputs]
+    elementwise = [x.address.buffer for x in executable.elementwise]
     module.remember(
         call,
         number(mode.settings),
         mode.allows_tf32,
         mode.is_deterministic,
-        choice and choice.program.linked,  # type: ignore[attr-defined]
+        program and program.linked,  # type: ignore[attr-defined]
         executable.results,
         [position in elementwise for position in range(len(call.tensors))],
     )

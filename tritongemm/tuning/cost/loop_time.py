@@ -55,7 +55,7 @@ def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
     tiles = tiles + pace.stays_resident * (waves > 1) * (waves * pace.resident - tiles)
     working = tiles * steps * pace.step + (tiles - 1) * pace.gap
     waiting = waves * steps * pace.lone_step + (waves - 1) * pace.lone_gap
-    moved = sum(x.layout.nbytes for x in problem.operands) + problem.out.nbytes
+    moved = sum(x.layout.nbytes for x in problem.operands) + problem.epilogue.stored[0].nbytes
     in_dram = moved / problem.device.costs.dram_rate
     return pace.exposed + _larger(working, waiting, in_dram, softness=pace.softness)
 
@@ -119,7 +119,8 @@ def _tiled(
     fitting = device.shared_bytes // KERNELS[config.kernel].shared_bytes(problem, config)
     # A float32 sum has a second tile for each step. An address takes two registers.
     in_loop = (area * (1 if problem.dtype.itemsize <= 2 else 2) + 2 * by_element) / config.threads
-    in_store = area * (1 if problem.out.regular else 2) / config.threads
+    outputs = problem.epilogue.whole
+    in_store = area * (2 if outputs and not outputs[0].regular else 1) / config.threads
     resident = max(min(fitting, _resident(config, max(in_loop, in_store))), 1)
 
     starting, latency = own.launch_seconds, costs.dram_latency_seconds
@@ -134,7 +135,8 @@ def _tiled(
         alone += costs.narrow_load_seconds
     alone = _larger(alone, latency / max(config.stages - 1, 1), softness=own.softness)
 
-    storing = _storing(problem.out, area, profile, costs) * _spilling(in_store, costs)
+    storing = _storing(outputs[0], area, profile, costs) if outputs else 0
+    storing *= _spilling(in_store, costs)
     opening = own.tile_gap_seconds + by_element * costs.element_address_seconds
     refilling = 0 if profile.overlaps_tiles else costs.refill_seconds
     measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None

@@ -80,7 +80,7 @@ def _make(key: Any, problem: Problem) -> Screen:
     configs = candidates.every_tile(problem)
     indices = {config: index for index, config in enumerate(configs)}
     kinds = [(config.kernel, config.repack) for config in configs]
-    can_split = not (problem.invariant or problem.groups or problem.second_b)
+    can_split = split_k.is_possible(problem) and not problem.invariant
 
     def pace(config: Config, splits: int) -> Pace:
         config = replace(config, splits=splits)

@@ -1,5 +1,5 @@
-// a @ b + bias under autograd and autocast, as ops/gemm.py has it for every case. Here b is a
-// matrix, or has a's batch.
+// a @ b + bias under autograd and autocast, as dispatch/derivative.py has it for every case.
+// Here b is a matrix, or has a's batch.
 #pragma once
 
 #include <ATen/ExpandUtils.h>
@@ -17,7 +17,9 @@ TORCH_API ScalarType get_autocast_dtype(c10::DeviceType device);
 
 namespace tritongemm {
 
-inline int64_t gemm_operation;  // The operator's own, with no options.
+// The product with no options: its number, and its text for the operator.
+inline int64_t plain_operation;
+inline std::string plain_description;
 
 // Whether no tracer, transform or mode would see an operator.
 inline bool is_eager() {
@@ -44,15 +46,15 @@ inline bool any(const Call& call, bool (*holds)(const at::Tensor*)) {
 
 // Straight from the cache if it can, and otherwise through the operator.
 inline at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
-  const Call call{gemm_operation, {&a, &b, nullptr}};
+  const Call call{plain_operation, {&a, &b, nullptr}};
   if (is_eager() && !is_autocasting() && !any(call, needs_gradient) && !any(call, has_tangent)) {
     if (Results results = cache.run(call); !results.empty()) return results[0];
   }
-  static const auto gemm = c10::Dispatcher::singleton().findSchemaOrThrow("tritongemm::gemm", "");
-  const c10::IValue none;
-  torch::jit::Stack stack{a, b, none, 1.0, 1.0, none, none, none};
-  gemm.callBoxed(stack);
-  return stack[0].toTensor();
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("tritongemm::product", "");
+  const c10::IValue no_bias, others = c10::List<at::Tensor>(), numbers = c10::List<double>();
+  torch::jit::Stack stack{a, b, no_bias, others, numbers, plain_description};
+  op.callBoxed(stack);
+  return stack[0].toTensorList()[0];
 }
 
 inline bool is_column_major(const at::Tensor& x) { return x.stride(-2) == 1 && x.stride(-1) != 1; }
@@ -68,7 +70,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
 
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
-  // It saves just what ops/gemm.py does: a checkpoint may run one of them, and later the other.
+  // It saves just what Python does: a checkpoint may run one of them, and later the other.
   // The result is there already. It comes by pointer, or autograd would take it for an input.
   static at::Tensor forward(Context* context, const at::Tensor& a, const at::Tensor& b,
                             const std::optional<at::Tensor>& bias, Results* results) {
@@ -136,7 +138,7 @@ inline Results run_tracked(const Call& call, Signature signature) {
   const at::Tensor a = cast(*call.tensors[0]), given_b = cast(*call.tensors[1]);
   const at::Tensor b = signature.b_is_weight ? given_b.t() : given_b;
   const auto bias = call.tensors[2] ? std::optional(cast(*call.tensors[2])) : std::nullopt;
-  Results results = cache.run({gemm_operation, {&a, &b, bias ? &*bias : nullptr}});
+  Results results = cache.run({plain_operation, {&a, &b, bias ? &*bias : nullptr}});
   if (results.empty() || !any(call, needs_gradient)) return results;
   return {Gemm::apply(a, b, bias, &results)};
 }

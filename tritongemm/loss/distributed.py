@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.dispatch import sharding
+from tritongemm.spec.sizes import contiguous_strides
 
 
 def on_each_rank(
@@ -15,13 +16,9 @@ def on_each_rank(
     """`local_loss` takes those four as plain tensors. A plain tensor here counts as replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    tensors = input, weight, bias, target
-    mesh = next(x.device_mesh for x in tensors if sharding.is_distributed(x))
+    input, weight, bias, target = sharding.distributed((input, weight, bias, target))
+    mesh = input.device_mesh
     everywhere = [Replicate()] * mesh.ndim
-    input, weight, bias, target = (
-        x if x is None or sharding.is_distributed(x) else DTensor.from_local(x, mesh, everywhere)
-        for x in tensors
-    )
 
     def of_tokens(of_input: Any, of_weight: Any) -> Any:
         """Ranks that had shared out the weight share out the tokens in its place."""
@@ -41,8 +38,10 @@ def on_each_rank(
     result = local_loss(input, gathered(weight), gathered(bias), local_target)
     if summed:
         return DTensor.from_local(result, mesh, sums).redistribute(mesh, everywhere)
-    strides = torch.empty(target.shape, device="meta").stride()
-    return DTensor.from_local(result, mesh, tokens, shape=target.shape, stride=strides)
+    shape = *target.shape, *result.shape[target.dim() :]  # A token may have several results.
+    return DTensor.from_local(
+        result, mesh, tokens, shape=torch.Size(shape), stride=contiguous_strides(shape)
+    )
 
 
 def replicated(x: Any, *, like: Any) -> Tensor:

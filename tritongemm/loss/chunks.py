@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
-from tritongemm.ops.loss import steps
-from tritongemm.ops.loss.head import NAME, Head
+from tritongemm.loss import steps
+from tritongemm.loss.checks import check_target_range
+from tritongemm.loss.head import NAME, Head
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
 # Of a chunk's logits. Each chunk costs a pass over the weight's gradient, so they are few.
@@ -24,7 +24,7 @@ FLOAT16_LIFT = 2.0**14  # Twice this is still within its range.
 
 
 class Wanted(NamedTuple):
-    """Which gradients."""
+    """The gradients that are to be computed."""
 
     input: bool = False
     weight: bool = False
@@ -48,7 +48,7 @@ class Chunks(NamedTuple):
 
 
 def divide(head: Head, wanted: Wanted) -> Chunks:
-    """Into chunks of about one size, so that they share their tuning."""
+    """Divide the tokens into chunks of about one size, so that they share their tuning."""
     tokens, width = head.input.shape
     vocabulary, itemsize = head.weight.shape[0], head.input.itemsize
     is_aligned = vocabulary * itemsize % VECTOR_BYTES == 0
@@ -65,7 +65,7 @@ def divide(head: Head, wanted: Wanted) -> Chunks:
 
 
 def uninitialised(head: Head, wanted: Wanted) -> tuple[Tensor, Unfinished]:
-    """What `accumulate` returns, for tracing."""
+    """Return tensors like those of `accumulate`, for tracing."""
     (tokens, width), chunks = head.input.shape, divide(head, wanted)
     last = tokens - (chunks.count - 1) * chunks.size if wanted.weight else 0
     losses, grad_input, grad_bias, grad_weight = _allocate(head, wanted, chunks)
@@ -75,7 +75,7 @@ def uninitialised(head: Head, wanted: Wanted) -> tuple[Tensor, Unfinished]:
 
 
 def _allocate(head: Head, wanted: Wanted, chunks: Chunks) -> list[Tensor]:
-    """The losses, and the sums of `Unfinished`."""
+    """Allocate the losses, and the sums of `Unfinished`."""
     tokens, width = head.input.shape
     shapes = [
         (tokens,),
@@ -141,7 +141,7 @@ def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tens
 
 
 def finish(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the input, weight and bias, times `factor`. The last two are padded."""
+    """Return the gradients times `factor`. Those of the weight and the bias are padded."""
     dtype = parts.last_input.dtype
     addend = parts.grad_weight if len(parts.grad_weight) else None
     return (
@@ -162,7 +162,7 @@ def lift(head: Head) -> float:
 
 
 def _prepared(head: Head, columns: int) -> Head:
-    """As the steps want it. Padding the weight once spares each product a copy of the logits."""
+    """Lay the tensors out for the steps. A padded weight spares each product a copy of logits."""
     for x in head.input, head.weight, head.bias:
         if x is not None:
             x.as_strided(x.shape, x.stride())  # It raises if the storage was freed, as FSDP does.
@@ -176,13 +176,7 @@ def _prepared(head: Head, columns: int) -> Head:
 
 
 def _checked_target(head: Head) -> Tensor:
-    """In int32 and within the vocabulary, or -1 for an ignored token."""
+    """Return the targets in int32 and within the vocabulary, or -1 for an ignored token."""
     target, vocabulary = head.target, len(head.weight)
-    clamped, is_ignored = target.clamp(0, vocabulary - 1), target == head.ignore_index
-    is_right = is_ignored | (target == clamped)
-    if target.is_cuda:  # As in torch: an exception would have to wait for the GPU.
-        dispatcher.assert_on_device(is_right.all(), f"{NAME}: a target is out of bounds")
-    elif not is_right.all():
-        wrong = int(target[~is_right][0])
-        raise IndexError(f"{NAME}: Target {wrong} is out of bounds for {vocabulary} classes")
-    return clamped.int().masked_fill_(is_ignored, -1)
+    check_target_range(NAME, target, vocabulary, head.ignore_index)
+    return target.clamp(0, vocabulary - 1).int().masked_fill_(target == head.ignore_index, -1)

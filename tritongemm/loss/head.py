@@ -6,9 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.ops.linear import linear
+from tritongemm.dispatch import routing
+from tritongemm.dispatch.product import Product
+from tritongemm.formulas.expression import Expression, apply
+from tritongemm.runtime.call import Call
 
 NAME = "linear_cross_entropy"
+# An epilogue finds a target by comparing it with each column's position. As float32 that takes one
+# instruction and one register, and is exact up to here.
+MAX_FLOAT32_POSITION = 2**24
 
 
 class Head(NamedTuple):
@@ -22,7 +28,7 @@ class Head(NamedTuple):
 
     @property
     def wide(self) -> torch.dtype:
-        """Of the losses, and of all sums."""
+        """The dtype of the losses, and of all sums."""
         return torch.promote_types(self.input.dtype, torch.float32)
 
 
@@ -32,8 +38,14 @@ def widened_and_capped(logits: Tensor, softcap: float | None) -> Tensor:
     return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 
 
+def capped(logits: Expression, cap: Expression) -> tuple[Expression, Expression]:
+    """Return the same for a formula, and its slope."""
+    tanh = apply("tanh", logits * (1 / cap))
+    return cap * tanh, 1 - tanh * tanh
+
+
 def losses_of(logits: Tensor, head: Head) -> Tensor:
-    """One for each token, in torch's operators."""
+    """Return each token's loss, by torch's operators."""
     logits = widened_and_capped(logits, head.softcap)
     options = {"ignore_index": head.ignore_index, "label_smoothing": head.label_smoothing}
     return F.cross_entropy(logits, head.target, reduction="none", **options)  # type: ignore[arg-type]
@@ -41,5 +53,6 @@ def losses_of(logits: Tensor, head: Head) -> Tensor:
 
 def unfused(head: Head, summed: bool) -> Tensor:
     """Our product and then torch's loss. It holds all the logits, but has every derivative."""
-    losses = losses_of(linear(head.input, head.weight, head.bias), head)
+    logits = routing.run(Call(Product("linear", takes_weights=True), head[:3]))
+    losses = losses_of(logits, head)
     return losses.sum() if summed else losses

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dynamo
-from tritongemm.dispatch import checks, operators, routing, sharding
+from tritongemm.dispatch import checks, operators, sharding
+from tritongemm.loss import autograd, distributed
+from tritongemm.loss.checks import check_operands, check_softcap, check_target_shape
+from tritongemm.loss.head import NAME, Head, unfused, widened_and_capped
 from tritongemm.ops.linear import linear
-from tritongemm.ops.loss import autograd, distributed
-from tritongemm.ops.loss.head import NAME, Head, unfused, widened_and_capped
-from tritongemm.runtime.call import Call, NoKernelError
+from tritongemm.runtime.call import NoKernelError
 
 REDUCTIONS = ("mean", "sum", "none")
 DEFAULT_IGNORE_INDEX = -100  # What None stands for in torch.
@@ -49,8 +49,9 @@ def linear_cross_entropy(
     input, linear_weight, bias = (
         operators.autocast(x) for x in (input, linear_weight, linear_bias)
     )
-    _check_operands(input, linear_weight, bias, target, weight)
-    _check_target(input, linear_weight, target)
+    check_operands(NAME, input, linear_weight, bias, target)
+    _check_class_weights(input, linear_weight, target, weight)
+    check_target_shape(NAME, input, linear_weight, target)
     loss = Loss(
         ignore_index=int(ignore_index),
         label_smoothing=float(label_smoothing),
@@ -125,24 +126,27 @@ class Loss(NamedTuple):
     label_smoothing: float
     softcap: float | None
     summed: bool
-    name: str = NAME
 
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
         matrix = input.reshape(target.numel(), input.shape[-1])
         tensors = matrix, weight, bias, target.reshape(-1)
         try:
-            if any(type(x) in routing.wrappers for x in tensors):
-                raise NoKernelError(f"{NAME}: no kernel for a quantised weight")
-            (result,) = routing.dispatched(Call(self, tensors))  # type: ignore[arg-type]
+            result = self._by_operator(tensors)
         except NoKernelError:  # `linear` may know such a weight, and if not it heeds `strict`.
             result = unfused(self._head(tensors), self.summed)
         return result if self.summed else result.reshape(target.shape)
 
-    def dispatch(self, call: Call) -> list[Tensor]:
-        device = call.tensors[0].device
-        if device.type not in ("cuda", "cpu", "meta"):
-            raise NoKernelError(f"{NAME}: no operator for tensors on {device}")
-        return [autograd.cross_entropy(*self._head(call.tensors), self.summed)]
+    def _by_operator(self, tensors: tuple[Any, ...]) -> Tensor:
+        if any(checks.is_quantized(x) for x in tensors):
+            raise NoKernelError(f"{NAME}: no kernel for a quantised weight")
+        if tensors[0].device.type not in ("cuda", "cpu", "meta"):
+            raise NoKernelError(f"{NAME}: no operator for tensors on {tensors[0].device}")
+        subclasses = checks.subclasses(NAME, tensors)
+        try:
+            return autograd.cross_entropy(*self._head(tensors), self.summed)
+        except Exception as error:
+            checks.raise_if_refusal(NAME, subclasses, error)
+            raise
 
     def _head(self, tensors: tuple[Any, ...]) -> Head:
         input, weight, bias, target = tensors
@@ -164,33 +168,14 @@ def _check_options(
         raise TypeError(f"{NAME}: label_smoothing must be a number, not {label_smoothing!r}")
     if not 0 <= float(label_smoothing) <= 1:
         raise RuntimeError(f"{NAME}: label_smoothing must be from 0 to 1, not {label_smoothing}")
-    if softcap is not None and not isinstance(softcap, Real):
-        raise TypeError(f"{NAME}: softcap must be a number or None, not {softcap!r}")
-    if softcap is not None and not 0 < float(softcap) < math.inf:
-        raise ValueError(f"{NAME}: softcap must be positive and finite, not {softcap}")
+    check_softcap(NAME, softcap)
 
 
-def _check_operands(input: Any, weight: Any, bias: Any, target: Any, class_weights: Any) -> None:
-    checks.tensor(NAME, target)
-    checks.tensors(NAME, input, weight, bias, target, class_weights)
-    if weight.dim() < 2:
-        raise RuntimeError(f"{NAME}: linear_weight must be 2-D or more, not {tuple(weight.shape)}")
-    classes, width = weight.shape[0], weight.shape[-1]
-    checks.Shapes(NAME, input.shape, (width, classes), b_is_weight=True).matrix()
-    checks.same_dtype(NAME, input, weight)
-    if input.dtype not in checks.FLOATS:
-        raise RuntimeError(
-            f"{NAME}: the operands must be one of {checks.FLOATS}, not {input.dtype}"
-        )
-    if classes == 0:
-        raise RuntimeError(f"{NAME}: linear_weight has no rows, so there are no classes")
-    if bias is not None and (bias.shape != weight.shape[:-1] or bias.dtype != input.dtype):
-        raise RuntimeError(
-            f"{NAME}: linear_bias must be {tuple(weight.shape[:-1])} of {input.dtype}, "
-            f"not {tuple(bias.shape)} of {bias.dtype}"
-        )
+def _check_class_weights(input: Tensor, weight: Tensor, target: Tensor, class_weights: Any) -> None:
     if class_weights is None:
         return
+    checks.tensors(NAME, input, class_weights)
+    classes = weight.shape[0]
     if class_weights.shape != (classes,) or class_weights.dtype not in checks.FLOATS:
         raise RuntimeError(
             f"{NAME}: weight must be ({classes},) of floats, a factor for each class, "
@@ -198,25 +183,3 @@ def _check_operands(input: Any, weight: Any, bias: Any, target: Any, class_weigh
         )
     if class_weights.requires_grad and torch.is_grad_enabled() and not target.is_floating_point():
         raise RuntimeError(f"{NAME}: as in torch, weight has no gradient, so it cannot require one")
-
-
-def _check_target(input: Tensor, weight: Tensor, target: Tensor) -> None:
-    if target.dtype not in (torch.int64, torch.int32, torch.uint8, *checks.FLOATS):
-        raise RuntimeError(
-            f"{NAME}: target must hold class indices in int64, int32 or uint8, or probabilities, "
-            f"not {target.dtype}"
-        )
-    if target.is_floating_point():
-        shape = *input.shape[:-1], *weight.shape[:-1]
-        if dynamo.shapes_differ(tuple(target.shape), shape):
-            raise RuntimeError(
-                f"{NAME}: a target of {target.dtype} holds probabilities, not class indices, and "
-                f"needs the logits' shape {shape}, not {tuple(target.shape)}"
-            )
-        return
-    shape = *input.shape[:-1], *weight.shape[1:-1]
-    if dynamo.shapes_differ(tuple(target.shape), shape):
-        raise ValueError(
-            f"{NAME}: an input of shape {tuple(input.shape)} needs a target of shape "
-            f"{shape}, not {tuple(target.shape)}"
-        )

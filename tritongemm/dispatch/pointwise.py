@@ -1,8 +1,4 @@
-"""The part of a fused call that follows its products, as autograd sees it.
-
-One kernel computes a fused call, but the graph gets nodes for the products and one for the rest.
-So backward frees the saved products before it allocates the weights' gradients.
-"""
+"""The tail of a product as a node of autograd, and the pass that computes its gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.dispatch import routing
-from tritongemm.formulas import derivatives
-from tritongemm.formulas.derivatives import CHANGE, Derived, change_name
+from tritongemm.dispatch import operators
+from tritongemm.formulas import derivatives, evaluation, reductions
+from tritongemm.formulas.derivatives import Derived, change_name
 from tritongemm.formulas.evaluation import evaluate
 from tritongemm.runtime.call import Call, Result
 from tritongemm.spec.device import Device
@@ -23,7 +19,7 @@ from tritongemm.spec.problem import Epilogue, Problem
 
 
 class Pointwise(NamedTuple):
-    """A derivative, of its formula's inputs in order. Its results are shaped as the changes are."""
+    """The operation of a formula with no product. A call's tensors are its inputs, in order."""
 
     name: str
     formula: Formula
@@ -31,36 +27,36 @@ class Pointwise(NamedTuple):
     precision: None = None
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        full = tensors[[name.startswith(CHANGE) for name in self.formula.inputs].index(True)]
-        shape = tuple(full.shape)
-        return [Result(shape, dtype) for dtype in self.dtypes]
+        shapes = reductions.output_shapes(self.formula, _broadcast(tensors))
+        return list(map(Result, shapes, self.dtypes))
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
         count = len(self.formula.inputs)
         inputs, outputs = tuple(layouts[:count]), tuple(layouts[count:])
+        if self.formula.parts:
+            outputs = Epilogue.spread(self.formula, outputs, *_broadcast(inputs)[-2:])
         return Problem.without_product(device, Epilogue(outputs, self.formula, inputs))
 
     def reference(self, call: Call) -> list[Tensor]:
         inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))
-        values = zip(evaluate(self.formula, inputs, call.numbers), self.dtypes, strict=True)
-        shape = self.results(call.tensors)[0].shape
-        return [x.to(dtype).expand(shape).contiguous() for x, dtype in values]
+        shape = _broadcast(call.tensors)
+        return evaluation.results(self.formula, inputs, call.numbers, shape, self.dtypes)
 
-    def dispatch(self, call: Call) -> list[Tensor]:
-        """In torch's operators, which have derivatives and which a compiler can fuse."""
-        return self.reference(call)
+
+def _broadcast(tensors: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(torch.broadcast_shapes(*(x.shape for x in tensors)))
 
 
 class Tail(NamedTuple):
-    """A formula whose inputs include the products."""
+    """A formula whose inputs include the heads."""
 
     formula: Formula
-    names: tuple[str, ...]  # Of the node's tensors. The products come first.
+    names: tuple[str, ...]  # Of the node's tensors. The heads come first.
     numbers: tuple[float, ...] = ()
 
     @property
     def shows_its_slope(self) -> bool:
-        """A lone ReLU does, so its result can be saved in place of the product."""
+        """Whether it is a lone ReLU, whose result can be saved in place of the head."""
         return [step.operator for step in self.formula.steps] == ["input", "relu"]
 
     def gradients(self, wanted: Sequence[bool], outputs: Sequence[int] | None = None) -> Derived:
@@ -134,7 +130,7 @@ def _gradients(
     targets: list[Result],
     product_dtype: torch.dtype,
 ) -> list[Tensor | None]:
-    """One for each target, in one pass."""
+    """Return the gradient of each target, from one pass."""
     formula = derived.formula
     # A gradient that only passes through, as a residual's does, needs no pass.
     steps = [formula.steps[position] for position in formula.outputs]
@@ -151,9 +147,9 @@ def _gradients(
         call = Call(operation, tuple(named[name] for name in formula.inputs), numbers)
         is_plain = dispatcher.is_plain(call.tensors)
         if is_plain and not any(map(dispatcher.is_batched_gradient, call.tensors)):
-            values.update(zip(dtypes, routing.below_autograd(call), strict=True))
-        else:
-            values.update(zip(dtypes, operation.dispatch(call), strict=True))
+            values.update(zip(dtypes, operators.below_autograd(call), strict=True))
+        else:  # torch's operators have derivatives, and a compiler can fuse them.
+            values.update(zip(dtypes, operation.reference(call), strict=True))
     return [
         None if position is None else values[position].sum_to_size(target.shape)
         for position, target in zip(derived.outputs, targets, strict=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import operators
-from tritongemm.ops.loss import chunks
-from tritongemm.ops.loss.chunks import Unfinished, Wanted
-from tritongemm.ops.loss.head import Head, unfused
+from tritongemm.loss import chunks
+from tritongemm.loss.chunks import Unfinished, Wanted
+from tritongemm.loss.head import Head, unfused
 
 _HEAD = (
     "Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index,"
@@ -95,7 +95,7 @@ def _derivative(below: Callable[..., Tensor], *args: Any) -> Tensor:
     return CrossEntropy.apply(*args)
 
 
-def _kernel(_: operators.Run, *args: Any) -> Tensor:
+def _kernel(*args: Any) -> Tensor:
     head, summed = Head(*args[:-1]), args[-1]
     losses, _parts = chunks.accumulate(head, Wanted(), weights=None)
     return losses.sum() if summed else losses
@@ -106,13 +106,15 @@ def _fake(*args: Any) -> Tensor:
     return head.input.new_empty(() if summed else head.target.shape, dtype=head.wide)
 
 
-def _vmap(info: Any, dims: operators.Dims, *args: Any) -> tuple[Tensor, int]:
-    return operators.one_at_a_time(cross_entropy, info.batch_size, dims, args), 0
+def _vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
+    return operators.one_at_a_time(lambda *x: [cross_entropy(*x)], info.batch_size, dims, args)[
+        0
+    ], 0
 
 
 def _flops(input: Any, weight: Any, *_: Any, **__: Any) -> int:
-    """Of one product."""
-    return operators.flops(input, (input[0], weight[0]))
+    """Count those of one product, from the shapes of its operands."""
+    return 2 * math.prod(input) * weight[0]
 
 
 cross_entropy = operators.define(
@@ -121,12 +123,12 @@ cross_entropy = operators.define(
     fake=_fake,
     derivative=_derivative,
     flops=_flops,
-    autocast_arguments=3,
+    cast=lambda *args: (*map(operators.autocast, args[:3]), *args[3:]),
     vmap=_vmap,
 )
 
 
-def _accumulate(_: operators.Run, *args: Any) -> tuple[Tensor, ...]:
+def _accumulate(*args: Any) -> tuple[Tensor, ...]:
     *head, wanted, weights = args
     losses, parts = chunks.accumulate(Head(*head), Wanted(*wanted), weights)
     return losses, *parts
@@ -165,7 +167,7 @@ def _finish_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 finish = operators.define(
     "cross_entropy_finish(Tensor grad_input, Tensor grad_bias, Tensor grad_weight,"
     " Tensor last_values, Tensor last_input, Tensor factor) -> (Tensor, Tensor, Tensor)",
-    kernel=lambda _, *args: chunks.finish(Unfinished(*args[:-1]), factor=args[-1]),
+    kernel=lambda *args: chunks.finish(Unfinished(*args[:-1]), factor=args[-1]),
     fake=_finish_fake,
     derivative=lambda below, *args: below(*args),
     flops=lambda *args, out_shape, **_: _flops(Unfinished(*args[:-1]).last_input, out_shape[1]),

@@ -1,0 +1,109 @@
+"""All that a product is besides its tensors and numbers, as one hashable value."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.compat import dynamo
+from tritongemm.formulas.activations import ACTIVATIONS
+from tritongemm.formulas.expression import formula, tensor
+from tritongemm.formulas.parsing import parse
+from tritongemm.formulas.reductions import PRODUCT, has_reductions
+from tritongemm.spec.formula import Formula
+from tritongemm.weights.packing import Scheme
+
+SECOND_PRODUCT = "second_product"  # The input of a formula that is a @ second_b.
+
+WEIGHTS = "b", "second_b"
+SCALES = "scale_a", "scale_b"  # Of operands in 8 bits.
+PACKED_SCALES = "b_scales", "second_b_scales"  # Of quantised weights, whose words are `WEIGHTS`.
+# Every other tensor broadcasts to the product, and is read an element at a time.
+OPERANDS = "a", *WEIGHTS, "offsets", *SCALES, *PACKED_SCALES
+
+
+class Quantization(NamedTuple):
+    """How the words and scales of a quantised weight stand for b, and for any second b."""
+
+    scheme: Scheme
+    transposed: bool  # They stand for the K×N view of the weight.
+    quantizes_input: bool  # The rows of a are rounded to fp8 first.
+
+
+class Description(NamedTuple):
+    """results = tail(alpha * (a * scale_a) @ (b * scale_b) + beta * bias, a @ second_b, inputs).
+
+    The one or two products, with the bias, are the **heads**. The **tail** is `formula`, or else
+    activation(first head) * second head + residual. `offsets` divide the work into groups.
+
+    A call's tensors are a, b, the bias and then `others`. All but a and b may be None.
+    """
+
+    name: str  # Of the function that was called, for its rules and its error messages.
+    others: tuple[str, ...] = ()
+    dtypes: tuple[torch.dtype, ...] = ()  # Of the results. By default there is one, like a.
+    precision: str | None = None  # For float32, or "fast" for fp8. None leaves it to the options.
+    activation: str | None = None
+    # Dynamo and exported programs can hold a formula only as its text.
+    formula: str | Formula | None = None
+    # The weights are N×K, as layers store them. A view to transpose one takes 2 µs to make.
+    takes_weights: bool = False
+    has_factors: bool = False  # The call's numbers are alpha and beta, and not the formula's.
+    reads_product: bool = True  # As in BLAS, a NaN that is multiplied by 0 is not read.
+    reads_bias: bool = True
+    saves: bool = False  # The heads follow the results, in a's dtype.
+    # The sum need be only as accurate as a result in a's dtype, even if the results are wider.
+    sums_like_operands: bool = False
+    quantization: Quantization | None = None
+    # If any, the results are the gradients of these tensors: see `reducing/gradients.py`.
+    wanted: tuple[str, ...] = ()
+
+    def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        """Return a call's tensors, or their layouts, by name. Those that are None are left out."""
+        pairs = zip(("a", "b", "bias", *self.others), tensors, strict=False)
+        return {name: x for name, x in pairs if x is not None}
+
+    @property
+    def is_scaled(self) -> bool:
+        return "scale_a" in self.others
+
+    @property
+    def reduces(self) -> bool:
+        """Whether its formula has reductions, which take more than one launch."""
+        return self.formula is not None and _reduces(self.formula)
+
+    @property
+    def sums_along_weight_rows(self) -> bool:
+        """Whether K runs along the rows of a quantised weight, as in a layer's forward pass."""
+        assert self.quantization
+        return self.quantization.transposed != self.takes_weights
+
+    def tail(self, named: dict[str, Any]) -> Formula | None:
+        """Return what follows the heads in a call with these tensors, if anything does."""
+        if self.formula is not None:
+            return _parsed(self.formula)
+        return _built_in(self.activation, "second_b" in named, "residual" in named)
+
+
+def _parsed(steps: str | Formula) -> Formula:
+    return parse(steps) if isinstance(steps, str) else steps
+
+
+@dynamo.run_while_tracing
+def _reduces(steps: str | Formula) -> bool:
+    return has_reductions(_parsed(steps))
+
+
+@functools.cache
+def _built_in(activation: str | None, is_gated: bool, has_residual: bool) -> Formula | None:
+    if not (activation or is_gated or has_residual):
+        return None
+    value = ACTIVATIONS[activation].expression(tensor(PRODUCT)) if activation else tensor(PRODUCT)
+    value = value * tensor(SECOND_PRODUCT) if is_gated else value
+    return formula(value + tensor("residual") if has_residual else value)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a kernel computes a formula, given that of the operands."""
+    return dtype if dtype == torch.float64 else torch.float32

@@ -1,0 +1,118 @@
+"""From a product and the layouts of its tensors to the problem that the kernels are given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tritongemm.dispatch.description import SECOND_PRODUCT, Description
+from tritongemm.dispatch.results import has_block_scales
+from tritongemm.formulas import expression
+from tritongemm.formulas.expression import Expression, apply, number, substituted, tensor
+from tritongemm.formulas.reductions import PRODUCT
+from tritongemm.rewrites import fp8_input
+from tritongemm.spec.device import Device
+from tritongemm.spec.formula import Formula
+from tritongemm.spec.layout import COLUMNS, ROWS, Layout
+from tritongemm.spec.operand import SCALE_BLOCK, Operand, Scaling
+from tritongemm.spec.problem import Epilogue, Groups, Problem
+from tritongemm.weights import packing
+
+DIVIDED = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}  # What offsets divide, by the operands' ranks.
+ROW_BLOCKS = Scaling("blocks", lines_per_scale=1)
+SQUARE_BLOCKS = Scaling("blocks", lines_per_scale=SCALE_BLOCK)
+# A weight was quantised to save memory, so a call takes little.
+MAX_QUANTIZED_WORKSPACE_BYTES = 128_000_000
+
+
+def of(product: Description, device: Device, layouts: Sequence[Any]) -> Problem:
+    """Return the problem, not yet folded. The layouts are the tensors' and then the results'."""
+    named, outputs = product.named(layouts), layouts[3 + len(product.others) :]
+    if not product.reads_bias:
+        named.pop("bias", None)
+    a, b = Operand(named["a"]), _weight(product, named, "b")
+    if not product.reads_product:  # A product with K = 0 is zeros.
+        a = Operand(a.layout.sliced(COLUMNS, 0, 0))
+    has_blocks = product.is_scaled and has_block_scales(named)
+    if has_blocks:
+        a = Operand(a.layout, ROW_BLOCKS, named["scale_a"])
+        b = Operand(b.layout, SQUARE_BLOCKS, named["scale_b"])
+
+    formula = _formula(product, named, a)
+    if formula.parts:
+        outputs = Epilogue.spread(formula, outputs, a.layout.shape[ROWS], _columns(product, b))
+    groups = None
+    if offsets := named.get("offsets"):
+        groups = Groups(DIVIDED[len(a.layout.shape), len(b.layout.shape)], offsets)
+    problem = Problem(
+        device,
+        a,
+        b,
+        Epilogue.of(formula, named, outputs),
+        second_b=_weight(product, named, "second_b") if "second_b" in named else None,
+        groups=groups,
+        arithmetic="fast" if product.precision == "fast" and not has_blocks else "ieee",
+        features=_features(product, named, formula, groups),
+        # A float32 residual stream does not make a layer's product more precise.
+        precise_to=a.dtype if product.sums_like_operands or "residual" in named else None,
+    )
+    if not product.quantization:
+        return problem
+    problem = replace(problem, max_workspace_bytes=MAX_QUANTIZED_WORKSPACE_BYTES)
+    quantizes_input = product.quantization.quantizes_input
+    return fp8_input.with_input_quantized(problem) if quantizes_input else problem
+
+
+def _weight(product: Description, named: dict[str, Layout], name: str) -> Operand:
+    """Return b or the second b, as K×N."""
+    layout = named[name]
+    if product.quantization:
+        scheme, scales = product.quantization.scheme, named[f"{name}_scales"]
+        weight = packing.operand(scheme, layout, scales, named["a"].dtype)
+        return weight.transposed() if product.sums_along_weight_rows else weight
+    is_transposed = product.takes_weights and len(layout.shape) == 2
+    return Operand(layout.transposed() if is_transposed else layout)
+
+
+def _columns(product: Description, b: Operand) -> int:
+    """Return N. The words of a quantised weight are padded, so their layout does not show it."""
+    if not (b.packing and product.quantization):
+        return b.layout.shape[COLUMNS]
+    weight_rows = b.packing.scales.shape[COLUMNS]
+    return weight_rows if product.sums_along_weight_rows else product.quantization.scheme.columns
+
+
+def _formula(product: Description, named: dict[str, Layout], a: Operand) -> Formula:
+    """Return the steps from the accumulators to the results: those of the heads, and the tail."""
+    first = expression.product(0)
+    if product.is_scaled and not a.scales:
+        first = first * tensor("scale_a") * tensor("scale_b")
+    if product.has_factors and a.layout.shape[COLUMNS]:  # An empty sum is 0 whatever alpha is.
+        first *= number(0)
+    if "bias" in named:
+        bias = tensor("bias")
+        first = apply("fma", bias, number(1), first) if product.has_factors else first + bias
+    heads: dict[str, Expression] = {PRODUCT: first}
+    if "second_b" in named:
+        heads[SECOND_PRODUCT] = expression.product(1)
+    tail = product.tail(named)
+    results = substituted(tail, **heads) if tail else [first]
+    return expression.formula(*results, *(heads.values() if product.saves else ()))
+
+
+def _features(
+    product: Description, named: dict[str, Layout], formula: Formula, groups: Groups | None
+) -> tuple[str, ...]:
+    """Return the words that name the epilogue in the tuning store."""
+    is_written = product.formula is not None
+    present = {
+        "bias": "bias" in named and not is_written,
+        "residual": "residual" in named,
+        "up": "second_b" in named,
+        "saved": product.saves and not is_written,
+        product.activation or "": product.activation,
+        "scalea": product.is_scaled,
+        "scaleb": product.is_scaled,
+    }
+    words = [formula.digest, *formula.inputs] if is_written else []
+    words += [word for word, is_present in present.items() if is_present]
+    return (*words, "offsets", groups.along) if groups else tuple(words)

@@ -1,0 +1,143 @@
+"""The executable of a problem, whose program follows from the config that is chosen for it."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.runtime import background, choosing, devices, loading, statistics
+from tritongemm.runtime.call import Call, Result, StandInError
+from tritongemm.runtime.choosing import Choice
+from tritongemm.runtime.compiling import workers
+from tritongemm.runtime.executable import Executable
+from tritongemm.runtime.launching.linking import PairOutOfReachError
+from tritongemm.runtime.settings import Mode
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import timing
+from tritongemm.tuning.cost import estimates
+from tritongemm.tuning.scratch import Runnable
+
+
+class Tuned(Executable):
+    def __init__(
+        self, call: Call, mode: Mode, results: list[Result], problem: Problem, reads: list[Layout]
+    ) -> None:
+        super().__init__(call, mode, results, problem.device)
+        self.problem, self.forced = problem, call.config
+        self.reads, self.elementwise = reads, problem.epilogue.inputs
+        self.is_empty = 0 in problem.out.shape
+        self.choice: Choice | None = None
+        self._interim: Choice | None = None  # What runs while a faster tile is compiled.
+        self._job: Future[Any] | None = None  # What torch stands in for, in the background.
+        self._is_training = call.tensors[0].requires_grad  # A weight says so in inference too.
+
+        self._waits = mode.waits or bool(self.forced) or self.is_empty
+        why_torchs = None if self._waits else background.why_torch_keeps(problem)
+        self.is_torchs = bool(why_torchs)
+        if why_torchs:
+            statistics.record(problem, statistics.TORCH, why_torchs)
+
+    @property
+    def program(self) -> Runnable | None:
+        return self.choice.program if self.choice else None
+
+    def choose(self, may_be_interim: bool = False) -> Choice:
+        """Wait for its own config, unless an interim one is allowed and there is one."""
+        if self.choice:
+            return self.choice
+        with devices.selected(self.problem.device):
+            if self.forced:
+                return self._choose_by(
+                    choosing.first_that_fits, configs=[self.forced], reason="given as config="
+                )
+            if self._waits:
+                return self._choose_by(
+                    choosing.choose,
+                    tuning=self.mode.tunes and not self.is_empty,
+                    may_be_interim=may_be_interim,
+                    is_training=self._is_training,
+                )
+            return self._choose_by(choosing.without_timing)
+
+    def _choose_by(self, choose: Callable[..., Choice], **arguments: Any) -> Choice:
+        before = loading.seconds_compiling()
+        choice = choose(self.problem, **arguments)
+        return self._adopt(choice._replace(compile_seconds=loading.seconds_compiling() - before))
+
+    def _adopt(self, choice: Choice) -> Choice:
+        statistics.record(self.problem, str(choice.config), choice.reason, choice.compile_seconds)
+        self.is_pending = not choice.is_final
+        self._interim = choice if choice.awaited else None
+        # What a graph's capture had to settle for is chosen again by the next call outside one.
+        if choice.is_final or not (self._waits or choice.awaited):
+            self.choice = choice
+        return choice
+
+    def _choose_for_call(self) -> Choice:
+        """A graph keeps what it captured, so a capture waits for the best config."""
+        is_capturing = not timing.is_possible()
+        if interim := self._interim:
+            is_due = is_capturing or all(job.done() for job in interim.awaited)
+            return self.choose() if is_due else interim
+        if self._waits:
+            return self.choose(may_be_interim=not is_capturing)
+        return self._choose_without_waiting()
+
+    def _choose_without_waiting(self) -> Choice:
+        """Return what is ready to run, or else raise StandInError."""
+        if self.is_torchs:
+            raise StandInError
+        if not timing.is_possible() or not background.can_stand_in(self.problem):
+            return self.choose()
+        if not self._job or (self._job.done() and not self._job.exception()):
+            outcome = background.choose(self.problem)
+            if isinstance(outcome, Choice):
+                return self._adopt(outcome)
+            self._job, self.is_pending = outcome, True
+            statistics.record(self.problem, statistics.TORCH, "while our kernel was being compiled")
+        elif self._job.done():
+            workers.warn_once(f"torch goes on standing in until wait(): {self._job.exception()}")
+        raise StandInError(until=self._job)
+
+    def finish(self) -> None:
+        """Do the compiling and timing that was put off. Its GPU is current."""
+        self._choose_by(choosing.choose, tuning=True)
+
+    def autotune(self) -> None:
+        with devices.selected(self.problem.device):
+            if not timing.is_possible():
+                raise RuntimeError("autotune: kernels cannot be timed during graph capture")
+            if timing.is_meaningful() and not self.is_empty and not dispatcher.is_deterministic():
+                self._choose_by(choosing.tune, configs=estimates.ranked(self.problem))
+
+    def _run(self, call: Call, out: Tensor | None) -> list[Tensor]:
+        if self.is_empty:
+            return self._allocate(out)
+        # Before the results are allocated, which leaves their memory for tuning.
+        choice = self.choice or self._choose_for_call()
+        program = choice.program
+        results = self._allocate(out)
+        tensors = [*call.tensors, *results]
+        try:
+            try:
+                program(tensors, call.numbers)
+            except PairOutOfReachError as error:
+                program(_with_pair_copied(tensors, error.positions), call.numbers)
+        except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
+            if not (frugal := choosing.without_workspace(self.problem)):
+                raise
+            frugal.program(tensors, call.numbers)
+        return results
+
+
+def _with_pair_copied(tensors: list[Tensor], positions: tuple[int, int]) -> list[Tensor]:
+    """Return the tensors with two that are laid out alike copied into one allocation."""
+    first, second = (tensors[position] for position in positions)
+    span = Layout.of(first, 0).span
+    copies = torch.stack([x.detach().as_strided((span,), (1,)) for x in (first, second)])
+    changes = dict(zip(positions, copies, strict=True))
+    return [changes.get(position, x) for position, x in enumerate(tensors)]
