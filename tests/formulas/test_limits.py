@@ -12,11 +12,16 @@ from tritongemm import epilogue
 from tritongemm.spec.formula import MAX_STEPS
 
 PRODUCT = ["input", "float", [], "product"]
+ROW = "[[-1], false, 1]"  # The label of a reduction along each row.
 
 
 def text(*steps, outputs=None):
     outputs = [len(steps) - 1] if outputs is None else outputs
     return json.dumps({"format": 1, "steps": steps, "outputs": outputs})
+
+
+def reducing(name, label, kind="float"):
+    return text(PRODUCT, [name, kind, [0], label])
 
 
 def as_exported(formula, a, dtypes=("float32",)):
@@ -43,6 +48,24 @@ DAMAGED = [
     (text(PRODUCT, ["neg", "float", [0, 0], ""]), "2 arguments"),
     (text(PRODUCT, ["and", "float", [0, 0], ""]), "cannot make float"),
     (text(PRODUCT, ["where", "float", [0, 0, 0], ""]), "cannot make float"),
+    (text(PRODUCT, ["sum", "float", [0, 0], ROW]), "sum has 2 arguments"),
+    (reducing("argmax", ROW), "argmax cannot make float"),
+    (reducing("mean", ROW, "int"), "mean cannot make int"),
+    (reducing("sum", ""), "label ''"),
+    (reducing("sum", "7"), "label '7'"),
+    (reducing("sum", "[[], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1, 0], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1, -1], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1, -2], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-99, -1], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1.5], false, 1]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1], false, Infinity]"), "sum cannot have the label"),
+    (reducing("sum", "[[-1], false, 2]"), "sum cannot have the label"),
+    (reducing("max", "[[-2, -1], false, 1]"), "max cannot have the label"),
+    (reducing("largest", "[[-1], false, -1]"), "largest cannot have the label"),
+    (reducing("largest", "[[-1], false, 129]"), "k=129"),
+    (reducing("sum", "[[-3], false, 1]"), "over the batch"),
+    (text(PRODUCT, ["sum", "float", [0], ROW], ["div", "float", [0, 1], ""]), "as softmax does"),
     # None of a file's text may become source.
     (text(["print('text')", "float", [], ""]), "unknown"),
     (text(["constant", "float", [], "1) + print('text'"]), "could not convert"),

@@ -77,9 +77,7 @@ def test_large_integers_are_compared_exactly():
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda p: p.sum(), "sum"),
-        (lambda p: p - p.max(), "max"),
-        (lambda p: p.softmax(-1), "softmax"),
+        (lambda p: p.prod(), "prod"),
         (lambda p: p.cumsum(0), "cumsum"),
         (lambda p: p @ p, "mm"),
         (lambda p: p.T, "permute"),

@@ -16,10 +16,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _inlined: list[GraphModule] = []  # Dynamo compiles one frame at a time.
 
 
-def inline(function: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> None:
-    """While Dynamo traces: call it on stand-ins, which ties the graph to all that it reads."""
-    args, kwargs = tree_map_only(Tensor, _stand_in, (args, kwargs))
-    first = torch.empty(1, 1, dtype=dtype, device="cpu")
+def inline(
+    function: Any, shape: Any, dtype: torch.dtype, args: Any, kwargs: Any, *, needs_sizes: bool
+) -> None:
+    """Have Dynamo trace a call on stand-ins, which ties its graph to all that the function reads.
+
+    `shape` and `dtype` are the product's. A stand-in has one element, unless `needs_sizes`.
+    """
+
+    def stand_in(shape: Any, dtype: torch.dtype) -> Tensor:
+        if needs_sizes:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty((1,) * len(shape), dtype=dtype, device="cpu")
+
+    args, kwargs = tree_map_only(Tensor, lambda x: stand_in(x.shape, x.dtype), (args, kwargs))
+    first = stand_in(shape, dtype)
     tensors = [first, *_tensors(args, kwargs)]  # noqa: F841
     returned = function(first, *args, **kwargs)  # noqa: F841  The compiler drops it.
     torch._dynamo.comptime.comptime(_keep_nodes)
@@ -29,10 +40,6 @@ def last_inlined() -> Callable[..., Any]:
     """What that call did, with its numbers as constants. It takes the same arguments."""
     module = _inlined.pop()
     return lambda *args, **kwargs: module(*_tensors(args, kwargs))
-
-
-def _stand_in(x: Tensor) -> Tensor:
-    return torch.empty((1, 1) if x.dim() else (), dtype=x.dtype, device="cpu")
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tritongemm.formulas.expression import Expression, Value, apply, cast, expression, where
 from tritongemm.formulas.operators import OPERATORS, floor_divide, rounds_up, sign
+from tritongemm.formulas.reductions import Extent, reduce
 from tritongemm.spec.formula import BOOL, FLOAT
 
 # The powers of a float that have a quicker form than `pow`. Beyond the fourth, the rounding of
@@ -18,6 +19,7 @@ UNTAGGED = (
     *("celu", "elu", "hardshrink", "heaviside", "leaky_relu"),
     *("log_sigmoid_forward", "logaddexp", "softplus", "softshrink", "threshold"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
+    *("_softmax", "_log_softmax"),
 )
 
 
@@ -113,7 +115,7 @@ def _round(x: Expression, decimals: int = 0) -> Expression:
 def _on_masks(operator: str) -> Callable[..., Expression]:
     def bitwise(*masks: Value) -> Expression:
         if any(expression(x).kind != BOOL for x in masks):
-            raise NotImplementedError
+            raise NotImplementedError("on integers")
         return apply(operator, *masks)
 
     return bitwise
@@ -203,4 +205,50 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     **{f"bitwise_{name}": _on_masks(name) for name in ("and", "or", "not")},
     "logical_xor": lambda x, y: apply("ne", apply("not", x), apply("not", y)),
     "bitwise_xor": _on_masks("ne"),
+}
+
+
+def _extent(rank: int, dim: Any = None, keepdim: bool = False, k: int = 1) -> Extent:
+    """As in torch, no `dim` means all of them, and a 0-D tensor counts as having one."""
+    rank = max(rank, 1)
+    dims = [dim] if isinstance(dim, int) else dim or range(rank)
+    return Extent(tuple(sorted(x % rank - rank for x in dims)), keepdim, k)
+
+
+def _reduce(name: str, x: Expression, *args: Any, **kwargs: Any) -> list[Expression]:
+    extent = _extent(*args, **kwargs)
+    if name.startswith("arg") and len(extent.dims) > 1:
+        raise NotImplementedError("over several dimensions at once (reduce one at a time)")
+    return [reduce(name, x, extent)]
+
+
+def _select(name: str, x: Expression, rank: int, *args: Any) -> list[Expression]:
+    """`max` and `min` give values and indices along a dimension, and one value without."""
+    names = [name, f"arg{name}"] if args else [f"a{name}"]
+    return [reduce(each, x, _extent(rank, *args)) for each in names]
+
+
+def _topk(
+    x: Expression, rank: int, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Expression]:
+    name = "largest" if largest else "smallest"
+    return [reduce(each, x, _extent(rank, dim, k=k)) for each in (name, f"arg{name}")]
+
+
+def _norm(x: Expression, rank: int, order: float = 2, *args: Any) -> list[Expression]:
+    """As in torch, the norm of zeros has no slope, though a root's is infinite there."""
+    if not 0 < order < math.inf:
+        raise NotImplementedError(f"of order {order}")
+    total = reduce("sum", _power(apply("abs", x), order), _extent(rank, *args))
+    is_zero = apply("eq", total, 0)
+    return [where(is_zero, 0, _power(where(is_zero, 1, total), 1 / order))]
+
+
+# Each takes a value, its rank and the operator's other arguments, and gives all of its results.
+REDUCTION_LOWERINGS: dict[str, Callable[..., list[Expression]]] = {
+    **{x: partial(_reduce, x) for x in ("sum", "mean", "logsumexp")},
+    **{x: partial(_reduce, x) for x in ("amax", "amin", "argmax", "argmin")},
+    **{x: partial(_select, x) for x in ("max", "min")},
+    "topk": _topk,
+    "linalg_vector_norm": _norm,
 }

@@ -1,12 +1,15 @@
 """Reads a formula back from its text, which may come from a file."""
 
+import contextlib
 import json
 import re
 from functools import lru_cache
 from typing import Any
 
+from tritongemm.formulas import reductions
 from tritongemm.formulas.expression import apply, constant_value, is_int64, kind_of, tensor
 from tritongemm.formulas.operators import CASTS, OPERATORS
+from tritongemm.formulas.reductions import REDUCTIONS, TOP_K, Extent
 from tritongemm.spec.formula import (
     BOOL,
     INT,
@@ -19,6 +22,8 @@ from tritongemm.spec.formula import (
 )
 
 MAX_CHARACTERS = 100 * MAX_STEPS  # No step that we write is as long as 100.
+MAX_RANK = 64  # torch reduces no tensor with more dimensions.
+OVER_SEVERAL_DIMS = "sum", "mean", "logsumexp", "amax", "amin"  # The others run along one.
 _KIND_OF_CAST = {name: kind_of(dtype) for dtype, name in CASTS.items()}
 
 
@@ -56,7 +61,9 @@ def _formula(data: Any) -> Formula:
             _check_operator(step, [steps[position].kind for position in step.arguments])
         steps.append(step)
     _check_positions(data["outputs"], len(steps))
-    return Formula(tuple(steps), tuple(data["outputs"]))
+    formula = Formula(tuple(steps), tuple(data["outputs"]))
+    reductions.check(formula)
+    return formula
 
 
 def _check_positions(positions: tuple[int, ...], count: int) -> None:
@@ -77,12 +84,15 @@ def _check_leaf(step: Step) -> None:
 def _check_operator(step: Step, kinds: list[str]) -> None:
     """`kinds` are those of its arguments."""
     name = step.operator
-    if name not in OPERATORS:
+    if name not in OPERATORS and name not in REDUCTIONS:
         raise ValueError(f"the operator {name!r} is unknown, or from a newer tritongemm")
-    count = len(set(re.findall(r"{\d}", OPERATORS[name].in_triton)))
+    count = 1 if name in REDUCTIONS else len(set(re.findall(r"{\d}", OPERATORS[name].in_triton)))
     if len(kinds) != count:
         raise ValueError(f"{name} has {len(kinds)} arguments, and takes {count}")
-    if name == "where":
+    if name in REDUCTIONS:
+        reduced = reductions.reduce(name, tensor("", kinds[0]), _extent(step))
+        fits = reduced.kind == step.kind and reduced.arguments[0].kind == kinds[0]
+    elif name == "where":
         fits = kinds == [BOOL, step.kind, step.kind]
     elif name in _KIND_OF_CAST:
         fits = kinds[0] == step.kind == _KIND_OF_CAST[name]
@@ -93,3 +103,16 @@ def _check_operator(step: Step, kinds: list[str]) -> None:
         fits = applied.kind == step.kind and [x.kind for x in applied.arguments] == kinds
     if not fits:
         raise ValueError(f"{name} cannot make {step.kind} of {' and '.join(kinds)}")
+
+
+def _extent(step: Step) -> Extent:
+    """Read a reduction's label, which must be one that tracing could have written."""
+    name = step.operator
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        dims, keepdim, k = extent = Extent.of(step)
+        has_dims = dims == tuple(sorted({x for x in dims if -MAX_RANK <= x < 0})) != ()
+        has_dims = has_dims and (len(dims) == 1 or name in OVER_SEVERAL_DIMS)
+        has_k = k >= 0 and not keepdim if name in TOP_K else k == 1
+        if has_dims and has_k and extent.label == step.label:
+            return extent
+    raise ValueError(f"{name} cannot have the label {step.label!r}")

@@ -43,7 +43,8 @@ class Recording(NamedTuple):
                 returned = run()
         except Exception:  # If it is the function's own, a new trace will show it.
             return False
-        return replay.is_complete() and _described(returned) == _described(self.returned)
+        is_alike = type(returned) is type(self.returned) and replay.is_complete()
+        return is_alike and _described(returned) == _described(self.returned)
 
 
 def record(run: Callable[[], Any]) -> Recording:

@@ -45,12 +45,12 @@ class TensorArgument(NamedTuple):
     """All that a function can learn of a tensor, besides its device."""
 
     dtype: torch.dtype
-    is_scalar: bool = False  # A 0-D tensor counts for less in torch's type promotion.
+    rank: int  # It gives `dim=0` its meaning, and a 0-D tensor counts for less in type promotion.
     is_parameter: bool = False
     same_as: int | None = None  # The position, among the tensors, of an earlier one that it is.
 
     def stand_in(self) -> Tensor:
-        x = torch.ones(() if self.is_scalar else (1, 1), dtype=self.dtype, device="cpu")
+        x = torch.ones((1,) * self.rank, dtype=self.dtype, device="cpu")
         return torch.nn.Parameter(x, requires_grad=False) if self.is_parameter else x
 
 

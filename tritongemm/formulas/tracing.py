@@ -16,8 +16,9 @@ from tritongemm.compat.tracing import (
     is_in_autograd_function,
 )
 from tritongemm.formulas import expression as symbols
+from tritongemm.formulas import reductions
 from tritongemm.formulas.expression import Expression, cast, kind_of
-from tritongemm.formulas.lowering import LOWERINGS, UNTAGGED, is_option
+from tritongemm.formulas.lowering import LOWERINGS, REDUCTION_LOWERINGS, UNTAGGED, is_option
 from tritongemm.formulas.operators import CASTS, through
 from tritongemm.formulas.recording import Recording, record
 from tritongemm.formulas.reductions import PRODUCT
@@ -41,7 +42,7 @@ _SHORT_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 class Traced(NamedTuple):
     formula: Formula  # Its inputs are PRODUCT, and `input_name` of each tensor argument.
     dtypes: tuple[torch.dtype, ...]  # Of the outputs.
-    returns_tuple: bool
+    container: str  # "tuple", the name of one of `torch.return_types`, or "" for a lone tensor.
     lifted: tuple[float, ...]  # The formula's numbers, after those of any NumberArguments.
     stand_ins: tuple[Tensor, ...]
     recording: Recording
@@ -97,8 +98,14 @@ class _Tracer(TorchDispatchMode):
             raise NoTensorError(f"must return a tensor or a tuple of tensors, not {returned!r}")
         formula = symbols.formula(*(self._output(x) for x in outputs))
         _check_length(len(formula.steps))
+        try:
+            reductions.check(formula)
+        except ValueError as error:
+            raise CannotFuseError(str(error)) from None
         dtypes = tuple(x.dtype for x in outputs)
-        return Traced(formula, dtypes, returns_tuple, tuple(self._lifted), stand_ins, recording)
+        is_named = type(returned).__module__ == "torch.return_types"
+        container = type(returned).__name__ if is_named else "tuple" if returns_tuple else ""
+        return Traced(formula, dtypes, container, tuple(self._lifted), stand_ins, recording)
 
     def _stand_ins(self) -> tuple[Tensor, ...]:
         product, *arguments = self._signature.arguments
@@ -170,6 +177,8 @@ class _Tracer(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if name in LOWERINGS:
             return self._lowered(op, name, args, kwargs)
+        if name in REDUCTION_LOWERINGS:
+            return self._reduced(op, name, args, dict(kwargs))
         if op not in DECOMPOSITIONS or not (torch.Tag.pointwise in op.tags or name in UNTAGGED):
             raise CannotFuseError(f"{name}, which is not an elementwise operation that it knows")
         was_decomposing, self._is_decomposing = self._is_decomposing, True
@@ -225,9 +234,28 @@ class _Tracer(TorchDispatchMode):
             operands = _as_compared(args, operands)
         try:
             value = cast(LOWERINGS[name](*operands, **values), kind_of(result.dtype))
-        except NotImplementedError:
-            raise CannotFuseError(f"{name} on integers") from None
+        except NotImplementedError as error:
+            raise CannotFuseError(f"{name} {error}") from None
+        return self._bound(name, result, value)
 
+    def _reduced(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        x, *options = args
+        if dtype := kwargs.pop("dtype", None):
+            with self:
+                x = x.to(dtype)
+        # A stand-in has one element, and so has what `topk` takes from it.
+        fitted = [min(options[0], 1), *options[1:]] if name == "topk" else options
+        returned = op(x, *fitted, **kwargs, **({"dtype": dtype} if dtype else {}))
+        try:
+            values = REDUCTION_LOWERINGS[name](self._value(x), x.dim(), *options, **kwargs)
+        except NotImplementedError as error:
+            raise CannotFuseError(f"{name} {error}") from None
+        results = returned if isinstance(returned, tuple) else [returned]
+        for result, value in zip(results, values, strict=True):
+            self._bound(name, result.fill_(1), cast(value, kind_of(result.dtype)))
+        return returned
+
+    def _bound(self, name: str, result: Tensor, value: Expression) -> Tensor:
         # Floats are rounded only where the user's own code casts.
         is_users_cast = name == "_to_copy" and not self._is_decomposing
         if result.dtype == torch.float64:
@@ -248,7 +276,7 @@ class _Tracer(TorchDispatchMode):
             if isinstance(value, Expression) and value.kind == INT:
                 return cast(value, FLOAT)
         is_double = isinstance(argument, Tensor) and argument.dtype == torch.float64
-        return self._widened(value) if is_double and argument.dim() >= result.dim() else value
+        return self._widened(value) if is_double and (argument.dim() or not result.dim()) else value
 
     def _widened(self, value: Expression) -> Expression:
         is_wide = self._is_double or value.operator == CASTS[torch.float64]

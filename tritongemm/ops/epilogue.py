@@ -15,6 +15,7 @@ from torch import Tensor
 from tritongemm.compat import dynamo, inlining
 from tritongemm.dispatch import checks, operators, routing
 from tritongemm.formulas import tracing
+from tritongemm.formulas.reductions import TOP_K
 from tritongemm.formulas.stand_ins import CannotFuseError, Signature, TensorArgument
 from tritongemm.formulas.traces import Traces
 from tritongemm.formulas.tracing import NoTensorError, UnknownDtypeError
@@ -47,6 +48,7 @@ class Fused:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._trace = _tracer(self._name, function)
         self._is_as_inlined = _comparer(function)
+        self._has_topk = _topk_finder(function)
 
     def __reduce__(self) -> Any:
         """A decorated function goes by its name, which its module has given to this object."""
@@ -66,11 +68,13 @@ class Fused:
         a, b = operators.autocast(a), operators.autocast(b)
         try:
             checks.is_float(name, a)
-            tensors, arguments = _sorted_out(name, a, (*args, *kwargs.values()))
+            tensors, arguments = _sorted_out(name, a, b, (*args, *kwargs.values()))
             signature = a.device, arguments, tuple(kwargs)
             if torch.compiler.is_dynamo_compiling():
                 # The trace is a constant of the graph, and holds what the function reads.
-                inlining.inline(function, a.dtype, args, kwargs)
+                shape = checks.Shapes(name, a.shape, b.shape).product() or (1,)
+                needs_sizes = self._has_topk(*signature)
+                inlining.inline(function, shape, a.dtype, args, kwargs, needs_sizes=needs_sizes)
                 if not self._is_as_inlined(*signature):
                     dynamo.graph_break(f"{name} reads what the compiled function has written")
             traced = self._trace(*signature)
@@ -80,9 +84,11 @@ class Fused:
             error.raise_if_strict()
             return function(a @ b, *args, **kwargs)
 
-        formula, dtypes, returns_tuple, numbers = traced
+        formula, dtypes, container, numbers = traced
         results = routing.run_all(Call(Written(name, formula, dtypes), (a, b, *tensors), numbers))
-        return tuple(results) if returns_tuple else results[0]
+        if not container:
+            return results[0]
+        return (tuple if container == "tuple" else getattr(torch.return_types, container))(results)
 
     def __call__(self, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(a, b, args, kwargs)
@@ -104,9 +110,21 @@ def _tracer(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             return str(error)
         if (count := len(traced.dtypes)) > MAX_OUTPUTS:
             raise ValueError(f"{name}: it returns {count} tensors, and {MAX_OUTPUTS} is the most")
-        return traced.formula.text, traced.dtypes, traced.returns_tuple, numbers
+        return traced.formula.text, traced.dtypes, traced.container, numbers
 
     return trace
+
+
+def _topk_finder(function: Callable[..., Any]) -> Callable[..., bool]:
+    @dynamo.run_while_tracing
+    def has_topk(*signature: Any) -> bool:
+        try:
+            traced = tracing.trace(function, Signature(*signature), lift_constants=True)
+        except Exception:  # The comparison will fail too.
+            return True
+        return any(step.operator in TOP_K for step in traced.formula.steps)
+
+    return has_topk
 
 
 def _comparer(function: Callable[..., Any]) -> Callable[..., bool]:
@@ -127,18 +145,20 @@ def _comparer(function: Callable[..., Any]) -> Callable[..., bool]:
 
 
 def _sorted_out(
-    name: str, a: Tensor, values: tuple[Any, ...]
+    name: str, a: Tensor, b: Tensor, values: tuple[Any, ...]
 ) -> tuple[list[Tensor], tuple[Any, ...]]:
     """The tensors among `values`, and the arguments of the function's `Signature`."""
     tensors: list[Tensor] = []
-    arguments: list[Any] = [TensorArgument(a.dtype)]
+    # As in matmul, a vector gives the product one dimension fewer. That of two counts as 1-D.
+    ranks = a.dim(), b.dim()
+    arguments: list[Any] = [TensorArgument(a.dtype, max(max(ranks) - (1 in ranks), 1))]
     for x in values:
         if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
             raise NoKernelError(f"{name}: no kernel for a complex argument")
         if isinstance(x, Tensor):
             earlier = [position for position, other in enumerate(tensors) if other is x]
             is_parameter = isinstance(x, torch.nn.Parameter)
-            arguments.append(TensorArgument(x.dtype, x.dim() == 0, is_parameter, *earlier[:1]))
+            arguments.append(TensorArgument(x.dtype, x.dim(), is_parameter, *earlier[:1]))
             # As in torch, a 0-D tensor on the CPU goes with any device.
             is_foreign = x.dim() == 0 and x.device.type == "cpu" and a.device.type != "cpu"
             tensors.append(x.to(a.device) if is_foreign else x)
