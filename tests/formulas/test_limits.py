@@ -93,7 +93,7 @@ def test_a_function_that_never_ends(monkeypatch):
         while True:
             p = F.softplus(p)
 
-    monkeypatch.setattr("tritongemm.formulas.tracing.MAX_STEPS", 100)
+    monkeypatch.setattr("tritongemm.formulas.tracing.graphs.MAX_STEPS", 100)
     with pytest.raises(NotImplementedError, match="more than 100 steps"):
         epilogue(function)(randn(4, 4), randn(4, 4))
 

@@ -91,6 +91,8 @@ def test_large_integers_are_compared_exactly():
         (lambda p: p * p.item(), "branch on data"),
         (lambda p: p / p.shape[-1], "shape"),
         (lambda p: p if p.is_contiguous() else -p, "is_contiguous"),
+        (lambda p: p / p.size(0), "size"),
+        (lambda p: (p.expand_as(p), p.neg_()), "has a view"),
         (lambda p: p[:, :2], "indexing"),
         (lambda p: p.int() & 3, "bitwise_and"),
         (lambda p, outside=torch.ones(4): p + outside, "not an argument"),  # noqa: B008

@@ -210,7 +210,7 @@ def test_the_callers_modes_cause_no_new_trace(monkeypatch):
 
 def test_a_function_of_its_arguments_alone_is_not_run_again(monkeypatch):
     a, bias, fused = randn(4, 4), randn(4), epilogue(functions.capped)
-    monkeypatch.setattr("tritongemm.formulas.recording.Recording.is_repeated_by", None)
+    monkeypatch.setattr("tritongemm.formulas.tracing.recording.Recording.is_repeated_by", None)
     for cap in 2.0, 3.0:
         assert_close(fused(a, a, bias, cap), functions.capped(a @ a, bias, cap))
 

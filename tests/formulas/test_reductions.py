@@ -87,6 +87,13 @@ FUNCTIONS = {
     "masks": lambda p, v: ((p > 0).sum(0), (p > 2).amax(1), (p > v).max(0).values, p.sum(0)),
     "masked": lambda p, v: torch.where(v > 0, p, torch.full_like(p, -math.inf)).logsumexp(-1),
     "loss": lambda p, v: F.mse_loss(p, p.sin()) + F.l1_loss(p, p.cos(), reduction="sum"),
+    "borrowed shapes": lambda p, v: (
+        p.sum(0, keepdim=True) + torch.ones_like(p.amax(1, keepdim=True)),
+        torch.zeros_like(p.sum(0)),
+        p.sum().expand_as(v),
+        (v.expand_as(p) * torch.ones_like(p)).sum(0),
+        *torch.broadcast_tensors(p.mean(), p.mean(1)),
+    ),
     "no_grad": frozen_maximum,
 }
 
@@ -154,6 +161,9 @@ def test_rank_does_not_change_an_elementwise_formula(name):
         (lambda p, v: F.log_softmax(p, 1), "used on the whole product"),
         (lambda p, v: F.normalize(p, dim=-1), "used on the whole product"),
         (lambda p, v: p - p.amax(-1, keepdim=True), "used on the whole product"),
+        (lambda p, v: p.sum(-1, keepdim=True).expand_as(p), "used on the whole product"),
+        (lambda p, v: p.sum() + torch.zeros_like(p), "used on the whole product"),
+        (lambda p, v: F.kl_div(p, v, reduction="batchmean"), "sum.* in kl_div"),
         (lambda p, v: p.logsumexp(1).mean() - v.mean(), "mean of an argument alone"),
         (lambda p, v: p.sum(0), "sum over the batch"),
         (lambda p, v: p.topk(2, dim=1), "topk along a column"),
@@ -192,7 +202,7 @@ def test_compiled(name, dynamic):
 
 @pytest.mark.parametrize("name", COMPILED)
 @pytest.mark.parametrize("strict", [False, True])
-def test_exported(name, strict):
+def test_exported(name, strict, tmp_path):
     fused = epilogue(COMPILED[name])
 
     class Model(torch.nn.Module):
@@ -200,5 +210,6 @@ def test_exported(name, strict):
             return tuple(fused(a, b, v, 3))
 
     a, b, v = args = randn(5, 4), randn(4, 7), randn(7)
-    program = torch.export.export(Model(), args, strict=strict)
+    torch.export.save(torch.export.export(Model(), args, strict=strict), tmp_path / "model.pt2")
+    program = torch.export.load(tmp_path / "model.pt2")
     assert_close(program.module()(*args), tuple(COMPILED[name](a @ b, v, 3)))

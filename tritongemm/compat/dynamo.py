@@ -1,4 +1,4 @@
-"""Steering Dynamo, the front end of `torch.compile`, without the seconds it takes to import it."""
+"""Steers Dynamo, the front end of `torch.compile`, without the seconds it takes to import it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,23 +9,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def run_while_tracing(function: F) -> F:
-    """`torch.compiler.assume_constant_result`."""
+    """Have Dynamo run a function and keep its result, as `assume_constant_result` does."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def graph_break(reason: str) -> None:
-    """Only while Dynamo traces, and so has been imported."""
+    """End the graph here. Call it only while Dynamo traces, and so has been imported."""
     torch._dynamo.graph_break(reason)
 
 
 def guarded(number: Any) -> Any:
-    """While Dynamo traces: the value of a number that may be a symbol. The graph is tied to it."""
+    """Give the value of a number that Dynamo may hold as a symbol, and tie the graph to it."""
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
 
 def shapes_differ(x: Sequence[int], y: Sequence[int]) -> bool:
-    """While tracing, sizes that depend on the data are checked when the graph runs."""
+    """Compare two shapes. In a graph, sizes that depend on the data are checked when it runs."""
     if not torch.compiler.is_compiling() or len(x) != len(y):
         return x != y
     for size, other in zip(x, y, strict=True):
@@ -36,7 +36,7 @@ def shapes_differ(x: Sequence[int], y: Sequence[int]) -> bool:
 
 
 def never_a_frame(function: F) -> F:
-    """Dynamo may inline it. But when it is called eagerly, it and all that it calls run eagerly.
+    """Let Dynamo inline a function, but keep an eager call of it, and all that it calls, eager.
 
     Dynamo would otherwise try to compile them, even from inside the dispatcher. Unlike
     `torch.compiler.disable`, this adds nothing to a call.

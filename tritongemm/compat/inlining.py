@@ -1,4 +1,4 @@
-"""An elementwise function as Dynamo sees it, which may not be as it is.
+"""Has Dynamo guard all that an epilogue reads, and gives back the epilogue as Dynamo saw it.
 
 Dynamo holds back a compiled function's writes to Python objects until its end. So a function that
 is run for real meanwhile reads the old values, and one that Dynamo inlines reads the new.
@@ -37,7 +37,7 @@ def inline(
 
 
 def last_inlined() -> Callable[..., Any]:
-    """What that call did, with its numbers as constants. It takes the same arguments."""
+    """Give a function of the same arguments that repeats that call, with its numbers constant."""
     module = _inlined.pop()
     return lambda *args, **kwargs: module(*_tensors(args, kwargs))
 
@@ -47,7 +47,7 @@ def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _keep_nodes(context: Any) -> None:
-    """Dynamo calls this, with the locals of `inline`."""
+    """Copy the nodes that `inline` has just added. Dynamo calls this, with that frame's locals."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
     graph, tensors = Graph(), context.get_local("tensors").as_proxy()

@@ -1,4 +1,4 @@
-"""Running torch's operators on the caller's thread, unseen by whatever is watching that thread."""
+"""Runs torch's operators on the caller's thread, unseen by whatever is watching that thread."""
 
 import contextlib
 from collections.abc import Iterator
@@ -58,5 +58,5 @@ def for_our_function_modes() -> Iterator[None]:
 
 
 def sets_grad_mode(function: Any) -> bool:
-    """Whether it is the call that a torch function mode sees of `no_grad` and its relatives."""
+    """Say whether a torch function mode is seeing `no_grad`, or one of its relatives."""
     return function is torch._C._set_grad_enabled

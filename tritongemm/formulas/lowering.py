@@ -1,4 +1,4 @@
-"""torch's operators as expressions, by name. Others are first decomposed into these."""
+"""Writes each of torch's operators as an expression. Any other must be decomposed into these."""
 
 import math
 from collections.abc import Callable
@@ -14,13 +14,19 @@ from tritongemm.spec.formula import BOOL, FLOAT
 # repeated products would pass that of `pow`.
 QUICK_POWERS = (-4, -3, -2, -1, -0.5, 0.5, 1, 2, 3, 4)
 
-# Elementwise, though torch does not tag them so.
+# These can be decomposed into the operators here, though torch does not tag them as elementwise.
 UNTAGGED = (
     *("celu", "elu", "hardshrink", "heaviside", "leaky_relu"),
     *("log_sigmoid_forward", "logaddexp", "softplus", "softshrink", "threshold"),
     *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
     *("_softmax", "_log_softmax"),
 )
+# These take their shape from their first argument, whose value they do not read.
+SHAPED_LIKE = "zeros_like", "ones_like", "full_like", "zero", "fill", "copy"
+
+
+class CannotFuseError(NotImplementedError):
+    """No formula can do what the message names."""
 
 
 def _is_nan(x: Value) -> Expression:
@@ -28,7 +34,7 @@ def _is_nan(x: Value) -> Expression:
 
 
 def _add(x: Value, y: Value, alpha: Value = 1) -> Expression:
-    """x + alpha * y. As in torch, the product of floats is neither rounded nor out of range."""
+    """Give x + alpha * y. As in torch, a product of floats is neither rounded nor out of range."""
     if not isinstance(alpha, Expression) and alpha == 1:
         return apply("add", x, y)
     scaled = apply("mul", y, alpha)
@@ -59,17 +65,14 @@ def _divide(dividend: Value, divisor: Value, rounding_mode: str | None = None) -
 
 
 def is_option(name: str, parameter: int | str, value: Any) -> bool:
-    """Whether a number decides which steps an operator becomes, and so must stay a constant.
-
-    `parameter` is its position, or its keyword.
-    """
+    """Say whether the number at a position or keyword decides which steps an operator becomes."""
     if (name, parameter) == ("pow", 1):
         return isinstance(value, int | float) and value in QUICK_POWERS
     return parameter == "decimals"
 
 
 def _power(x: Value, power: Value) -> Expression:
-    """If torch's result is a float, then the tracer has made a float of x."""
+    """Raise x to a power. If torch's result is a float, x has already been made one."""
     base = expression(x)
     if base.kind != FLOAT and expression(power).kind != FLOAT:
         if isinstance(power, Expression) or power < 1:
@@ -84,7 +87,7 @@ def _power(x: Value, power: Value) -> Expression:
 
 
 def _multiplied(x: Expression, count: int) -> Expression:
-    """x to a positive power, by repeated squaring."""
+    """Raise x to a positive power, by repeated squaring."""
     result = x
     for bit in f"{count:b}"[1:]:
         result = result * result * x if bit == "1" else result * result
@@ -92,14 +95,14 @@ def _multiplied(x: Expression, count: int) -> Expression:
 
 
 def _clamp(x: Expression, min: Value | None = None, max: Value | None = None) -> Expression:
-    """Not `maximum`: at a limit, the whole gradient is x's."""
+    """Clamp x so that at a limit it gets the whole gradient, which `maximum` would share."""
     if min is not None:
         x = where((x < min) | _is_nan(min), min, x)
     return x if max is None else where((x > max) | _is_nan(max), max, x)
 
 
 def _to_whole(operator: str, x: Expression) -> Expression:
-    """An integer is whole already, and would lose digits on its way through a float."""
+    """Round a float. An integer is left alone, since it would lose digits as a float."""
     return apply(operator, x) if x.kind == FLOAT else x
 
 
@@ -112,26 +115,19 @@ def _round(x: Expression, decimals: int = 0) -> Expression:
     return apply("round", apply("nearest_div", x, scale)) * scale
 
 
-def _on_masks(operator: str) -> Callable[..., Expression]:
-    def bitwise(*masks: Value) -> Expression:
-        if any(expression(x).kind != BOOL for x in masks):
-            raise NotImplementedError("on integers")
-        return apply(operator, *masks)
-
-    return bitwise
-
-
-def _gelu(x: Expression, approximate: str = "none") -> Expression:
-    return apply("gelu" if approximate == "none" else "gelu_tanh", x)
+def _bitwise(name: str, *masks: Value) -> Expression:
+    if any(expression(x).kind != BOOL for x in masks):
+        raise CannotFuseError(f"bitwise_{name} on integers")
+    return apply("ne" if name == "xor" else name, *masks)
 
 
 def _hardsigmoid(x: Expression) -> Expression:
-    """Not by `clamp`: torch gives it no slope at the corners."""
+    """Write hardsigmoid without `clamp`, since torch gives it no slope at the corners."""
     return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
 
 
 def _mish(x: Expression) -> Expression:
-    """Far out it is a straight line. There x times a gradient could overflow, and then meet a 0."""
+    """Write mish as straight lines far out, where x times a gradient could overflow."""
     curve = x * apply("tanh", apply("log1p", apply("exp", x)))
     return where(x > 20, x, where(x < -1000, x * 0, curve))  # Float64 shows no curve beyond these.
 
@@ -143,26 +139,18 @@ def _logit(x: Expression, eps: Value | None = None) -> Expression:
 
 
 def _times_logarithm(operator: str, x: Value, y: Value) -> Expression:
-    """It is 0 wherever x is. torch's decomposition would also lose the slope there."""
+    """Give x times a logarithm of y, or 0 where x is 0. torch's decomposition loses that slope."""
     logarithm = apply(operator, y)
     is_finite = apply("abs", logarithm) < math.inf
     return where(apply("ne", x, 0) | is_finite | _is_nan(y), logarithm * x, 0)
 
 
-def _first(x: Value, *_: Any, **__: Any) -> Value:
-    return x
-
-
-def _constant(value: float) -> Callable[..., Value]:
-    return lambda *_, **__: value
-
-
 LOWERINGS: dict[str, Callable[..., Value]] = {
     **{name: partial(apply, name) for name in OPERATORS},
-    **dict.fromkeys(["_to_copy", "convert_element_type", "clone", "alias", "expand"], _first),
-    **dict.fromkeys(["scalar_tensor", "lift_fresh", "broadcast_in_dim"], _first),
-    **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], _constant(0)),
-    **dict.fromkeys(["ones", "ones_like", "new_ones"], _constant(1)),
+    **dict.fromkeys(["_to_copy", "convert_element_type", "clone", "alias"], lambda x, *a, **k: x),
+    **dict.fromkeys(["scalar_tensor", "expand", "broadcast_in_dim"], lambda x, *a, **k: x),
+    **dict.fromkeys(["zeros", "zeros_like", "new_zeros", "zero"], lambda *a, **k: 0),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda *a, **k: 1),
     **dict.fromkeys(["full", "full_like", "fill", "copy"], lambda _, value, *a, **k: value),
     "new_full": lambda x, size, value, **_: value,
     "add": _add,
@@ -196,21 +184,22 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
-    "gelu": _gelu,
+    "gelu": lambda x, approximate="none": apply(
+        "gelu" if approximate == "none" else "gelu_tanh", x
+    ),
     "mish": _mish,
     "logit": _logit,
     "xlogy": partial(_times_logarithm, "log"),
     "special_xlog1py": partial(_times_logarithm, "log1p"),
     **{f"logical_{name}": partial(apply, name) for name in ("and", "or", "not")},
-    **{f"bitwise_{name}": _on_masks(name) for name in ("and", "or", "not")},
+    **{f"bitwise_{name}": partial(_bitwise, name) for name in ("and", "or", "not", "xor")},
     "logical_xor": lambda x, y: apply("ne", apply("not", x), apply("not", y)),
-    "bitwise_xor": _on_masks("ne"),
 }
 
 
 def _extent(rank: int, dim: Any = None, keepdim: bool = False, k: int = 1) -> Extent:
-    """As in torch, no `dim` means all of them, and a 0-D tensor counts as having one."""
-    rank = max(rank, 1)
+    """Count a reduction's dimensions from the end. As in torch, no `dim` means all of them."""
+    rank = max(rank, 1)  # A 0-D tensor may be reduced as if it had one.
     dims = [dim] if isinstance(dim, int) else dim or range(rank)
     return Extent(tuple(sorted(x % rank - rank for x in dims)), keepdim, k)
 
@@ -218,12 +207,12 @@ def _extent(rank: int, dim: Any = None, keepdim: bool = False, k: int = 1) -> Ex
 def _reduce(name: str, x: Expression, *args: Any, **kwargs: Any) -> list[Expression]:
     extent = _extent(*args, **kwargs)
     if name.startswith("arg") and len(extent.dims) > 1:
-        raise NotImplementedError("over several dimensions at once (reduce one at a time)")
+        raise CannotFuseError(f"{name} over several dimensions at once (reduce one at a time)")
     return [reduce(name, x, extent)]
 
 
 def _select(name: str, x: Expression, rank: int, *args: Any) -> list[Expression]:
-    """`max` and `min` give values and indices along a dimension, and one value without."""
+    """Give the values and indices of `max` or `min` along a dimension, or one value without."""
     names = [name, f"arg{name}"] if args else [f"a{name}"]
     return [reduce(each, x, _extent(rank, *args)) for each in names]
 
@@ -236,9 +225,9 @@ def _topk(
 
 
 def _norm(x: Expression, rank: int, order: float = 2, *args: Any) -> list[Expression]:
-    """As in torch, the norm of zeros has no slope, though a root's is infinite there."""
+    """Give a vector norm. As in torch it has no slope at zero, where a root's is infinite."""
     if not 0 < order < math.inf:
-        raise NotImplementedError(f"of order {order}")
+        raise CannotFuseError(f"a norm of order {order}")
     total = reduce("sum", _power(apply("abs", x), order), _extent(rank, *args))
     is_zero = apply("eq", total, 0)
     return [where(is_zero, 0, _power(where(is_zero, 1, total), 1 / order))]

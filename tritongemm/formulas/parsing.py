@@ -22,14 +22,14 @@ from tritongemm.spec.formula import (
 )
 
 MAX_CHARACTERS = 100 * MAX_STEPS  # No step that we write is as long as 100.
-MAX_RANK = 64  # torch reduces no tensor with more dimensions.
-OVER_SEVERAL_DIMS = "sum", "mean", "logsumexp", "amax", "amin"  # The others run along one.
+_MAX_RANK = 64  # torch reduces no tensor with more dimensions.
+_OVER_SEVERAL_DIMS = "sum", "mean", "logsumexp", "amax", "amin"  # The others run along one.
 _KIND_OF_CAST = {name: kind_of(dtype) for dtype, name in CASTS.items()}
 
 
 @lru_cache(1024)
 def parse(text: str) -> Formula:
-    """Raises ValueError unless a kernel can be made of it."""
+    """Read a formula, and raise ValueError unless a kernel can be made of it."""
     try:
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"it has {len(text)} characters, and {MAX_CHARACTERS} is the most")
@@ -72,7 +72,7 @@ def _check_positions(positions: tuple[int, ...], count: int) -> None:
 
 
 def _check_leaf(step: Step) -> None:
-    """An input's name is checked against the call, by the operator."""
+    """Check a number or a constant. The operator checks an input's name, against the call."""
     if step.operator == "number" and not 0 <= int(step.label) < MAX_NUMBERS:
         raise ValueError(f"it reads number {step.label}, and may take {MAX_NUMBERS} at most")
     if step.operator == "constant":
@@ -82,7 +82,7 @@ def _check_leaf(step: Step) -> None:
 
 
 def _check_operator(step: Step, kinds: list[str]) -> None:
-    """`kinds` are those of its arguments."""
+    """Check a step against the `kinds` of its arguments."""
     name = step.operator
     if name not in OPERATORS and name not in REDUCTIONS:
         raise ValueError(f"the operator {name!r} is unknown, or from a newer tritongemm")
@@ -110,9 +110,9 @@ def _extent(step: Step) -> Extent:
     name = step.operator
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         dims, keepdim, k = extent = Extent.of(step)
-        has_dims = dims == tuple(sorted({x for x in dims if -MAX_RANK <= x < 0})) != ()
-        has_dims = has_dims and (len(dims) == 1 or name in OVER_SEVERAL_DIMS)
-        has_k = k >= 0 and not keepdim if name in TOP_K else k == 1
-        if has_dims and has_k and extent.label == step.label:
+        are_valid = list(dims) == sorted({x for x in dims if -_MAX_RANK <= x < 0})
+        count_fits = len(dims) >= 1 if name in _OVER_SEVERAL_DIMS else len(dims) == 1
+        k_fits = (k >= 0 and not keepdim) if name in TOP_K else k == 1
+        if are_valid and count_fits and k_fits and extent.label == step.label:
             return extent
     raise ValueError(f"{name} cannot have the label {step.label!r}")

@@ -15,10 +15,11 @@ from torch import Tensor
 from tritongemm.compat import dynamo, inlining
 from tritongemm.dispatch import checks, operators, routing
 from tritongemm.formulas import tracing
+from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.formulas.reductions import TOP_K
-from tritongemm.formulas.stand_ins import CannotFuseError, Signature, TensorArgument
-from tritongemm.formulas.traces import Traces
-from tritongemm.formulas.tracing import NoTensorError, UnknownDtypeError
+from tritongemm.formulas.tracing.stand_ins import Signature, TensorArgument
+from tritongemm.formulas.tracing.traces import Traces
+from tritongemm.formulas.translation import UnknownDtypeError
 from tritongemm.ops.written import Written
 from tritongemm.runtime.call import Call, NoKernelError
 from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS
@@ -30,9 +31,9 @@ _SETTINGS = bool, np.bool_, str, type(None), torch.dtype, enum.Enum
 def epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
     """From `function(product, *args)`, make `fused(a, b, *args)`: that of `a @ b`, in one kernel.
 
-    The function is elementwise, and returns a tensor or a tuple of them. The other arguments are
-    numbers, or tensors that broadcast to the product. It is computed in float32, and each result is
-    rounded once, to the dtype that torch would give it.
+    The function is elementwise, may reduce the rows or the columns, and returns a tensor or a tuple
+    of them. The other arguments are numbers, or tensors that broadcast to what they meet. It is
+    computed in float32, and each result is rounded once, to the dtype that torch would give it.
     """
     if not callable(function):
         raise TypeError(f"epilogue: expected a function, not {type(function).__name__}")
@@ -40,18 +41,16 @@ def epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Fused:
-    """What `epilogue` returns. It is not a closure, so that a model can be copied and pickled."""
+    """A fused function. It is an object, so that its model can be copied and pickled."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._trace = _tracer(self._name, function)
-        self._is_as_inlined = _comparer(function)
-        self._has_topk = _topk_finder(function)
+        self._traces = Traces(function)
 
     def __reduce__(self) -> Any:
-        """A decorated function goes by its name, which its module has given to this object."""
+        """Pickle a decorated function by its name, which its module has given to this object."""
         name = vars(self).get("__qualname__", "")
         with contextlib.suppress(AttributeError, ImportError, ValueError):
             if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
@@ -73,7 +72,7 @@ class Fused:
             if torch.compiler.is_dynamo_compiling():
                 # The trace is a constant of the graph, and holds what the function reads.
                 shape = checks.Shapes(name, a.shape, b.shape).product() or (1,)
-                needs_sizes = self._has_topk(*signature)
+                needs_sizes = self._needs_sizes(*signature)
                 inlining.inline(function, shape, a.dtype, args, kwargs, needs_sizes=needs_sizes)
                 if not self._is_as_inlined(*signature):
                     dynamo.graph_break(f"{name} reads what the compiled function has written")
@@ -93,74 +92,60 @@ class Fused:
     def __call__(self, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(a, b, args, kwargs)
 
-
-def _tracer(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    traces = Traces(function)
-
     @dynamo.run_while_tracing
-    def trace(*signature: Any) -> Any:
-        """A plain tuple, which `torch.compile` can take as a constant, or what has no kernel."""
+    def _trace(self, *signature: Any) -> Any:
+        """Give a call's trace as a plain tuple, for Dynamo's sake, or name what has no kernel."""
         try:
-            traced, numbers = traces.get(Signature(*signature))
-        except CannotFuseError as error:
-            raise NotImplementedError(f"{name}: cannot fuse {error}") from error
-        except NoTensorError as error:
-            raise TypeError(f"{name}: {error}") from None
+            traced, numbers = self._traces.get(Signature(*signature))
         except UnknownDtypeError as error:
             return str(error)
-        if (count := len(traced.dtypes)) > MAX_OUTPUTS:
-            raise ValueError(f"{name}: it returns {count} tensors, and {MAX_OUTPUTS} is the most")
+        except CannotFuseError as error:
+            raise NotImplementedError(f"{self._name}: cannot fuse {error}") from error
+        except tracing.NoTensorError as error:
+            raise TypeError(f"{self._name}: {error}") from None
+        if (n := len(traced.dtypes)) > MAX_OUTPUTS:
+            raise ValueError(f"{self._name}: it returns {n} tensors, and {MAX_OUTPUTS} is the most")
         return traced.formula.text, traced.dtypes, traced.container, numbers
 
-    return trace
-
-
-def _topk_finder(function: Callable[..., Any]) -> Callable[..., bool]:
     @dynamo.run_while_tracing
-    def has_topk(*signature: Any) -> bool:
-        try:
-            traced = tracing.trace(function, Signature(*signature), lift_constants=True)
-        except Exception:  # The comparison will fail too.
-            return True
-        return any(step.operator in TOP_K for step in traced.formula.steps)
+    def _needs_sizes(self, *signature: Any) -> bool:
+        """Say whether the function may call `topk`, for which one element is too few."""
+        with contextlib.suppress(Exception):  # The eager call will show it.
+            traced, _ = self._traces.get(Signature(*signature))
+            return any(step.operator in TOP_K for step in traced.formula.steps)
+        return True
 
-    return has_topk
-
-
-def _comparer(function: Callable[..., Any]) -> Callable[..., bool]:
     @dynamo.run_while_tracing
-    def is_as_inlined(*signature: Any) -> bool:
-        """Whether the function, when it is run, does what Dynamo has just seen it do."""
+    def _is_as_inlined(self, *signature: Any) -> bool:
+        """Say whether the function, when it is run, does what Dynamo has just seen it do."""
 
         def described(version: Callable[..., Any]) -> str:
             traced = tracing.trace(version, Signature(*signature), lift_constants=True)
             return repr((traced.formula.text, traced.dtypes, traced.lifted))
 
-        try:
-            return described(inlining.last_inlined()) == described(function)
-        except Exception:  # If it is the function's own fault, the eager call will show it.
-            return False
-
-    return is_as_inlined
+        with contextlib.suppress(Exception):  # The eager call will show it.
+            return described(inlining.last_inlined()) == described(self._function)
+        return False
 
 
 def _sorted_out(
     name: str, a: Tensor, b: Tensor, values: tuple[Any, ...]
 ) -> tuple[list[Tensor], tuple[Any, ...]]:
-    """The tensors among `values`, and the arguments of the function's `Signature`."""
+    """Pick out the tensors among `values`, and describe every argument for a `Signature`."""
     tensors: list[Tensor] = []
-    # As in matmul, a vector gives the product one dimension fewer. That of two counts as 1-D.
+    # As in matmul, a vector operand leaves one dimension fewer. A dot product counts as 1-D.
     ranks = a.dim(), b.dim()
     arguments: list[Any] = [TensorArgument(a.dtype, max(max(ranks) - (1 in ranks), 1))]
     for x in values:
-        if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
+        is_tensor = isinstance(x, Tensor)
+        if x.is_complex() if is_tensor else isinstance(x, complex):
             raise NoKernelError(f"{name}: no kernel for a complex argument")
-        if isinstance(x, Tensor):
+        if is_tensor:
             earlier = [position for position, other in enumerate(tensors) if other is x]
-            is_parameter = isinstance(x, torch.nn.Parameter)
-            arguments.append(TensorArgument(x.dtype, x.dim(), is_parameter, *earlier[:1]))
+            rank, is_parameter = x.dim(), isinstance(x, torch.nn.Parameter)
+            arguments.append(TensorArgument(x.dtype, rank, is_parameter, *earlier[:1]))
             # As in torch, a 0-D tensor on the CPU goes with any device.
-            is_foreign = x.dim() == 0 and x.device.type == "cpu" and a.device.type != "cpu"
+            is_foreign = rank == 0 and x.device.type == "cpu" and a.device.type != "cpu"
             tensors.append(x.to(a.device) if is_foreign else x)
         elif isinstance(x, _SETTINGS):
             arguments.append(x)
@@ -174,7 +159,7 @@ def _sorted_out(
 
 
 def _number(x: Any) -> Any:
-    """A number that torch's functions take stays as it is. A symbol or a Fraction becomes one."""
+    """Turn a symbol or a Fraction into a number that torch takes, and leave any other as it is."""
     is_compiling = torch.compiler.is_dynamo_compiling()
     if not is_compiling and isinstance(x, int | float | np.number):
         return x
