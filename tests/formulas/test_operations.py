@@ -77,9 +77,7 @@ def test_large_integers_are_compared_exactly():
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda p: p.sum(), "sum"),
-        (lambda p: p - p.max(), "max"),
-        (lambda p: p.softmax(-1), "softmax"),
+        (lambda p: p.prod(), "prod"),
         (lambda p: p.cumsum(0), "cumsum"),
         (lambda p: p @ p, "mm"),
         (lambda p: p.T, "permute"),
@@ -93,6 +91,8 @@ def test_large_integers_are_compared_exactly():
         (lambda p: p * p.item(), "branch on data"),
         (lambda p: p / p.shape[-1], "shape"),
         (lambda p: p if p.is_contiguous() else -p, "is_contiguous"),
+        (lambda p: p / p.size(0), "size"),
+        (lambda p: (p.expand_as(p), p.neg_()), "has a view"),
         (lambda p: p[:, :2], "indexing"),
         (lambda p: p.int() & 3, "bitwise_and"),
         (lambda p, outside=torch.ones(4): p + outside, "not an argument"),  # noqa: B008

@@ -1,4 +1,4 @@
-"""An elementwise function as Dynamo sees it, which may not be as it is.
+"""Has Dynamo guard all that an epilogue reads, and gives back the epilogue as Dynamo saw it.
 
 Dynamo holds back a compiled function's writes to Python objects until its end. So a function that
 is run for real meanwhile reads the old values, and one that Dynamo inlines reads the new.
@@ -16,23 +16,30 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _inlined: list[GraphModule] = []  # Dynamo compiles one frame at a time.
 
 
-def inline(function: Callable[..., Any], dtype: torch.dtype, args: Any, kwargs: Any) -> None:
-    """While Dynamo traces: call it on stand-ins, which ties the graph to all that it reads."""
-    args, kwargs = tree_map_only(Tensor, _stand_in, (args, kwargs))
-    first = torch.empty(1, 1, dtype=dtype, device="cpu")
+def inline(
+    function: Any, shape: Any, dtype: torch.dtype, args: Any, kwargs: Any, *, needs_sizes: bool
+) -> None:
+    """Have Dynamo trace a call on stand-ins, which ties its graph to all that the function reads.
+
+    `shape` and `dtype` are the product's. A stand-in has one element, unless `needs_sizes`.
+    """
+
+    def stand_in(shape: Any, dtype: torch.dtype) -> Tensor:
+        if needs_sizes:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty((1,) * len(shape), dtype=dtype, device="cpu")
+
+    args, kwargs = tree_map_only(Tensor, lambda x: stand_in(x.shape, x.dtype), (args, kwargs))
+    first = stand_in(shape, dtype)
     tensors = [first, *_tensors(args, kwargs)]  # noqa: F841
     returned = function(first, *args, **kwargs)  # noqa: F841  The compiler drops it.
     torch._dynamo.comptime.comptime(_keep_nodes)
 
 
 def last_inlined() -> Callable[..., Any]:
-    """What that call did, with its numbers as constants. It takes the same arguments."""
+    """Give a function of the same arguments that repeats that call, with its numbers constant."""
     module = _inlined.pop()
     return lambda *args, **kwargs: module(*_tensors(args, kwargs))
-
-
-def _stand_in(x: Tensor) -> Tensor:
-    return torch.empty((1, 1) if x.dim() else (), dtype=x.dtype, device="cpu")
 
 
 def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
@@ -40,7 +47,7 @@ def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _keep_nodes(context: Any) -> None:
-    """Dynamo calls this, with the locals of `inline`."""
+    """Copy the nodes that `inline` has just added. Dynamo calls this, with that frame's locals."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
     graph, tensors = Graph(), context.get_local("tensors").as_proxy()
