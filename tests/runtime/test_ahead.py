@@ -27,7 +27,7 @@ def asked(monkeypatch):
 
 
 def wanted(problem, configs=None):
-    configs = configs or [next(ranking.best_first(problem, evidence.of(problem)))]
+    configs = configs or [ranking.best(problem, evidence.of(problem))]
     return {key for config in configs for key in loading.specialisations(problem, config)}
 
 

@@ -19,10 +19,12 @@ from tests.reference import DEVICE, ON_GPU, assert_right, randn
 from tests.runtime import stand_in
 from tests.spying import record_launches
 from tritongemm.compat import compiler
+from tritongemm.models.override import aten
 from tritongemm.runtime import ahead, choosing
 from tritongemm.runtime.compiling import binaries, workers
 from tritongemm.runtime.launching import native
 from tritongemm.tuning import folder, ranking, store, timing
+from tritongemm.tuning.cost import estimates
 
 print("main", flush=True)
 if not ON_GPU:
@@ -32,7 +34,7 @@ timing.MAX_OUTLIERS = 1  # Other tests share the GPU.
 ahead.compile_for_family = lambda *_: None
 ranking.is_well_modelled = lambda _: False
 native._failure, launches = "it is not under test", record_launches()
-tg.tuning.cost.SHORT_LIST = 2
+estimates.SHORT_LIST = 2
 a, b = randn(200, 1024, dtype=torch.bfloat16), randn(1024, 1024, dtype=torch.bfloat16)
 
 def is_ours(rows=200, function=tg.mm):
@@ -99,10 +101,10 @@ from tritongemm.spec.config import Config
 ranking.is_well_modelled, ahead.compile_for_bucket = lambda _: True, lambda _: None
 first, own = (Config("persistent", 64, width, 128, 4, 4) for width in (32, 128))
 ranking.best_first = lambda problem, _: iter([first if problem.m == 200 else own])
-tg.tuning.cost.HOPELESS, timing.measure = 100, None
+estimates.HOPELESS, timing.measure = 100, None
 assert is_ours()
 compiler.compile, held = None, workers.Future()
-workers.submit = lambda *job: held
+workers.submit = lambda *job, key, save: held.add_done_callback(lambda x: save(x.result())) or held
 early = tg.mm(a[:150], b)
 assert is_ours(150) and [row.ran_by for row in tg.stats()] == [str(first)]
 problem = tg.runtime.cache.executables()[-1].problem
@@ -117,8 +119,8 @@ assert not ON_GPU or torch.equal(early, late)
 
 def test_torch_stops_standing_in_when_it_turns_to_tf32(program):
     program("""
-tg.models.aten.BACKENDS = (DEVICE.upper(),)
-workers.submit = lambda *_: workers.Future()
+aten.BACKENDS = (DEVICE.upper(),)
+workers.submit = lambda *job, **_: workers.Future()
 a, b = a.float(), b.float()
 with tg.override(precision="ieee"):
     torch.mm(a, b)
@@ -131,7 +133,7 @@ assert launches
 
 def test_under_an_override(program):
     program("""
-tg.models.aten.BACKENDS = (DEVICE.upper(),)
+aten.BACKENDS = (DEVICE.upper(),)
 
 @tg.override()
 def overridden(a, b):

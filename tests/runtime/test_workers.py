@@ -1,4 +1,4 @@
-"""The workers, their compilers and their temporary files all end with the program."""
+"""The table of jobs, and that the workers, their compilers and files end with the program."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.reference import ROOT
+from tests.reference import ROOT, python
 
 PROGRAM = """
 import os, sys, time
@@ -24,6 +24,40 @@ if not os.fork():  # As a DataLoader's does, this child outlives its parent.
     time.sleep(300)
 sys.stdin.read()
 """
+
+
+JOBS = """
+import os, signal, time
+from tritongemm.runtime.compiling import workers
+
+workers.MAX_JOBS = workers.MAX_UNHURRIED = 2
+# These are all queued while the workers import torch.
+sleeps = [workers.submit(time.sleep, 0.5, key=x) for x in "ab"]
+late, dropped, urgent = (workers.submit(time.monotonic, key=x) for x in "cde")
+assert workers.submit(time.monotonic, key="c") is late
+assert dropped.cancel() and not workers.find("d")
+workers.hurry([urgent])
+if not (child := os.fork()):  # It would wait for ever for its parent's jobs.
+    signal.alarm(20)
+    workers.finish()
+    os._exit(bool(workers.find("a")))
+assert os.waitpid(child, 0)[1] == 0
+assert late.result() > urgent.result() + 0.4
+
+killed, raised = workers.submit(signal.raise_signal, signal.SIGKILL), workers.submit(int, "x")
+saved = []
+gpus = workers.submit(os.getenv, "CUDA_VISIBLE_DEVICES", save=lambda x: saved.append([x]))
+workers.finish()
+assert "killed" in str(killed.exception()) and "ValueError" in str(raised.exception())
+assert gpus.result() == "" and saved == [[""]]
+assert workers.submit(int, "1") is raised
+workers.forget_ended()
+assert workers.submit(int, "1").result() == 1
+"""
+
+
+def test_jobs_run_once_and_in_order_of_urgency_and_fail_alone():
+    python("-c", JOBS)
 
 
 def commands(marker):

@@ -14,14 +14,14 @@ from tritongemm.spec.sizes import round_up
 from tritongemm.tuning import evidence, ranking, sample, store
 from tritongemm.tuning.cost import loop_time, screening
 
-LENGTHS = 8  # That are tried across a bucket's rows. The best tile seldom changes more often.
-MIN_STEP = 8  # Rows, between two of those. No tile is narrower.
+LENGTHS = 8  # How many of a bucket's lengths are tried. The best tile seldom changes more often.
+MIN_STEP = 8  # The fewest rows between two lengths that are tried. No tile is narrower.
 LAYER_RATIO = 4  # About how much wider a transformer's MLP is, and how much narrower its keys.
-LAYER_MULTIPLE = 128  # Of the widths of layers.
+LAYER_MULTIPLE = 128  # The width of a model's layer is nearly always a multiple of this.
 
-# The first problem of each family that was timed, until a second one comes. Then None.
+# The first problem that was timed in each family. It becomes None when a second one comes.
 _firsts: dict[Path, Problem | None] = {}
-_buckets: set[Path] = set()  # Those that `compile_for_bucket` has done.
+_buckets: set[Path] = set()  # The buckets that `compile_for_bucket` has been called for.
 
 
 def has_done(problem: Problem) -> bool:
@@ -34,7 +34,7 @@ def forget() -> None:
 
 
 def compile_for_bucket(problem: Problem) -> None:
-    """Start on the winners at its other lengths, and at the edges of its N and K.
+    """Start compiling the winners at the bucket's other lengths, and at the edges of its N and K.
 
     A size may also need another binary of the same config: a kernel may be told that the rows come
     in eights, or that it is short enough to prefetch.
@@ -52,11 +52,11 @@ def compile_for_bucket(problem: Problem) -> None:
     ]
     for other in (sample.resized(problem, x) for x in others):
         if store.name(other) == store.name(problem):
-            loading.start_compiling(other, [next(ranking.best_first(other, known))])
+            loading.start_compiling(other, [ranking.best(other, known)])
 
 
 def compile_for_gradients(problem: Problem) -> None:
-    """A layer that is being trained will want its two gradients, in layouts of their own."""
+    """Start compiling the two products of a layer's backward pass, whose layouts differ."""
     a, b = problem.a.layout, problem.b.layout
     is_layer = problem.batch == 1 and b.column_major and not a.column_major
     if not (is_layer and loop_time.has_measured_tiles(problem)) or problem.b.packing:
@@ -68,17 +68,17 @@ def compile_for_gradients(problem: Problem) -> None:
         other = Problem(problem.device, Operand(left), Operand(right), Epilogue((out,)))
         other = fold.folded(replace(other, invariant=problem.invariant))
         known = evidence.of(other)
-        best = next(ranking.best_first(other, known))
+        best = ranking.best(other, known)
         is_timed = not known.is_settled and ranking.needs_timing(other, best)
         configs = ranking.short_list(other) if is_timed else [best]
         workers.hurry(loading.start_compiling(other, configs))
 
 
 def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
-    """A second bucket with the same layouts and epilogue is seldom the last: a model has many.
+    """From a family's second bucket on, compile the short lists of a model's likely other sizes.
 
-    Each would wait for a few binaries, with most cores idle. So those cores start on the short
-    lists of the sizes that a model is likely to have.
+    A second bucket with the same layouts and epilogue is seldom the last, and each would wait for
+    a few binaries with most cores idle.
     """
     family = store.name(problem).with_name(store.family(problem))
     first = _firsts.setdefault(family, problem)
@@ -91,7 +91,7 @@ def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
 
 
 def _likely_sizes(sizes: Sizes) -> list[Sizes]:
-    """After a few tokens come the other layers, and decoding. After many come other lengths."""
+    """Guess what comes next: other layers and decoding after few tokens, or else other lengths."""
     if sizes.m > ranking.FEW_TOKENS:
         return [sizes._replace(m=m) for m in (sizes.m // LAYER_RATIO, sizes.m * LAYER_RATIO)]
     narrow = round_up(max(sizes.n // LAYER_RATIO, 1), LAYER_MULTIPLE)

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,13 +21,14 @@ from tritongemm.tuning.evidence import Evidence
 
 
 class Prepared(NamedTuple):
+    """What a worker has made for a bucket, and how long that took."""
+
     screen: Screen | None
     binaries: dict[str, Binary]
     seconds: float
 
 
-_jobs: dict[Path, Future[Prepared]] = {}  # The newest for each bucket.
-# For `override()`: calls, by a key that is quick to make, and the job that they wait for.
+# The calls that `override()` leaves to torch until a job ends, by a key that is quick to make.
 passing_by: dict[Any, Future[Any]] = {}
 
 
@@ -46,15 +46,14 @@ def can_stand_in(problem: Problem) -> bool:
 
 
 def choose(problem: Problem) -> Choice | Future[Prepared]:
-    """What is ready to run, or else the job to ask again after. A failed job holds its error."""
+    """Return what is ready to run, or else the job to ask again after, which may have failed."""
     bucket, seconds = store.name(problem), 0.0
-    job = _jobs.get(bucket)
+    job = workers.find(bucket)
     if job and (not job.done() or job.exception()):
         return job
     if job:
-        _jobs.pop(bucket, None)
+        workers.forget(bucket)
         passing_by.clear()
-        _save(job)  # A job is done a moment before its callback runs.
         seconds = job.result().seconds
         if screen := job.result().screen:
             screening.keep(screen)
@@ -65,28 +64,16 @@ def choose(problem: Problem) -> Choice | Future[Prepared]:
         if isinstance(outcome, Choice):
             return outcome._replace(compile_seconds=seconds)
         config = outcome
-    job = _jobs[bucket] = workers.submit(_prepare, problem, config)
-    job.add_done_callback(_save)
-    return job
-
-
-def _save(job: Future[Prepared]) -> None:
-    """At once: this process may never come back to the bucket, and the next one will."""
-    if not job.exception():
-        binaries.add(job.result().binaries)
+    return workers.submit(
+        _prepare, problem, config, key=bucket, save=lambda x: binaries.add(x.binaries)
+    )
 
 
 def _prepare(problem: Problem, config: Config | None) -> Prepared:
-    """In a worker."""
+    """Compile a config in a worker, or the cost model's choice if none is given."""
     start = time.perf_counter()
-    config = config or next(ranking.best_first(problem, Evidence({})))
+    config = config or ranking.best(problem, Evidence({}))
     wanted = loading.specialisations(problem, config)
     compiled = {name: binaries.find(name) or compiler.compile(x) for name, x in wanted.items()}
     screen = screening.of(problem) if screening.applies(problem) else None
     return Prepared(screen, compiled, time.perf_counter() - start)
-
-
-def forget() -> None:
-    """After `wait()`: a job that failed may be tried again, and no call need pass ours by."""
-    _jobs.clear()
-    passing_by.clear()

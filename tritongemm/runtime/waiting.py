@@ -1,11 +1,9 @@
 """`wait()`: finishes what no call has waited for."""
 
-import concurrent.futures
-
 import torch
 
 from tritongemm.runtime import background, cache, devices
-from tritongemm.runtime.compiling import binaries, workers
+from tritongemm.runtime.compiling import workers
 from tritongemm.runtime.launching import native
 from tritongemm.tuning import timing
 
@@ -30,11 +28,11 @@ def wait() -> None:
             with devices.selected(executable.problem.device):
                 executable.finish()
             progress.update()
-        binaries.finish_compiling()
+        workers.finish()
         if build:
-            concurrent.futures.wait([build])
             native.start(build=False)
             progress.update()
-    background.forget()
+    workers.forget_ended()
+    background.passing_by.clear()
     if pending:
         native.clear()

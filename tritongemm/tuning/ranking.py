@@ -36,6 +36,11 @@ def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
     yield from sorted(candidates.candidates(problem), key=lambda x: expected(problem, x, known))
 
 
+def best(problem: Problem, known: Evidence) -> Config:
+    """Return the config that is expected to be fastest."""
+    return next(best_first(problem, known))
+
+
 def expected(problem: Problem, config: Config, known: Evidence) -> float:
     """The seconds that a caller should wait, by the corrected model."""
     return estimates.expected(problem, config, known.slowdowns.get(config, known.of_others))

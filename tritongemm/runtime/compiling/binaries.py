@@ -3,7 +3,6 @@
 import concurrent.futures
 import hashlib
 import json
-import os
 import pathlib
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,18 +18,16 @@ from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number
 from tritongemm.spec.sizes import VECTOR_BYTES
 from tritongemm.tuning import folder
 
-MAX_COMPILED_HERE = 3  # Those of one program. For so few, no worker is started.
+MAX_COMPILED_HERE = 3  # One program has up to so many binaries, which are not worth a worker.
 
 _binaries: dict[str, Binary] = {}
-_jobs: dict[str, Future[Binary]] = {}
-# Never emptied: a CUDA graph may hold any of them.
+# These are never unloaded, since a CUDA graph may hold any of them.
 _functions: dict[tuple[str, int], driver.Function] = {}
-_lock = threading.Lock()
-
-os.register_at_fork(after_in_child=_jobs.clear)  # They would end only in the parent.
+_loading = threading.Lock()
 
 
 def specialise(launch: Launch, arch: int) -> Specialisation:
+    """Return all that a binary may assume about a launch: types, constants and alignment."""
     constants: dict[Path, Any] = {}
     divisors: dict[Path, int] = {}
 
@@ -71,7 +68,7 @@ def _file(name: str) -> pathlib.Path:
 
 
 def add(compiled: dict[str, Binary]) -> None:
-    """A file is a line of JSON, and then the cubin."""
+    """Keep binaries, by their keys, and save each as a line of JSON followed by the cubin."""
     for name, binary in compiled.items():
         if name not in _binaries:
             fields = json.dumps(binary._replace(cubin=None))  # type: ignore[arg-type]
@@ -80,9 +77,7 @@ def add(compiled: dict[str, Binary]) -> None:
 
 
 def find(name: str) -> Binary | None:
-    """If it needs no compiling."""
-    if (job := _jobs.get(name)) and job.done():
-        _save(name, job)
+    """Return the binary with this key, if it is in memory or in the cache folder."""
     if name not in _binaries and (content := folder.read_code(_file(name))):
         fields, _, cubin = content.partition(b"\n")
         binary = Binary(*json.loads(fields))
@@ -94,19 +89,17 @@ def find(name: str) -> Binary | None:
 
 
 def compile_all(wanted: dict[str, Specialisation]) -> None:
-    """By key. Threads compile what the workers are not ready for, or fail at."""
+    """Wait for these binaries. Threads compile what the workers are not ready for, or fail at."""
     missing = {name: x for name, x in wanted.items() if not find(name)}
     if not missing:
         return
     if len(missing) > MAX_COMPILED_HERE and workers.start():
         start_compiling(missing)
     else:
-        with _lock:
-            for name in missing:
-                if (job := _jobs.get(name)) and workers.withdraw(job):
-                    del _jobs[name]
-    jobs = {name: job for name in missing if (job := _jobs.get(name))}
-    workers.hurry(list(jobs.values()))
+        for job in filter(None, map(workers.find, missing)):
+            job.cancel()  # A worker that has started on it goes on.
+    jobs = {name: job for name in missing if (job := workers.find(name))}
+    workers.hurry(jobs.values())
     _compile_here({name: x for name, x in missing.items() if name not in jobs})
     concurrent.futures.wait(jobs.values())
     for job in jobs.values():
@@ -124,34 +117,23 @@ def _compile_here(wanted: dict[str, Specialisation]) -> None:
 
 
 def start_compiling(wanted: dict[str, Specialisation]) -> list[Future[Binary]]:
-    """Returns the jobs for those that are not there yet."""
-    with _lock:
-        for name, x in wanted.items():
-            if name not in _jobs and not find(name):
-                job = _jobs[name] = workers.submit(compiler.compile, x)
-                job.add_done_callback(partial(_save, name))
-        return list(filter(None, map(_jobs.get, wanted)))
+    """Return a worker's job for each of these binaries that is not there yet."""
+    return [
+        workers.submit(compiler.compile, x, key=name, save=partial(_save, name))
+        for name, x in wanted.items()
+        if not find(name)
+    ]
 
 
-def _save(name: str, job: Future[Binary]) -> None:
-    """At once, since it may be a later process that needs it. A job that failed stays listed."""
-    if not (job.cancelled() or job.exception()):
-        add({name: job.result()})
-        _jobs.pop(name, None)
-
-
-def finish_compiling() -> None:
-    """Wait for the workers' binaries."""
-    jobs = _jobs.copy()
-    workers.hurry(list(jobs.values()))
-    concurrent.futures.wait(jobs.values())
-    for name, job in jobs.items():
-        _save(name, job)
+def _save(name: str, binary: Binary) -> None:
+    """Only a job that failed stays listed, so that the workers do not try it again."""
+    add({name: binary})
+    workers.forget(name)
 
 
 def function(name: str, device: Device) -> driver.Function:
-    """Of a binary that has been compiled. `device` is current."""
-    with _lock:
+    """Return a compiled binary's function, loaded on `device`, which must be current."""
+    with _loading:
         if (name, device.index) not in _functions:
             _functions[name, device.index] = driver.load(_binaries[name], device)
         return _functions[name, device.index]

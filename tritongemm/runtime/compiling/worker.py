@@ -25,8 +25,7 @@ def _work(jobs: Connection, parent: Connection) -> None:
     while True:
         job = jobs.recv_bytes()
         try:
-            function, args = pickle.loads(job)
-            jobs.send((function(*args), None))
+            jobs.send((pickle.loads(job)(), None))
         except Exception as error:
             jobs.send((None, f"{type(error).__name__}: {error}"))
 
@@ -40,9 +39,9 @@ def _fork(parent: Connection) -> Connection:
 
 
 def serve(parent: Connection) -> None:
-    """Says that it is ready. Then takes (number, job), and answers (number, result, any fault)."""
+    """Say that we are ready. Then answer each (number, job) with (number, result, any fault)."""
     free: list[Any] = []
-    busy: dict[Any, int] = {}  # The number of each one's job.
+    busy: dict[Any, int] = {}  # The number of the job that each worker is running.
     parent.send(None)
     while True:
         readable: list[Any] = wait([*free, *busy, parent])
@@ -52,7 +51,7 @@ def serve(parent: Connection) -> None:
                 worker = free.pop() if free else _fork(parent)
                 worker.send_bytes(job)
                 busy[worker] = number
-            elif ready in free:  # Only its end makes a free one readable.
+            elif ready in free:  # A free worker's connection is readable only if it has died.
                 free.remove(ready)
             else:
                 worker, number = ready, busy.pop(ready)
@@ -65,7 +64,7 @@ def serve(parent: Connection) -> None:
 
 
 def _end(scratch: str) -> None:
-    """The parent has gone. So do the workers, the compilers that they started, and their files."""
+    """End the workers and the compilers that they started, and delete their files."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # This process has to outlast the others.
     os.killpg(0, signal.SIGTERM)
     for worker in multiprocessing.active_children():

@@ -1,10 +1,11 @@
 """Runs jobs in other processes, so that compiling does not hold the caller's GIL.
 
-The workers never run the user's `__main__`, see no GPU, and end when this process does.
+The workers never run the user's `__main__`, see no GPU, and end when this process does, even in the
+middle of a job. Urgent jobs overtake the others. `ProcessPoolExecutor` offers none of that.
 """
 
+import concurrent.futures
 import contextlib
-import itertools
 import logging
 import os
 import shutil
@@ -14,43 +15,60 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, TypeVar
+from typing import Any
 
 from tritongemm.compat import sources
 
 log = logging.getLogger("tritongemm")
 
-T = TypeVar("T")
-
-IDLE_SECONDS = 60  # Then they all end, and free their memory.
+IDLE_SECONDS = 60  # After so long without a job the workers end, and free their memory.
 MAX_UNHURRIED = 3  # Jobs at once that no caller is waiting for: the runner's build, and two more.
-MAX_JOBS = 16  # More than one tuning has binaries.
+MAX_JOBS = 16  # Jobs at once otherwise. No tuning has so many binaries.
 
 
 class WorkerError(RuntimeError):
-    pass
+    """A job raised an error, or the process that was to run it has died."""
+
+
+class Job(Future[Any]):
+    """Work for a worker. It can be cancelled until one has started on it."""
+
+    def __init__(self, work: Callable[[], Any], save: Callable[[Any], None] | None) -> None:
+        super().__init__()
+        self.work, self.save = work, save
+        self.is_hurried = False
+
+    def finish(self, result: Any, fault: str | None) -> None:
+        if fault:
+            return self.set_exception(WorkerError(fault))
+        if self.save:  # A callback would run only after the job's waiters had woken.
+            self.save(result)
+        self.set_result(result)
 
 
 def _cores() -> int:
-    """This rank's share. torchrun says how many ranks the host has."""
+    """Return this rank's share of the cores. torchrun says how many ranks the host has."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdigit() else 1, 1)
 
 
 class _Pool:
+    """The table of jobs, and the thread that sends them to `worker.py` and reads the answers."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.queued: dict[Future[Any], tuple[Any, ...]] = {}
-        self.hurried: set[Future[Any]] = set()
+        self.jobs: dict[Hashable, Job] = {}
+        self.queued: list[Job] = []
         self.is_serving = self.is_ready = False
         self.bell, self.bell_pull = Pipe(duplex=False)
         self.connection: Connection | None = None
 
     def wake(self) -> None:
-        """With the lock held."""
+        """Have the thread look at the queue, and start it if need be. The lock must be held."""
         if not self.is_serving:
             self.is_serving = True
             threading.Thread(target=self._serve, name="tritongemm workers", daemon=True).start()
@@ -58,7 +76,7 @@ class _Pool:
             self.bell_pull.send(None)
 
     def _serve(self) -> None:
-        running: dict[int, Future[Any]] = {}
+        running: dict[int, Job] = {}
         ours, theirs = Pipe()
         self.connection, ending = ours, None
         try:
@@ -68,45 +86,43 @@ class _Pool:
             self._exchange(ours, running)
         except Exception as error:
             with self.lock:
-                lost, self.queued = [*running.values(), *self.queued], {}
-                self.is_serving = self.is_ready = False
-            for future in lost:
-                future.set_exception(WorkerError(f"the worker processes stopped ({error!r})"))
+                lost = [x for x in self.queued if x.set_running_or_notify_cancel()]
+                self.queued, self.is_serving, self.is_ready = [], False, False
+            for job in *running.values(), *lost:
+                job.finish(None, f"the worker processes stopped ({error!r})")
         finally:
             ours.close()
             if ending:
                 ending()
 
-    def _exchange(self, connection: Connection, running: dict[int, Future[Any]]) -> None:
-        numbers = itertools.count()
+    def _exchange(self, connection: Connection, running: dict[int, Job]) -> None:
+        """Send jobs and read their answers, until there has been none for a while."""
         while True:
             # Answers come first, or each side could wait for the other to read.
-            while not connection.poll() and (taken := self._next(len(running))):
-                number = next(numbers)
-                running[number], job = taken
-                connection.send((number, sources.pickled(job)))
+            while not connection.poll() and (job := self._next(running.values())):
+                if job.set_running_or_notify_cancel():
+                    running[id(job)] = job
+                    connection.send((id(job), sources.pickled(job.work)))
             ready = wait([connection, self.bell], IDLE_SECONDS)
             if self.bell in ready:
                 self.bell.recv()
             if connection in ready:
                 number, result, fault = connection.recv()
-                future = running.pop(number)
-                if fault:
-                    future.set_exception(WorkerError(fault))
-                else:
-                    future.set_result(result)
+                running[number].finish(result, fault)
+                del running[number]
             with self.lock:
                 if not (ready or running or self.queued):
                     self.is_serving = self.is_ready = False
                     return
 
-    def _next(self, busy: int) -> tuple[Future[Any], Any] | None:
+    def _next(self, running: Collection[Job]) -> Job | None:
+        """Dequeue the first hurried job, or else the first, if there is room for one more."""
         with self.lock:
-            self.hurried = {x for x in self.hurried if not x.done()}
-            futures = [x for x in self.queued if x in self.hurried] or list(self.queued)
+            is_hurried = any(x.is_hurried for x in (*running, *self.queued))
             # Two even on one core, or the runner's build would hold up every kernel.
-            limit = max(min(_cores(), MAX_JOBS if self.hurried else MAX_UNHURRIED), 2)
-            return (futures[0], self.queued.pop(futures[0])) if futures and busy < limit else None
+            limit = max(min(_cores(), MAX_JOBS if is_hurried else MAX_UNHURRIED), 2)
+            self.queued.sort(key=lambda job: not job.is_hurried)
+            return self.queued.pop(0) if self.queued and len(running) < limit else None
 
 
 def _start(socket: Connection) -> Callable[[], Any]:
@@ -148,7 +164,7 @@ _warned = False
 
 
 def _after_fork() -> None:
-    """The workers are the parent's. They must not live on for the child's sake."""
+    """The workers and their jobs are the parent's. They must not live on for the child's sake."""
     global _pool
     if _pool.connection:
         _pool.connection.close()
@@ -158,38 +174,62 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def submit(function: Callable[..., T], *args: Any) -> Future[T]:
-    """If the job fails in any way, the future holds a WorkerError."""
-    future: Future[T] = Future()
+def submit(
+    function: Callable[..., Any],
+    *args: Any,
+    key: Hashable = None,
+    save: Callable[[Any], None] | None = None,
+) -> Job:
+    """Return the job under `key`, which is the function by default. Queue one if there is none.
+
+    `save` is given the result in this process, even if no caller ever asks for it.
+    """
     with _pool.lock:
-        _pool.queued[future] = function, args
-        _pool.wake()
-    return future
+        if not (job := find(key or function)):
+            job = _pool.jobs[key or function] = Job(partial(function, *args), save)
+            _pool.queued.append(job)
+            _pool.wake()
+        return job
+
+
+def find(key: Hashable) -> Job | None:
+    """Return the job under a key, even one that has ended or failed, unless it was cancelled."""
+    job = _pool.jobs.get(key)
+    return job if job and not job.cancelled() else None
+
+
+def forget(key: Hashable) -> None:
+    with _pool.lock:
+        _pool.jobs.pop(key, None)
+
+
+def forget_ended() -> None:
+    """Take the jobs that have ended off the table, so that a failed one may be tried again."""
+    with _pool.lock:
+        _pool.jobs = {key: job for key, job in _pool.jobs.items() if not job.done()}
 
 
 def start() -> bool:
-    """Whether they are ready. They take a few seconds to import torch."""
+    """Start the workers, and return whether they are ready. They take seconds to import torch."""
     with _pool.lock:
         _pool.wake()
         return _pool.is_ready
 
 
-def withdraw(future: Future[Any]) -> bool:
-    """False if its job has been started."""
+def hurry(jobs: Collection[Any]) -> None:
+    """Put jobs first that a caller is waiting for. Meanwhile jobs may have all the cores."""
     with _pool.lock:
-        if _pool.queued.pop(future, None) is None:
-            return False
-    future.cancel()
-    future.set_running_or_notify_cancel()  # Or another thread would wait for it for ever.
-    return True
+        for job in jobs:
+            if not job.done():
+                job.is_hurried = True
+                _pool.wake()
 
 
-def hurry(futures: list[Future[Any]]) -> None:
-    """A caller is waiting for these, so they go first. Meanwhile jobs may have all the cores."""
-    with _pool.lock:
-        if futures:
-            _pool.hurried.update(futures)
-            _pool.wake()
+def finish() -> None:
+    """Wait for every job."""
+    jobs = [job for job in _pool.jobs.copy().values() if not job.done()]
+    hurry(jobs)
+    concurrent.futures.wait(jobs)
 
 
 def warn_once(cause: str) -> None:
