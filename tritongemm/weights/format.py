@@ -41,17 +41,28 @@ class WeightFormat(NamedTuple):
         return (len(self.values) - 1).bit_length()
 
 
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Put each pair of 4-bit codes along the last dimension into a byte, the first one lowest."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def split_nibbles(pairs: Tensor, *, high_first: bool = False) -> Tensor:
+    """Give each of a byte's two 4-bit codes a byte of its own."""
+    low, high = pairs & 15, pairs >> 4
+    return torch.stack((high, low) if high_first else (low, high), -1).flatten(-2)
+
+
 def largest(groups: Tensor) -> Tensor:
     return groups.abs().amax(-1, keepdim=True)
 
 
 def in_steps(groups: Tensor, scales: Tensor) -> Tensor:
-    """A group whose scale is 0 has only zeros to choose from."""
+    """Divide groups by their scales. One whose scale is 0 has only zeros to choose from."""
     return torch.where(scales.float() == 0, 0, groups / scales.float())
 
 
 def rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """A scale that was rounded down would leave its group's largest value out of reach."""
+    """Round scales up, since a smaller one would leave its group's largest value out of reach."""
     nearest = scales.to(dtype)
     above = nearest.nextafter(torch.full_like(nearest, torch.inf))
     return torch.where(nearest < scales, above, nearest)

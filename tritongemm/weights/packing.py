@@ -21,6 +21,7 @@ from torch import Tensor
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.operand import Operand, Packing
 from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div, round_up
+from tritongemm.weights.format import join_nibbles, split_nibbles
 from tritongemm.weights.formats import FORMATS
 from tritongemm.weights.plain import PlainWeight
 
@@ -51,7 +52,7 @@ class Packed(NamedTuple):
 
 
 def pack(weight: PlainWeight, band: int = BAND) -> tuple[Packed, Scheme]:
-    """Its order is left to the caller."""
+    """Lay a weight out for the kernels. Any order of its columns is left to the caller."""
     format, scales = FORMATS[weight.format], weight.scales
     table = None if weight.table is None else tuple(weight.table.tolist())
     table = None if table == format.values else table
@@ -88,7 +89,7 @@ def unpack(packed: Packed, scheme: Scheme) -> PlainWeight:
 
 
 def dequantize(packed: Packed, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    """Some rows at a time, since the steps take several times the result's memory."""
+    """Decode some rows at a time, since the steps take several times the result's memory."""
     *experts, _, n = packed.scales.shape
     dense = packed.words.new_empty(*experts, n, scheme.columns, dtype=dtype)
     step = round_up(ceil_div(VALUES_AT_ONCE, math.prod(experts) * scheme.columns), scheme.band)
@@ -129,7 +130,7 @@ def _words(codes: Tensor, bits: int, band: int) -> Tensor:
     codes = F.pad(codes, (0, -k % (fields * LANES), 0, -n % band))
     lanes = codes.unflatten(-1, (-1, fields, LANES)).mT
     if bits == 4:
-        lanes = lanes[..., 0::2] | lanes[..., 1::2] << 4
+        lanes = join_nibbles(lanes)
     bands = lanes.flatten(-2).unflatten(-3, (-1, band)).transpose(-3, -2)
     return _dense(bands.flatten(-3)).view(torch.int32)
 
@@ -138,5 +139,5 @@ def _codes(words: Tensor, bits: int, band: int) -> Tensor:
     bands = words.view(torch.uint8).unflatten(-1, (-1, band, VECTOR_BYTES))
     lanes = bands.transpose(-3, -2).flatten(-4, -3).unflatten(-1, (LANES, 2))
     if bits == 4:
-        lanes = torch.stack([lanes & 15, lanes >> 4], dim=-1).flatten(-2)
+        lanes = split_nibbles(lanes)
     return lanes.mT.flatten(-3)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tritongemm.weights.format import join_nibbles, split_nibbles
 from tritongemm.weights.formats import FORMATS
 from tritongemm.weights.plain import PlainWeight
 
@@ -16,8 +17,7 @@ def to_state(weight: PlainWeight) -> dict[str, Any]:
     """Only names, numbers and tensors. Those are on the CPU, so that saving takes no GPU memory."""
     codes = weight.codes
     if FORMATS[weight.format].bits == 4:
-        codes = F.pad(codes, (0, codes.shape[-1] % 2))
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+        codes = join_nibbles(F.pad(codes, (0, codes.shape[-1] % 2)))
     state = {x.name: getattr(weight, x.name) for x in fields(PlainWeight)} | {"codes": codes}
     if weight.scales.itemsize == 1:  # `pickle` cannot load torch's fp8.
         state["scales"] = weight.scales.view(torch.uint8)
@@ -38,6 +38,5 @@ def from_state(state: dict[str, Any], device: torch.device) -> PlainWeight:
     if weight.scales.itemsize == 1:
         weight = replace(weight, scales=weight.scales.view(*FORMATS[weight.format].scale_dtypes))
     if FORMATS[weight.format].bits == 4:
-        codes = torch.stack([weight.codes & 15, weight.codes >> 4], dim=-1).flatten(-2)
-        weight = replace(weight, codes=codes[..., : state["columns"]])
+        weight = replace(weight, codes=split_nibbles(weight.codes)[..., : state["columns"]])
     return weight

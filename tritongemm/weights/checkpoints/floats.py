@@ -6,7 +6,7 @@ import torch
 
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
 from tritongemm.weights.checkpoints.settings import Config, choice, is_by_gptqmodel, two_sizes
-from tritongemm.weights.checkpoints.unpacking import EXPONENTS, from_e2m1, in_blocks, unpack
+from tritongemm.weights.checkpoints.unpacking import from_e2m1, in_blocks, unpack
 from tritongemm.weights.plain import PlainWeight
 
 # What fp8 checkpoints call their scales: AutoFP8's name, DeepSeek-V4's and Mistral's.
@@ -20,7 +20,8 @@ def read_fp8(layer: Layer, config: Config) -> PlainWeight:
     scales_part = next((part for part in OTHER_SCALE_NAMES if part in layer), "weight_scale_inv")
     codes = layer.take("weight", torch.float8_e4m3fn, *FP4_PAIRS, ranks=[2, 3])
     if codes.dtype in FP4_PAIRS:
-        return _fp4_in_fp8_checkpoint(codes, layer, scales_part)
+        # DeepSeek-V4's experts are MXFP4. As in transformers, the dtype says which layers they are.
+        return from_e2m1("mxfp4", codes.view(torch.uint8), layer, scales_part)
     block = two_sizes(config, "weight_block_size") if config.get("weight_block_size") else None
     if not _scales_divide(config):
         return in_blocks("fp8", codes, layer, scales_part, block)
@@ -41,17 +42,6 @@ def _scales_divide(config: Config) -> bool:
     """GPTQModel's loader divides by default, so any sign of that writer counts."""
     own_keys = "weight_scale_semantics", "weight_scale_method"
     return is_by_gptqmodel(config) or any(config.get(key) is not None for key in own_keys)
-
-
-def _fp4_in_fp8_checkpoint(packed: torch.Tensor, layer: Layer, scales_part: str) -> PlainWeight:
-    """With `expert_dtype: "fp4"`, as in DeepSeek-V4, the experts are MXFP4.
-
-    As in transformers' dequantiser, the dtype of the codes says which layers those are.
-    """
-    codes = unpack(packed.view(torch.uint8), bits=4)
-    *lines, k = codes.shape
-    scales = layer.take(scales_part, *EXPONENTS, shape=(*lines, k // 32))
-    return PlainWeight("mxfp4", codes, scales.view(torch.uint8), group_size=32)
 
 
 def read_mxfp4(layer: Layer, config: Config) -> PlainWeight:

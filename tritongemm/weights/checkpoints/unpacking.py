@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
+from tritongemm.weights.format import split_nibbles
 from tritongemm.weights.plain import PlainWeight
 
 EXPONENTS = torch.float8_e8m0fnu, torch.uint8  # Scales that are 2 ** (byte - 127).
@@ -16,10 +17,7 @@ def unpack(words: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
     """The fields of 4 or 8 bits along the last dimension, one in each uint8, lowest first."""
     # Through one dimension, since a view as bytes asks for a stride of 1 even on a side of 1.
     data = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-    if bits == 8:
-        return data
-    low, high = data & 15, data >> 4
-    return torch.stack((high, low) if high_first else (low, high), -1).flatten(-2)
+    return data if bits == 8 else split_nibbles(data, high_first=high_first)
 
 
 def from_unsigned(
@@ -65,13 +63,17 @@ def in_blocks(
 
 
 def from_e2m1(
-    format: str, packed: Tensor, layer: Layer, *, global_scale: Tensor | None = None
+    format: str,
+    packed: Tensor,
+    layer: Layer,
+    scales_part: str = "weight_scale",
+    global_scale: Tensor | None = None,
 ) -> PlainWeight:
-    """MXFP4 or NVFP4, from two codes in each byte and the layer's `weight_scale`."""
-    size, dtype = (32, torch.uint8) if format == "mxfp4" else (16, torch.float8_e4m3fn)
+    """Read MXFP4 or NVFP4, from two codes in each byte and the layer's scales."""
+    size, dtypes = (32, EXPONENTS) if format == "mxfp4" else (16, (torch.float8_e4m3fn,))
     codes = unpack(packed, bits=4)
     *lines, k = codes.shape
     if k % size:
         raise ValueError(f"groups of {size} do not divide K = {k}")
-    scales = layer.take("weight_scale", dtype, shape=(*lines, k // size))
+    scales = layer.take(scales_part, *dtypes, shape=(*lines, k // size)).view(dtypes[-1])
     return PlainWeight(format, codes, scales, size, global_scale=global_scale)
