@@ -22,11 +22,11 @@ UNPROVEN_WINNER_SLOWDOWN = 0.98
 class Evidence(NamedTuple):
     slowdowns: dict[Config, float]  # Measured over modelled time. The winner comes first.
     of_others: float = 1  # The slowdown to assume for any other config.
-    sizes: Sizes | None = None  # That were timed.
+    sizes: Sizes | None = None  # The sizes at which the timings were taken.
     is_settled: bool = False  # Then the bucket is not to be timed, or not again.
 
 
-# This process keeps to these, whatever others store later, so that a call repeats its bits.
+# This process keeps to this evidence, whatever others store later, so that a call repeats its bits.
 _settled: dict[Path, Evidence] = {}
 
 
@@ -39,7 +39,7 @@ def of(problem: Problem) -> Evidence:
         stored = next(iter(stored.seconds), None)
     match stored:
         case store.Entry() as entry if found := _weighed(problem, entry):
-            return _settled.setdefault(name, _as_settled(found))
+            return _settled.setdefault(name, found)
         case Config() as winner if candidates.is_legal(problem, winner):
             return Evidence({winner: UNPROVEN_WINNER_SLOWDOWN})
     return Evidence({})
@@ -47,7 +47,7 @@ def of(problem: Problem) -> Evidence:
 
 def record(problem: Problem, entry: store.Entry) -> None:
     """Keep a bucket's timings, and store them unless they are disturbed and the stored ones not."""
-    _settled[store.name(problem)] = _as_settled(_weighed(problem, entry) or Evidence({}))
+    _settled[store.name(problem)] = _weighed(problem, entry) or Evidence({}, is_settled=True)
     stored = store.read(problem)
     has_better = isinstance(stored, store.Entry) and stored.seconds and not stored.is_disturbed
     if not (entry.is_disturbed and has_better):
@@ -59,24 +59,20 @@ def settle(problem: Problem) -> None:
     found = of(problem)
     if not (found.is_settled or found.slowdowns):
         store.write(problem, store.Entry(problem.sizes, seconds={}))
-    _settled.setdefault(store.name(problem), _as_settled(found))
+    _settled.setdefault(store.name(problem), found._replace(is_settled=True))
 
 
 def forget() -> None:
     _settled.clear()
 
 
-def _as_settled(found: Evidence) -> Evidence:
-    return found._replace(is_settled=True)
-
-
 def _weighed(problem: Problem, entry: store.Entry) -> Evidence | None:
-    """Against today's model, which may not be the one that it was stored under.
+    """Compare stored timings with today's cost model, which may have changed since they were taken.
 
-    None if its winner is no longer legal.
+    Return None if their winner is no longer legal.
     """
     if not entry.seconds:
-        return Evidence({})
+        return Evidence({}, is_settled=True)
     timed = problem if entry.sizes == problem.sizes else sample.resized(problem, entry.sizes)
     slowdowns = {
         config: seconds / estimates.gpu_seconds(timed, config)
@@ -85,4 +81,5 @@ def _weighed(problem: Problem, entry: store.Entry) -> Evidence | None:
     }
     if next(iter(entry.seconds)) not in slowdowns:
         return None
-    return Evidence(slowdowns, DOUBT * statistics.median(slowdowns.values()), entry.sizes)
+    of_others = DOUBT * statistics.median(slowdowns.values())
+    return Evidence(slowdowns, of_others, entry.sizes, is_settled=True)

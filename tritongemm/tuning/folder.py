@@ -19,7 +19,7 @@ log = logging.getLogger("tritongemm")
 
 DRAFT = ".draft-"  # A folder in which a file is written. A killed process leaves it behind.
 CODE_FILE = re.compile(r"[0-9a-f]{16,32}")  # Code is named by a digest of its recipe.
-CHECKSUM_BYTES = 32  # Of SHA-256.
+CHECKSUM_BYTES = 32  # The length of a SHA-256 digest.
 PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600  # The modes of what we make, whatever the umask.
 
 _warned = False
@@ -49,7 +49,7 @@ def others_can_write(status: os.stat_result) -> bool:
 
 
 def read(name: Path) -> bytes:
-    """The content of a file in the folder. One that cannot be read is empty."""
+    """Return the content of a file in the folder. One that cannot be read is empty."""
     try:
         return (path() / name).read_bytes()
     except OSError:
@@ -73,7 +73,7 @@ def write(name: Path, content: bytes) -> bool:
 
 
 def read_code(name: Path) -> bytes:
-    """What `write_code` wrote. It reads as empty if it is damaged, or if others can write it."""
+    """Return what `write_code` wrote, or nothing if it is damaged or others can write it."""
     try:
         saved = _read_private(path() / name)
     except PermissionError as error:
@@ -86,7 +86,7 @@ def read_code(name: Path) -> bytes:
 
 
 def _read_private(file: Path) -> bytes:
-    """The checks are made on open descriptors, so nothing can be swapped in after them.
+    """Read a file that only we can write, checking open descriptors so nothing can be swapped in.
 
     Whatever another user put in a folder further up would belong to that user, and so fail them.
     A cache folder that is open to everyone is refused all the same.
@@ -109,14 +109,14 @@ def _read_private(file: Path) -> bytes:
 
 
 def write_code(name: Path, content: bytes) -> None:
-    """Damaged machine code would crash, so a checksum follows it."""
+    """Write machine code with a checksum after it, since damaged code would crash."""
     with suppress(OSError):  # Then the writing fails too, and says why.
         _close_to_others((path() / name).parent)
     write(name, content + hashlib.sha256(content).digest())
 
 
 def _close_to_others(place: Path) -> None:
-    """A folder of ours that was left open could never be read again. Its code cannot be trusted."""
+    """Close a folder of ours that was left open, and delete its code, which cannot be trusted."""
     status = place.lstat()
     if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and others_can_write(status):
         place.chmod(PRIVATE_FOLDER)

@@ -21,20 +21,20 @@ from tritongemm.tuning.verification import Check
 
 log = logging.getLogger("tritongemm")
 
-ROUNDS = 5  # Enough to tell which of them something else disturbed.
-READING_SECONDS = 400e-6  # Long against the microsecond that an event is good to.
-MAX_CALLS = 16  # In one reading.
+ROUNDS = 5  # So many readings of a program show which of them something else disturbed.
+READING_SECONDS = 400e-6  # A reading is long against the microsecond that an event is good to.
+MAX_CALLS = 16  # The most calls in one reading.
 HOST_SECONDS = 50e-6  # More than it takes to queue one call.
 SHORT_STALL_SECONDS = 30e-6  # More than it takes to queue an event and a kernel.
 # Readings of one program agree within a few percent, unless another process took a turn in one.
-OUTLIER = 1.2  # Times the fastest.
-MAX_OUTLIERS = 0.15  # Of all readings. The host's own hiccups spoil a few.
-THROTTLED = 0.7  # Of the GPU's highest clock. Its power limit alone does not slow it so far.
+OUTLIER = 1.2  # A reading that takes so many times the fastest is an outlier.
+MAX_OUTLIERS = 0.15  # The share of readings that the host's own hiccups may spoil.
+THROTTLED = 0.7  # The power limit alone does not slow a GPU to this share of its highest clock.
 
 
 class Reading(NamedTuple):
-    seconds: float  # Of one call.
-    clock_rate: float  # That the GPU seemed to have, while it waited just before.
+    seconds: float  # The time of one call.
+    clock_rate: float  # The rate that the GPU seemed to have, while it waited just before.
 
 
 class Measurement(NamedTuple):
@@ -51,7 +51,7 @@ def is_possible() -> bool:
 
 
 def measure(problem: Problem, programs: dict[Config, Runnable]) -> Measurement:
-    """For a problem that `sample.of` made."""
+    """Check and time programs on scratch tensors, for a problem that `sample.of` made."""
     estimate = min((estimates.gpu_seconds(problem, config) for config in programs), default=1)
     calls = max(2, min(MAX_CALLS, int(READING_SECONDS / estimate)))
     # Enough sets of inputs that they come from DRAM.
@@ -91,7 +91,7 @@ def summarise(readings: dict[Config, list[Reading]], highest_clock_rate: float) 
 
 
 def _reading(scratch: Scratch, program: Runnable, calls: int) -> Callable[[], Reading]:
-    """Not a CUDA graph: capturing one could break whatever the user's other threads are doing."""
+    """Queue one reading. It uses no CUDA graph, whose capture could break the user's threads."""
 
     def run() -> None:
         for call in range(calls):

@@ -96,8 +96,8 @@ def compile_all(wanted: dict[str, Specialisation]) -> None:
     if len(missing) > MAX_COMPILED_HERE and workers.start():
         start_compiling(missing)
     else:
-        for job in filter(None, map(workers.find, missing)):
-            job.cancel()  # A worker that has started on it goes on.
+        for earlier in filter(None, map(workers.find, missing)):
+            earlier.cancel()  # A worker that has started on it goes on.
     jobs = {name: job for name in missing if (job := workers.find(name))}
     workers.hurry(jobs.values())
     _compile_here({name: x for name, x in missing.items() if name not in jobs})

@@ -25,7 +25,7 @@ SOURCES = Path(__file__).with_name("cpp")
 
 @functools.cache
 def file() -> Path:
-    """In the cache folder."""
+    """Name the runner's file in the cache folder, by a digest of all that it is built from."""
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
     versions = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
     recipe = repr((sources, versions, os.confstr("CS_GNU_LIBC_VERSION"), platform.machine()))
@@ -43,7 +43,7 @@ def why_impossible() -> str | None:
 
 
 def build() -> bytes:
-    """The library. This takes many seconds, so it is for a worker process."""
+    """Return the library, and build it if need be. That takes many seconds, so a worker does it."""
     with ExitStack() as stack:
         # Of several ranks, one builds. With no folder to share its work through, each does.
         with suppress(OSError):
@@ -57,7 +57,7 @@ def build() -> bytes:
 
 
 def _compile() -> bytes:
-    """Not through ninja, whose compilers leave the workers' process group and so outlive it."""
+    """Run the compiler itself. Under ninja it would leave the workers' group, and outlive it."""
     from torch.utils import cpp_extension
 
     headers = *cpp_extension.include_paths(), sysconfig.get_path("include", "posix_prefix")
@@ -80,7 +80,7 @@ def _compile() -> bytes:
 
 
 def load(library: bytes) -> ModuleType:
-    """From memory, so the cache folder need be neither writable nor executable."""
+    """Import the library from memory, so the cache folder need not be writable or executable."""
     descriptor = os.memfd_create(NAME)  # It stays open: the loader knows a library by its path.
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(library)

@@ -39,7 +39,7 @@ class TensorMap(NamedTuple):
     data_type: int
     swizzle: int
     sizes: tuple[int, ...]
-    stride_bytes: tuple[int, ...]  # The innermost has none.
+    stride_bytes: tuple[int, ...]  # The innermost dimension has no stride.
     box: tuple[int, ...]
     # On Blackwell, drivers up to CUDA 13.1 set a bit that lets TMA read past a small tensor.
     clears_bit_85: bool
@@ -77,12 +77,12 @@ def check(status: int) -> None:
 
 
 def load(binary: Binary, device: Device) -> Function:
-    """Onto the current GPU, for good."""
+    """Load a binary onto the current GPU, where it stays until the process ends."""
     if binary.shared_bytes > device.shared_bytes:
         raise DoesNotFitError(f"it needs {binary.shared_bytes} bytes of shared memory")
     if binary.tensor_memory_columns > TENSOR_MEMORY_COLUMNS:
         raise DoesNotFitError(f"it needs {binary.tensor_memory_columns} columns of tensor memory")
-    cuda.current_stream(device.index)  # This thread then has a context.
+    cuda.current_stream(device.index)  # This gives the thread a CUDA context.
     module, handle = c_void_p(), c_void_p()
     check(library().cuModuleLoadData(byref(module), binary.cubin))
     check(library().cuModuleGetFunction(byref(handle), module, binary.name.encode()))

@@ -69,7 +69,7 @@ class InterpretedProgram:
         return x
 
     def _pair(self, x: Any, first: Tensor, second: Tensor) -> tuple[Tensor, int]:
-        """The lower of the two, and the elements from it to the other."""
+        """Return the lower of two paired tensors, and the elements from it to the other."""
         distance = second.data_ptr() - first.data_ptr()
         # The interpreter copies each of a GPU's storages to some place on the host.
         stays = first.is_cpu or first.untyped_storage() is second.untyped_storage()

@@ -13,9 +13,9 @@ from tritongemm.spec.layout import Address, Workspace
 from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number, Pointer, Program
 from tritongemm.spec.sizes import WARP_THREADS, round_up
 
-WORKSPACE = -1  # Its position among a call's tensors. All workspaces are parts of one allocation.
-WORKSPACE_ALIGNMENT = 512  # That of torch's allocator.
-MAX_STRIDE_BYTES = 2**40  # Of TMA.
+WORKSPACE = -1  # The one allocation that holds all workspaces is the last of a call's tensors.
+WORKSPACE_ALIGNMENT = 512  # A workspace is aligned as torch's allocator would align it.
+MAX_STRIDE_BYTES = 2**40  # A TMA descriptor's strides must be under this.
 SMALL_TENSOR_BYTES = 128 << 10  # See `TensorMap.clears_bit_85`.
 SCRATCH_POINTERS = 2  # Triton adds them to every kernel's parameters. Ours use neither.
 
@@ -28,8 +28,8 @@ class PairOutOfReachError(Exception):
 
 
 class Place(NamedTuple):
-    position: int  # Of a tensor.
-    offset: int
+    position: int  # Which of the call's tensors it is in.
+    offset: int  # The bytes from that tensor's start.
 
 
 class PointerSlot(NamedTuple):
@@ -93,7 +93,7 @@ class Places:
 
 
 def leaves(launch: Launch) -> Iterator[Any]:
-    """Of its arguments, in the order of the kernel's parameters."""
+    """Yield a launch's arguments, with tuples flattened, in the order of the parameters."""
     pending = [launch.arguments[name] for name in reversed(launch.function.arg_names)]
     while pending:
         x = pending.pop()
@@ -150,7 +150,7 @@ def _link(launch: Launch, function: driver.Function, place: Places, device: Devi
                     DescriptorSlot(slot, place(x.address), tensor_map, second)
                 )
                 values = [0, *x.shape, *x.strides]  # No kernel reads a pair's stride from here.
-            case _:  # It is compiled in.
+            case _:  # A constant is compiled in, and has no slot.
                 values = []
         linked.slots.extend(values)
     linked.slots.extend([0] * SCRATCH_POINTERS)

@@ -56,6 +56,8 @@ class _Launch:
 
 
 class LoadedProgram:
+    """A program whose binaries are on the GPU. It is called with a call's tensors and numbers."""
+
     def __init__(self, linked: LinkedProgram) -> None:
         self.linked, self.names = linked, [launch.name for launch in linked.launches]
         self._launches = [_Launch(launch) for launch in linked.launches]
@@ -64,14 +66,14 @@ class LoadedProgram:
         self._lock = threading.Lock()
 
     def __call__(self, tensors: Sequence[Any], numbers: Sequence[float]) -> None:
-        """On the current stream. The program's GPU must be current."""
+        """Launch the program on the current stream. Its GPU must be current."""
         stream = cuda.current_stream(self.linked.device_index)
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
         if self.linked.workspace_bytes:
             workspace = self._allocate()
             addresses.append(workspace.data_ptr())
         with self._lock:
-            for launch in self._launches:  # All of them first, so that an error launches none.
+            for launch in self._launches:  # All are filled first, so that an error launches none.
                 launch.fill(addresses, numbers)
             for launch in self._launches:
                 launch.start(stream)

@@ -17,7 +17,7 @@ TILE_NAMES = [tile.tile_name for kernel in KERNELS.values() for tile in kernel.l
 
 
 def constants(device: Device) -> dict[str, float]:
-    """All of them, by name. A kernel's own are `kernel.constant`, and a tile's `tile.constant`."""
+    """Return a GPU's constants by name, such as `kernel.constant` or `tile.constant`."""
     owners: dict[str, Any] = {name: loop_time.kernel_costs(device, name) for name in KERNELS}
     owners |= {name: device.measured_tiles.get(name, TileCosts()) for name in TILE_NAMES}
     named = device.costs._asdict()
@@ -50,7 +50,7 @@ def save(device: Device) -> bool:
 
 
 def loaded(device: Device) -> Device:
-    """With the saved constants. A damaged file, or value, leaves the built-in ones."""
+    """Return the device with its saved constants. A damaged file or value leaves the built-in."""
     try:
         saved = json.loads(folder.read(file(device)))
         changes = {name: x for name, x in saved["constants"].items() if 0 < x < math.inf}

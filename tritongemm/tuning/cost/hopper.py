@@ -46,4 +46,5 @@ TILES = {
 
 
 def is_described(device: Device) -> bool:
+    """Whether the figures in `TILES` hold for this GPU."""
     return device.arch == 90 and device.sms >= MIN_SMS

@@ -11,12 +11,12 @@ from tritongemm.spec.problem import Problem
 
 # The host's time for a call, and for each launch of it with its workspace.
 HOST_CALL_SECONDS, HOST_LAUNCH_SECONDS = 6e-6, 7e-6
-HOST_WRAPPER_SECONDS = 5e-6  # To take a quantised weight apart.
-EAGER_SHARE = 0.25  # The weight of callers that do not replay a CUDA graph.
+HOST_WRAPPER_SECONDS = 5e-6  # The host's time to take a quantised weight apart.
+EAGER_SHARE = 0.25  # How much callers count that do not replay a CUDA graph.
 
 
 def other_passes(problem: Problem, config: Config) -> list[int]:
-    """The bytes that each launch before or after the product moves."""
+    """Return the bytes that each launch before or after the product moves."""
     moved = [split_k.workspace_bytes(problem, config.splits)] if config.splits > 1 else []
     if config.repack:
         moved += [copies.bytes_worth(*move) for move in repack.moves(problem)]
@@ -24,7 +24,7 @@ def other_passes(problem: Problem, config: Config) -> list[int]:
 
 
 def waited_seconds(problem: Problem, on_gpu: Any, launches: Any) -> Any:
-    """A weighted mean of what a graph and an eager caller wait for. It takes arrays too.
+    """Return a weighted mean of what a graph and an eager caller wait for. It takes arrays too.
 
     An eager caller waits for the host or the GPU, whichever is slower. One config serves both, so
     that a graph's replay has the bits of the eager call.
