@@ -1,9 +1,11 @@
 """The package's folders are layers."""
 
 import ast
+import importlib
 import re
 
 import pytest
+import torch
 
 from tests.reference import ROOT
 from tritongemm.kernels import KERNELS
@@ -13,6 +15,11 @@ LAYERS = (
 )
 LAYERS += " nn models __main__"
 PACKAGE = ROOT / "tritongemm"
+# Paths that are private whatever names we define. torch promises nothing for these parts of fx.
+PRIVATE_PATH = re.compile(
+    r"^(?!torch\.ops\.)(torch|triton|tl|transformers)\.(\w+\.)*_[^_]|\bfx\.(experimental|proxy)\b"
+)
+OF_PYTHON = "_asdict", "_fields", "_getframe", "_make", "_replace"
 
 
 def sources():
@@ -61,13 +68,67 @@ def test_imports_point_downward():
             assert level(used) <= level(layer), f"{file} imports {used}"
 
 
-def test_only_compat_uses_private_names_of_torch_and_triton():
-    """An operator's name, as in `torch.ops.aten._grouped_mm`, does not count."""
-    private = re.compile(r"(?!torch\.ops\.)(torch|triton|tl)\.(\w+\.)*_[^_]")
+def defined(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                yield name
+            case ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def private_names(tree, ours=()):
+    """Those of other packages: in an import, after any dot, or in a string, as for `getattr`."""
+    names = [name for name in imported(tree) if not name.startswith("tritongemm")]
+    in_f_strings = {x for f in ast.walk(tree) if isinstance(f, ast.JoinedStr) for x in f.values}
+    for node in set(ast.walk(tree)) - in_f_strings:
+        match node:
+            case ast.Attribute():
+                path = ast.unparse(node)
+                names.append(path if PRIVATE_PATH.search(path) else node.attr)
+            case ast.Constant(str(text)) if re.fullmatch(r"[\w.]+", text):
+                names.append(text)
+    parts = {part for name in names for part in name.split(".") if re.match("_[a-zA-Z]", part)}
+    # An operator's name, as in `torch.ops.aten._grouped_mm`, does not count.
+    private = {x for x in parts - {*ours, *OF_PYTHON} if not hasattr(torch.ops.aten, x)}
+    return private | set(filter(PRIVATE_PATH.search, names))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch._C.is_grad_enabled()",
+        "from triton._C import libtriton",
+        "from transformers.utils import _LazyModule",
+        "experts._apply_gate(x)",
+        "getattr(experts, '_apply_gate')",
+        "model._keys_to_ignore_on_load_unexpected = None",
+        "from torch.fx.experimental.symbolic_shapes import guard_scalar",
+        "torch.fx.proxy.GraphAppendingTracer",
+    ],
+)
+def test_what_counts_as_a_private_name(code):
+    tree = ast.parse(code)
+    assert private_names(tree, ours=set(defined(tree)))
+
+
+def test_only_compat_uses_private_names_of_other_packages():
+    outside = {file: tree for file, layer, tree in sources() if layer != "compat"}
+    ours = {name for tree in outside.values() for name in defined(tree)}
+    assert not {file: x for file, tree in outside.items() if (x := private_names(tree, ours))}
+
+
+def test_only_compat_overrides_private_methods_of_other_packages():
+    pytest.importorskip("transformers")
     for file, layer, tree in sources():
-        attributes = [ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Attribute)]
-        found = list(filter(private.match, [*attributes, *imported(tree)]))
-        assert layer == "compat" or not found, f"{file} uses {found[0]}"
+        subclasses = [x for x in tree.body if isinstance(x, ast.ClassDef) and x.bases]
+        name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for node in subclasses if layer != "compat" else ():
+            bases = getattr(importlib.import_module(name), node.name).__mro__
+            theirs = [x for x in bases if not x.__module__.startswith("tritongemm")]
+            own = {x.name for x in node.body if isinstance(x, ast.FunctionDef)}
+            overridden = own & {method for base in theirs for method in vars(base)}
+            assert not [x for x in overridden if re.match("_[a-z]", x)], file
 
 
 def test_only_a_kernel_knows_its_name():

@@ -20,7 +20,7 @@ class Instruction(NamedTuple):
 
 
 def _instructions(code: CodeType) -> list[Instruction]:
-    """In one spelling for all versions."""
+    """Return the code's instructions, spelled alike in every version of Python."""
     found: list[Instruction] = []
     for x in dis.get_instructions(code):
         if "_FAST" in x.opname:  # From Python 3.13 one instruction may stand for two.
@@ -35,7 +35,7 @@ def _instructions(code: CodeType) -> list[Instruction]:
 
 
 def hidden_from_tracing(function: FunctionType) -> str | None:
-    """Something it does that stand-ins for its arguments would not notice, if there is any."""
+    """Describe something it does that stand-ins for its arguments would not notice, if any."""
     code = function.__code__
     instructions = _instructions(code)
     assigned = {x.argument for x in instructions if x.name == "STORE_FAST"}
@@ -55,7 +55,7 @@ def hidden_from_tracing(function: FunctionType) -> str | None:
 
 
 def globals_read(function: FunctionType) -> dict[str, Any]:
-    """By dotted name, followed through Python modules: `torch.tanh`. None for a built-in."""
+    """Return the globals it reads, by dotted names such as `torch.tanh`. A built-in is None."""
     found, instructions = {}, _instructions(function.__code__)
     for index, x in enumerate(instructions):
         if x.name == "LOAD_GLOBAL":

@@ -18,13 +18,29 @@ class Implementations(NamedTuple):
         return self.registered.get(module.config._experts_implementation, self.own)
 
 
+def is_experts(module: Any) -> bool:
+    """Whether it holds stacks of experts, and runs them by the model's `experts_implementation`."""
+    return hasattr(module, "is_concatenated")
+
+
+def activation(module: Any) -> Callable[..., Any]:
+    """Return the experts' own step between their two products, with its gate if it has one."""
+    return getattr(module, GATE) if module.has_gate else module.act_fn
+
+
+def switches(module: Any) -> dict[str, bool]:
+    """Return the flags that describe the experts, without those that change as they are used."""
+    passing = "training", "_is_hf_initialized"
+    return {name: x for name, x in vars(module).items() if type(x) is bool and name not in passing}
+
+
 def source(function: Any) -> str:
-    """The module whose code a Python function is. A wrapper copies `__module__`, but not this."""
+    """Name the module that has a function's code. A wrapper copies `__module__`, but not this."""
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def implementations(module: Any) -> Implementations | None:
-    """None unless its forward is the one that `use_experts_implementation` makes."""
+    """Return None unless its forward is the one that `use_experts_implementation` makes."""
     forward = type(module).forward
     if source(forward) != SHARED or not hasattr(module, GATE):
         return None

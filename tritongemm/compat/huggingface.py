@@ -8,6 +8,7 @@ import torch
 import transformers.integrations.moe  # noqa: F401 (It defines the operator below.)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers import HfQuantizer
 
 # What compiled experts call in place of torch's `grouped_mm`, unless they are bf16.
 GROUPED_MM_FALLBACK = torch.ops.transformers.grouped_mm_fallback.default
@@ -22,7 +23,7 @@ class Renamed(NamedTuple):
 
 
 def key_renamer(model: Any, known_keys: Iterable[str]) -> Callable[[str], Renamed]:
-    """A function from a checkpoint's key to the model's names for it.
+    """Return a function from a checkpoint's key to the model's names for it.
 
     The base model's prefix is added or removed if that gives one of `known_keys`.
     """
@@ -42,14 +43,18 @@ def key_renamer(model: Any, known_keys: Iterable[str]) -> Callable[[str], Rename
     return rename
 
 
-def is_experts(module: Any) -> bool:
-    """Whether it holds stacks of experts, and runs them by the model's `experts_implementation`."""
-    return hasattr(module, "is_concatenated")
+class Quantizer(HfQuantizer):
+    """transformers' quantizer, with public names for the two steps that a subclass supplies."""
 
+    before_loading: Callable[..., None]  # It is given the model, and the checkpoint's files.
+    after_loading: Callable[..., None]  # It is given the model.
 
-def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
-    """The experts' own activation, given the products of their gate and up matrices."""
-    return experts._apply_gate(gate_and_up)
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self.before_loading(model, kwargs["checkpoint_files"])
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self.after_loading(model)
+        return model
 
 
 def is_ignored(model: Any, key: str) -> bool:
@@ -58,7 +63,7 @@ def is_ignored(model: Any, key: str) -> bool:
 
 
 def ignore(model: Any, patterns: Iterable[str]) -> None:
-    """The loader will not report keys that match as unexpected."""
+    """Keep the loader from reporting keys that match these patterns as unexpected."""
     model._keys_to_ignore_on_load_unexpected = {*_ignored(model), *patterns}
 
 

@@ -1,10 +1,14 @@
-"""The private parts of `torch.nn.Module`."""
+"""The private parts of `torch.nn.Module`, and of torch's way to decorate a forward."""
 
 from typing import Any
 
 from torch.nn import Linear, Module
 from torch.nn.modules import linear
 from torch.nn.modules import module as every_module
+from torch.utils._contextlib import context_decorator
+
+# It wraps a function in a context, and each step of a generator, as `@torch.no_grad()` does.
+in_context: Any = context_decorator
 
 # The method by which `DataParallel` makes a shallow copy of a module for each GPU.
 REPLICATE = "_replicate_for_data_parallel"
@@ -30,12 +34,12 @@ def has_hooks(module: Module) -> bool:
 
 
 def children(module: Module) -> dict[str, Any]:
-    """Unlike `named_children`, with repeats and with those that are None."""
+    """Return the children by name. Unlike `named_children`, this has repeats and Nones."""
     return module._modules
 
 
 def inside(module: Any, path: tuple[str, ...]) -> Any:
-    """The module that these names of children lead to, or None."""
+    """Return the module that these names of children lead to, or None."""
     for name in path:
         module = module._modules.get(name)
         if module is None:
@@ -44,7 +48,7 @@ def inside(module: Any, path: tuple[str, ...]) -> Any:
 
 
 def parameters(module: Module) -> dict[str, Any]:
-    """Its own, with those that are None. A parametrised one is not among them."""
+    """Return the module's own parameters, with those that are None but no parametrised one."""
     return module._parameters
 
 
@@ -53,7 +57,7 @@ def buffers(module: Module) -> dict[str, Any]:
 
 
 def stored(module: Module, name: str) -> Any:
-    """A tensor that the module holds, or None. Unlike `getattr`, this runs no parametrisation.
+    """Return a tensor that it holds, or None. Unlike `getattr`, this runs no parametrisation.
 
     `DataParallel`'s replicas and pruned modules hold their weights as plain attributes.
     """
@@ -63,13 +67,13 @@ def stored(module: Module, name: str) -> Any:
 
 
 def tensor(module: Module, name: str) -> Any:
-    """`getattr`, which takes a microsecond to find a parameter. A subclass may have a property."""
+    """Do as `getattr` does, without the microsecond that it takes to find a `Linear`'s weight."""
     own = module._parameters
     return own[name] if type(module) is Linear and name in own else getattr(module, name)
 
 
 def weight_and_bias(module: Module) -> tuple[Any, Any]:
-    """`tensor` of each, for the price of one."""
+    """Return what `tensor` would for the weight and for the bias, at the price of one call."""
     own = module._parameters
     if type(module) is Linear and "weight" in own and "bias" in own:
         return own["weight"], own["bias"]
@@ -85,7 +89,7 @@ def call_inside(module: Module, path: tuple[str, ...], /, *args: Any, **kwargs: 
 
 
 def with_parameters(module: Module, replaced: dict[str, Any]) -> Module:
-    """A copy with these tensors for parameters, and no hooks at any depth. It shares the rest."""
+    """Return a shallow copy with these tensors for parameters, and no hooks at any depth."""
     copy = object.__new__(type(module))
     no_hooks: dict[str, Any] = {name: {} for name in vars(module) if name.endswith("_hooks")}
     vars(copy).update(vars(module) | no_hooks)

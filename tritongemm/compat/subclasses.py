@@ -22,23 +22,20 @@ ignoring_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def wrapper(
-    cls: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    cls: Any,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    offset: int | None = None,
 ) -> Any:
-    """An instance with no memory of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-
-
-def wrapper_like(cls: Any, meta: Tensor, device: torch.device) -> Any:
-    """The same, laid out as a meta tensor is, with its offset."""
-    offset = meta.storage_offset()
-    return Tensor._make_wrapper_subclass(
-        cls, meta.shape, meta.stride(), offset, dtype=meta.dtype, device=device
-    )
+    """Make an instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
 
 
 def run_view(op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Its result is marked as a view, which compilers rely on, and is of its base's mode."""
-    with torch.inference_mode(args[0].is_inference()):
+    """Run `function` for a view operator, and mark its result as a view, as compilers expect."""
+    with torch.inference_mode(args[0].is_inference()):  # A view is of its base's mode.
         result = function(*args, **kwargs)
         if result is NotImplemented:
             return result
@@ -46,7 +43,7 @@ def run_view(op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 
 def decompose(op: Any, args: Any, kwargs: Any) -> Any:
-    """Or NotImplemented. In inference mode a subclass gets operators that are made of others."""
+    """Run an operator as the others that it is made of, if it is. Inference mode sends us such."""
     if not op.has_kernel_for_dispatch_key(_COMPOSITE):
         return NotImplemented
     return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -89,7 +86,7 @@ def _actions_before_use_as_data() -> dict[type, Callable[[Any], object]]:
 
 
 def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that the operator writes to, or returns a view of."""
+    """Return the arguments that the operator writes to, or returns a view of."""
     parameters = op._schema.arguments
     named = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
     return tree_leaves([named.get(x.name) for x in parameters if x.alias_info])

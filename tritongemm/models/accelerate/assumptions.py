@@ -22,7 +22,7 @@ class Assumption(NamedTuple):
     path: Path = ()
 
 
-Skippable = Callable[[Module], Assumption]  # Gives `only_runs` for a module, as it will be.
+Skippable = Callable[[Module], Assumption]  # It gives `only_runs` for a module, once accelerated.
 
 
 def first_broken(module: Module, assumptions: Iterable[Assumption]) -> Assumption | None:
@@ -38,7 +38,7 @@ def first_broken(module: Module, assumptions: Iterable[Assumption]) -> Assumptio
 
 
 def under(path: Path, assumptions: Iterable[Assumption]) -> list[Assumption]:
-    """A child's, as its parent's."""
+    """Restate a child's assumptions for the parent from which `path` leads to it."""
     return [x._replace(path=path + x.path) for x in assumptions]
 
 
@@ -57,7 +57,7 @@ def method(name: str, function: Any) -> Assumption:
 
 
 def _is_bound(method: Any, function: Any) -> bool:
-    """Not `getattr(method, "__func__", None)`, which Dynamo answers with the default."""
+    """Compare a method's function. Dynamo answers `getattr(method, "__func__", None)` with None."""
     return isinstance(method, MethodType) and method.__func__ is function
 
 
@@ -91,7 +91,7 @@ def no_hooks() -> Assumption:
 
 
 def only_runs(original: Any, forward: Any) -> Assumption:
-    """Calling it runs just `forward`, which stands for its class's. So the call can be skipped."""
+    """Assume that a call runs just `forward`, in place of `original`, and so may be skipped."""
 
     def holds(module: Module) -> bool:
         kind = type(module)

@@ -28,7 +28,7 @@ SAMPLE_TOKENS, SAMPLE_CHOICES = 19, 2
 
 
 class Experts(NamedTuple):
-    """The names of the two stacks of weights. A stack's bias, if any, is `{name}_bias`."""
+    """How a module holds its two stacks of weights. A stack's bias, if any, is `{name}_bias`."""
 
     up: str
     down: str
@@ -37,7 +37,7 @@ class Experts(NamedTuple):
     has_bias: bool
 
     def run(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        """The arguments are the tokens, each one's experts, and the weight of each of those."""
+        """Compute the mixture, given the tokens, each one's experts, and those experts' shares."""
         x, chosen, shares = *args, *kwargs.values()
         up, down = modules.tensor(module, self.up), modules.tensor(module, self.down)
         count = up.shape[0]
@@ -51,15 +51,14 @@ class Experts(NamedTuple):
             rows = grouped_mm(rows.to(weight.dtype), weight, offs=ends)
             return rows + modules.tensor(module, f"{name}_bias")[experts] if self.has_bias else rows
 
-        gate = getattr(module, interface.GATE) if self.is_gated else module.act_fn
         rows = layer(x[order // chosen.shape[1]], up, self.up)
-        rows = layer(gate(rows), down, self.down)
+        rows = layer(interface.activation(module)(rows), down, self.down)
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
         return (rows.unflatten(0, chosen.shape) * shares.unsqueeze(-1)).sum(1).to(x.dtype)
 
 
 def recognise(module: nn.Module) -> Experts | None:
-    """None if it has no two stacks of matrices."""
+    """Describe a module's experts. Return None if it has no two stacks of matrices."""
     own = {name: x for name, x in modules.parameters(module).items() if x is not None}
     stacks = [name for name in own if own[name].dim() == 3 and 1 not in own[name].shape]
     if len(stacks) < 2:
@@ -83,10 +82,10 @@ def recognise(module: nn.Module) -> Experts | None:
 
 
 def _known_code(module: Any) -> list[Assumption]:
-    """That it runs code whose steps we know. The list is empty if it does not do so now."""
+    """Assume that the module runs code whose steps we know. Return [] if it does not do so now."""
     choices = interface.implementations(module)
     assert choices is not None
-    # Ours, for quantised checkpoints, calls one of transformers'.
+    # Our own implementation, for quantised checkpoints, calls one of transformers'.
     sources = interface.SHARED, "tritongemm."
     known = [x for x in choices.registered.values() if interface.source(x).startswith(sources)]
     assumed = []
@@ -101,7 +100,7 @@ def _known_code(module: Any) -> list[Assumption]:
 
 
 def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
-    """That a class's own loop and its gate are as transformers wrote them, or else an empty list.
+    """Assume that a class's own loop and gate are as transformers wrote them, or else return [].
 
     Only then do the two agree: the loop may have the gate's steps written out, and it gives the
     activation one expert's rows at a time.
@@ -131,7 +130,7 @@ def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, t
 
 
 def _agrees(module: nn.Module, experts: Experts) -> bool:
-    """The second check, which runs the module's own forward on a sample."""
+    """Whether our products give what the module's own forward does, on a sample."""
     count = modules.parameters(module)[experts.up].shape[0]
     shapes = _shapes(experts, count, SAMPLE_WIDTH, SAMPLE_INNER)
     chosen = torch.rand(SAMPLE_TOKENS, count, device="cpu").argsort()[:, :SAMPLE_CHOICES]
@@ -152,10 +151,7 @@ def _agrees(module: nn.Module, experts: Experts) -> bool:
 
 
 def replacement(module: nn.Module, experts: Experts) -> Replacement:
-    switches = {name: x for name, x in vars(module).items() if isinstance(x, bool)}
-    # transformers marks each module whose weights it has initialised.
-    names = switches.keys() - {"training", "_is_hf_initialized"}
-    assumed = [assumptions.attribute(name, switches[name]) for name in sorted(names)]
+    assumed = [assumptions.attribute(*x) for x in sorted(interface.switches(module).items())]
     assumed += [*_known_code(module), Assumption(_is_whole, "has sharded weights")]
     takes = forwards.exactly_tensors(forwards.parameter_names(module)[:3])
     return Replacement("experts", experts.run, takes, assumed)

@@ -14,7 +14,7 @@ from torch.nn import Module
 from tritongemm.compat import modules
 from tritongemm.models.accelerate.assumptions import Assumption, first_broken
 
-Takes = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # Of a call's arguments and keywords.
+Takes = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # It tests a call's arguments.
 
 ACCELERATED_ALREADY = "it is accelerated already"
 
@@ -27,15 +27,17 @@ class UnprovenError(Exception):
 
 
 class Replacement(NamedTuple):
-    what: str  # For the report.
+    """Another way to compute a module's forward, for some calls and under some assumptions."""
+
+    what: str  # The report calls it this.
     run: Callable[..., Any]  # It is given the module, and then the call's arguments.
     takes: Takes
     assumptions: Sequence[Assumption] = ()
-    why_unused: Callable[[], str | None] | None = None  # For what only a call can show.
+    why_unused: Callable[[], str | None] | None = None  # It reports what only calls can show.
 
 
 class Forward:
-    """It runs the first of its replacements that applies, or else the class's forward."""
+    """A forward that runs the first of its replacements that applies, or else the class's own."""
 
     def __init__(self, module: Module, replacements: list[Replacement]) -> None:
         self.module, self.replacements = module, replacements
@@ -104,7 +106,7 @@ _COPYING: dict[str, Callable[..., Any]] = {
 
 
 def _methods(module: Module) -> dict[str, Callable[..., Any]]:
-    """The functions of ours that are bound to the module, by name."""
+    """Return the functions of ours that are bound to the module, by name."""
     return _COPYING | {"forward": function} if (function := installed(module)) else _COPYING
 
 
@@ -114,13 +116,13 @@ def _bind(module: Module, functions: dict[str, Callable[..., Any]]) -> Module:
 
 
 def installed(module: Module) -> Any:
-    """The function that an earlier call gave it, if any."""
+    """Return the forward that an earlier `accelerate()` gave the module, if it still has that."""
     function = getattr(vars(module).get("forward"), "__func__", None)
     return function if function in _ours else None
 
 
 def under_wrappers(module: Module) -> Any:
-    """The same, also where another library has since wrapped it as `functools.wraps` does."""
+    """Return our forward even if another library has wrapped it, as `functools.wraps` does."""
 
     def ours(method: Any) -> Any:
         function = getattr(method, "__func__", method)
@@ -148,7 +150,7 @@ def require_usual_call(module: Module) -> None:
 
 
 def parameter_names(module: Module, *, required: bool = False) -> list[str]:
-    """Those of its forward that can be given by position."""
+    """Name the parameters of the module's forward that can be given by position."""
     _, *parameters = inspect.signature(type(module).forward).parameters.values()
     return [
         x.name
@@ -158,7 +160,7 @@ def parameter_names(module: Module, *, required: bool = False) -> list[str]:
 
 
 def exactly_tensors(names: list[str]) -> Takes:
-    """For calls that give a tensor for each of `names`, in that order, and nothing else."""
+    """Accept the calls that give a tensor for each of `names`, in that order, and nothing else."""
 
     def takes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if kwargs:

@@ -10,13 +10,13 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from tritongemm.compat import bytecode, modules, tracing
+from tritongemm.compat import bytecode, modules, proxies
 from tritongemm.models.accelerate import assumptions, forwards
 from tritongemm.models.accelerate.assumptions import Assumption, Path
 from tritongemm.models.accelerate.forwards import UnprovenError
@@ -27,12 +27,12 @@ _LIST_INDEXING = nn.Sequential.__getitem__, nn.ModuleList.__getitem__
 
 class Trace(NamedTuple):
     graph: fx.Graph
-    arguments: list[str]  # The required ones. The others had their defaults.
+    arguments: list[str]  # The forward's required arguments. The others had their defaults.
     assumptions: dict[str, Assumption]  # By the dotted name of what was read.
 
 
 def trace(module: nn.Module, training: bool | None = None) -> Trace:
-    """`training` is the mode to trace it in, if not its present one."""
+    """Trace a module's forward, in its present mode unless `training` names one."""
     forwards.require_usual_call(module)
     recorder = _Recorder(module.training if training is None else training)
     arguments = forwards.parameter_names(module, required=True)
@@ -43,13 +43,16 @@ def trace(module: nn.Module, training: bool | None = None) -> Trace:
         recorder.graph.output(recorder.create_arg(result))
     except UnprovenError:
         raise
+    except proxies.UntraceableError:
+        why = "its forward compares, looks up or prints something that a trace lacks"
+        raise UnprovenError(why) from None
     except Exception:  # Whatever the forward makes of a tensor with no shape and no values.
         raise UnprovenError("what its forward does depends on its tensors") from None
     return Trace(recorder.graph, arguments, recorder.assumptions)
 
 
 def as_function(graph: fx.Graph) -> Callable[..., Any]:
-    """It takes the module first. A `GraphModule` would hold on to today's children and weights."""
+    """Make a forward of a graph. A `GraphModule` would hold on to today's children and weights."""
     with graph.inserting_before():
         module = graph.placeholder("self")
     for node in graph.nodes:  # fx would write `self.a.b`, which takes a microsecond for each dot.
@@ -66,14 +69,14 @@ def as_function(graph: fx.Graph) -> Callable[..., Any]:
 
 @functools.cache
 def _defined(source: str, names: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
-    """Like layers share a function, so that `torch.compile` can give them one graph."""
+    """Define a forward once for all like layers, so that `torch.compile` gives them one graph."""
     namespace = dict(names)
     exec(source, namespace)
     return namespace["forward"]
 
 
 def operation(node: fx.Node) -> str | None:
-    """The name of the function or method that a node calls. An attribute's is as in ".shape"."""
+    """Name the function or method that a node calls, or the attribute it reads, as ".shape"."""
     if node.op == "call_function":
         return f".{node.args[1]}" if node.target is getattr else node.target.__name__  # type: ignore
     return str(node.target) if node.op == "call_method" else None
@@ -81,7 +84,7 @@ def operation(node: fx.Node) -> str | None:
 
 @functools.cache
 def _pure_functions() -> set[Any]:
-    """torch's functions of tensors, but not its flags or its random factories. And math's."""
+    """Return math's functions, and torch's of tensors, without its flags and random factories."""
     listed = *torch.overrides.get_testing_overrides(), F.sigmoid, F.tanh  # It omits these aliases.
     return {*listed, *filter(callable, vars(math).values())}
 
@@ -114,34 +117,13 @@ def _is_fixed(name: str, value: Any) -> bool:
     return name.startswith("math.") or (_is_pure(value) and (has_own_name or "." in name))
 
 
-def _untraceable(*_: Any) -> NoReturn:
-    raise UnprovenError("its forward compares, looks up or prints something that a trace lacks")
+class _Recorder(proxies.Tracer):
+    """Collects the graph of one trace, and what the forward read from its module."""
 
-
-class _Value(fx.Proxy):
-    """For a tensor. fx's own proxy would answer `x.dim() in {2, 3}` by its identity."""
-
-    __hash__ = __str__ = _untraceable
-
-    def __getattr__(self, name: str) -> Any:
-        # fx would read `x.shape` where it is first used, which may be after `x.squeeze_()`.
-        if inspect.isdatadescriptor(getattr(torch.Tensor, name, None)) and name[0] != "_":
-            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
-        return _Method(self, name)
-
-
-class _Method(_Value, tracing.Attribute):
-    """For an attribute that is probably about to be called."""
-
-
-class _Recorder(tracing.GraphAppendingTracer):
     def __init__(self, training: bool) -> None:
         super().__init__(fx.Graph())
         self.training = training
         self.assumptions: dict[str, Assumption] = {}
-
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Value(node, self)
 
     def assume(self, path: Path, name: str, assumption: Assumption) -> None:
         self.assumptions[".".join((*path, name))] = assumption._replace(path=path)
@@ -154,9 +136,9 @@ def _has_container(value: Any) -> bool:
 
 
 class _StandIn:
-    """For `self`, and the modules inside it."""
+    """Stands in for `self` in a traced forward, and for the modules inside it."""
 
-    __eq__ = __hash__ = __str__ = _untraceable
+    __eq__ = __hash__ = __str__ = proxies.refuse
 
     def __init__(self, module: nn.Module, path: Path, recorder: _Recorder) -> None:
         self.__module, self.__path, self.__recorder = module, path, recorder

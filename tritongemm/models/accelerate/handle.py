@@ -1,8 +1,7 @@
 """`accelerate()`: our kernels in a model that is already written, in place."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from tritongemm.models.accelerate import forwards, heads, quantizing, report
 from tritongemm.models.accelerate.assumptions import first_broken
 from tritongemm.models.accelerate.survey import Survey
 
-_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # All that were ever given a forward.
+_accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Each was once given a forward.
 
 
 class Acceleration:
@@ -58,13 +57,14 @@ def accelerate(
         raise TypeError(f"accelerate: loss must be True or False, not {loss!r}")
     quantizing.check(weights, activations)
 
-    # All that is likely to fail comes before the first lasting change.
     stale = {x: x.forward for x in model.modules() if _is_stale(x)}
-    with _hiding(stale):
-        survey = Survey(model, loss=loss)
-    quantized = quantizing.parameters(survey, weights, activations) if weights else {}
     with ExitStack() as on_failure:
         on_failure.callback(_put_back, stale)
+        for module in stale:  # The survey is to see these modules as if they were new.
+            del vars(module)["forward"]
+        survey = Survey(model, loss=loss)
+        _put_back(stale)
+        quantized = quantizing.parameters(survey, weights, activations) if weights else {}
         for forward in survey.forwards.values():
             forward.install()
             on_failure.callback(forward.remove)
@@ -90,17 +90,6 @@ def _is_stale(module: nn.Module) -> bool:
         return True
     working = {x.what for x in replacements if not first_broken(module, x.assumptions)}
     return any(x.what not in working for x in replacements)
-
-
-@contextmanager
-def _hiding(stale: dict[nn.Module, Any]) -> Iterator[None]:
-    """Take these forwards off their modules for a while, so that a survey sees the modules anew."""
-    for module in stale:
-        del vars(module)["forward"]
-    try:
-        yield
-    finally:
-        _put_back(stale)
 
 
 def _put_back(stale: dict[nn.Module, Any]) -> None:

@@ -13,19 +13,19 @@ from tritongemm.dispatch import checks, operators
 from tritongemm.models.accelerate import assumptions, forwards
 from tritongemm.models.accelerate.assumptions import Assumption, Path
 from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
-from tritongemm.models.accelerate.layers import Layer, run_diverted
+from tritongemm.models.accelerate.layers import Diversion, Layer, diversion
 from tritongemm.models.accelerate.logits import Product
 from tritongemm.ops.linear import linear
 
 LABELS = ("labels", "targets", "target")  # What a forward that takes a loss calls them.
-WITH_LOSS = " with its loss"  # After the head's name, in the report.
+WITH_LOSS = " with its loss"  # It follows the head's name in the report.
 COMPILED = "under torch.compile, the compiler fuses the loss's steps itself"
 
 _declined: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Modules that were given loss=False.
 
 
 def find(model: nn.Module, layers: Mapping[nn.Module, Layer]) -> set[nn.Module]:
-    """Those that the model names, or else a last layer with an output for each embedded token."""
+    """Return the heads that the model names, or else a last layer with an output for each token."""
     named: list[Any] = [x for x in model.modules() if hasattr(type(x), "get_output_embeddings")]
     if named:
         return {head for x in named if isinstance(head := x.get_output_embeddings(), nn.Module)}
@@ -34,7 +34,7 @@ def find(model: nn.Module, layers: Mapping[nn.Module, Layer]) -> set[nn.Module]:
 
 
 def of_other_tasks(model: nn.Module) -> Iterator[nn.Module]:
-    """What a transformers model adds to its base model, such as a classifier."""
+    """Yield what a transformers model adds to its base model, such as a classifier."""
     for module in model.modules():
         children = dict(module.named_children())
         if children.pop(getattr(type(module), "base_model_prefix", ""), None) is not None:
@@ -42,7 +42,7 @@ def of_other_tasks(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def owner(model: nn.Module, path: Path) -> tuple[nn.Module, Path]:
-    """The nearest module around the head that is given labels, and the path from it to the head."""
+    """Return the nearest module around the head that takes labels, and its path to the head."""
     for length in reversed(range(len(path))):
         module = model.get_submodule(".".join(path[:length]))
         if inspect.signature(type(module).forward).parameters.keys() & LABELS:
@@ -89,9 +89,10 @@ def replacement(module: nn.Module, path: Path) -> Replacement:
 
 
 def _is_only_ours(head: nn.Module) -> bool:
-    """Any forward of ours will do, so the loss is fused again once a new head has been given one.
+    """Whether calling the head runs a forward of ours, from any call, and nothing else.
 
-    The owner then needs no new forward, which it cannot get after another library has wrapped it.
+    So a new head's loss is fused without a new forward for the owner, which cannot be given one
+    after another library has wrapped it.
     """
     ours = forwards.installed(head)
     return ours is not None and assumptions.only_runs(type(head).forward, ours).holds(head)
@@ -119,7 +120,7 @@ class History:
         self.was_called = self.was_compiled = False
 
     def is_about(self, module: nn.Module) -> bool:
-        """A deep copy's calls do not count. Those of `DataParallel`'s replicas do."""
+        """Whether a module's calls count. A `DataParallel` replica's do, but no deep copy's."""
         return module is self._module() or deferring.is_replica(module)
 
     def record(self, why_unfused: str | None) -> None:
@@ -165,9 +166,13 @@ def _run_deferring(
         return type(module).forward(module, *args, **kwargs), "the call was in inference mode"
     if not dispatcher.is_eager():
         return type(module).forward(module, *args, **kwargs), "the call was traced or transformed"
-    # A checkpoint may repeat this call inside `Logits.__torch_function__`, and it must fuse again.
-    with deferring.heeding_functions():
-        result = run_diverted({head: defer}, module, *args, **kwargs)
+    token = diversion.set(Diversion(head, defer))
+    try:
+        # A checkpoint may repeat this call inside `Logits.__torch_function__`, and must fuse again.
+        with deferring.heeding_functions():
+            result = type(module).forward(module, *args, **kwargs)
+    finally:
+        diversion.reset(token)
     for product in products:
         product.close()
         reasons.append(product.why_computed)
@@ -177,7 +182,7 @@ def _run_deferring(
 
 
 def _can_wait(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whatever is unusual or wrong is left to `linear`."""
+    """Whether the product can be deferred. Whatever is unusual or wrong is left to `linear`."""
     tensors = [x for x in (input, weight, bias) if x is not None]
     return (
         dispatcher.is_eager()

@@ -17,11 +17,18 @@ from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
 from tritongemm.nn import Linear
 from tritongemm.ops.linear import linear
 
-# For the second check. A sample has the real number of outputs, which a forward may name.
+# The shape of a sample's input. Its layer has the real number of outputs, which a forward may name.
 SAMPLE_SHAPE = 2, 4, 5
 
-Diversion = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # In place of `linear`.
-_diversions: ContextVar[dict[nn.Module, Diversion] | None] = ContextVar("diversions", default=None)
+
+class Diversion(NamedTuple):
+    """A function that one layer calls in place of `linear`, as a head does for a fused loss."""
+
+    layer: nn.Module
+    function: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 
 
 class Layer(NamedTuple):
@@ -30,16 +37,16 @@ class Layer(NamedTuple):
     outputs: int
     inputs: int
     is_transposed: bool = False  # It stores `weight.T`, as GPT-2's layers do.
-    reads_bias: bool = True  # Which may be None.
-    adds_bias: bool = False  # With a `+` of its own, which broadcasts and promotes dtypes.
+    reads_bias: bool = True  # It reads a `bias`, which may be None.
+    adds_bias: bool = False  # It adds that with a `+`, which broadcasts and promotes dtypes.
     assumptions: tuple[Assumption, ...] = ()
 
     def has_bias(self, module: nn.Module) -> bool:
-        """Without computing one that is parametrised."""
+        """Whether the module has a bias. A parametrised one is not computed to find out."""
         return self.reads_bias and modules.parameters(module).get("bias", True) is not None
 
     def usual_bias(self) -> Assumption:
-        """That a kernel which adds the bias gives the shape and dtype that the module does."""
+        """Assume that a kernel which adds the bias gives the module's own shape and dtype."""
         adds_bias, axis = self.adds_bias, -1 if self.is_transposed else 0
 
         def holds(module: nn.Module) -> bool:
@@ -56,7 +63,7 @@ class Layer(NamedTuple):
         return Assumption(holds, "has a bias of an unusual shape or dtype")
 
     def tensors(self, module: nn.Module) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias, as `linear` takes them."""
+        """Return the weight and the bias, as `linear` takes them."""
         if self.reads_bias:
             weight, bias = modules.weight_and_bias(module)
         else:
@@ -73,7 +80,7 @@ def is_ours(module: nn.Module) -> bool:
 
 
 def recognise(module: nn.Module) -> Layer | None:
-    """None if it has no matrix called `weight`."""
+    """Describe a linear layer. Return None if the module has no matrix called `weight`."""
     if isinstance(module, nn.Linear) and modules.is_torchs_linear(type(module).forward):
         return Layer(module.out_features, module.in_features)
     weight = modules.parameters(module).get("weight")
@@ -94,7 +101,7 @@ def recognise(module: nn.Module) -> Layer | None:
 
 
 def _agrees(module: nn.Module, layer: Layer) -> bool:
-    """The second check, which runs the module's own forward on a sample."""
+    """Whether our forward gives what the module's own does, on a sample."""
 
     def run(forward: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
         stored = {"weight": weight.T if layer.is_transposed else weight}
@@ -107,7 +114,7 @@ def _agrees(module: nn.Module, layer: Layer) -> bool:
 
 
 def replacements(module: nn.Module, layer: Layer) -> list[Replacement]:
-    """The kernel adds a usual bias. One that the module adds itself may be of any kind."""
+    """Return a forward whose kernel adds a usual bias, and if need be one that adds any other."""
     takes = forwards.exactly_tensors(forwards.parameter_names(module, required=True))
     whole = Replacement("linear layer", _forward(layer), takes, layer.assumptions)
     if not layer.reads_bias:
@@ -129,19 +136,8 @@ def _forward(layer: Layer) -> Callable[..., Tensor]:
     def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (input,) = args or kwargs.values()
         weight, bias = layer.tensors(module)
-        if not is_dynamo_compiling() and (diversions := _diversions.get()):
-            return diversions.get(module, linear)(input, weight, bias)
+        if not is_dynamo_compiling() and (other := diversion.get()) and other.layer is module:
+            return other.function(input, weight, bias)
         return linear(input, weight, bias)
 
     return forward
-
-
-def run_diverted(
-    diversions: dict[nn.Module, Diversion], module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run the module's own forward, while some layers inside it compute by other means."""
-    token = _diversions.set(diversions)
-    try:
-        return type(module).forward(module, *args, **kwargs)
-    finally:
-        _diversions.reset(token)

@@ -63,7 +63,7 @@ class Family:
         return [x for reference in self._members if (x := reference()) is not None]
 
     def wants_gradient(self) -> bool:
-        """`backward(inputs=...)` shows only here: it makes its inputs retain their gradients."""
+        """Whether a member is watched, or retains its gradient as `backward(inputs=...)` has it."""
         return self.is_watched or any(x.retains_grad for x in self.members())
 
 
@@ -98,7 +98,7 @@ class _Anchor(torch.autograd.Function):
 
 
 class _Junction(torch.autograd.Function):
-    """It sends the loss's gradient down one of the two paths."""
+    """Sends the loss's gradient down one of the two paths."""
 
     @staticmethod
     def forward(

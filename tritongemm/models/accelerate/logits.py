@@ -44,7 +44,7 @@ MAX_SCALE = 2.0**20
 
 
 class Note(NamedTuple):
-    """The tensor is `rows(scale * product)`, or `outer * tanh` of that."""
+    """Says that some logits are `rows(scale * product)`, or `outer * tanh` of that."""
 
     rows: tuple[Callable[[Tensor], Tensor], ...] = ()  # Each applies to the head's input as well.
     scale: float = 1.0
@@ -57,7 +57,7 @@ class Product:
     def __init__(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, *, is_cast: bool, is_trial: bool
     ) -> None:
-        """`is_cast` says that the weight is autocast's copy.
+        """Keep the head's operands. `is_cast` says that the weight is autocast's copy.
 
         In a trial, the checks of the weight wait for the GPU, so that a forward which changes it
         gets an ordinary error. Other calls leave the checks to the GPU, and lose no time.
@@ -115,7 +115,8 @@ class Logits(Tensor):
 
     @classmethod
     def of(cls, product: Product, meta: Tensor, make: Callable[[], Tensor], note: Any) -> "Logits":
-        x = subclasses.wrapper_like(cls, meta, product.input.device)
+        device, offset = product.input.device, int(meta.storage_offset())
+        x = subclasses.wrapper(cls, meta.shape, meta.stride(), meta.dtype, device, offset)
         deferring.forbid_raw_access(x, NO_MEMORY)
         x.product, x.meta, x.make, x.note = product, meta, make, note
         product.family.add(x)
@@ -187,7 +188,7 @@ def _watch_gradient(x: Logits) -> None:
 
 
 def _is_of_fsdp(hook: Any) -> bool:
-    """FSDP hooks every output of a model to learn that backward has begun. It reads no gradient."""
+    """Whether it is FSDP's hook, which only learns that backward began, and reads no gradient."""
     module = getattr(getattr(hook, "func", hook), "__module__", None)
     return str(module).startswith("torch.distributed.")
 

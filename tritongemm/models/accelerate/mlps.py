@@ -26,13 +26,13 @@ from tritongemm.models.accelerate.forwards import Replacement
 from tritongemm.models.accelerate.layers import Layer
 from tritongemm.ops.linear import gated_linear, linear
 
-# For the second check: an input's shape, and a layer's outputs, which must split into halves.
+# A sample has an input of this shape, and layers whose outputs can be split into halves.
 SAMPLE_SHAPE, SAMPLE_OUTPUTS = (3, 14, 5), 26
 
 
 class Fusion(NamedTuple):
-    function: Callable[..., Tensor]  # Of the input, the layers' weights, and any bias.
-    layers: tuple[fx.Node, ...]  # Their calls, in the order of the function's weights.
+    function: Callable[..., Tensor]  # It takes the input, the layers' weights, and any bias.
+    layers: tuple[fx.Node, ...]  # The layers' calls, in the order of the function's weights.
     keywords: dict[str, Any]
 
     @property
@@ -48,13 +48,13 @@ class Match(NamedTuple):
 
 
 def packed_gated_linear(input: Tensor, weight: Tensor, *, activation: str, gate: int) -> Tensor:
-    """One weight holds both halves. `gate` says which of them goes through the activation."""
+    """Run a gated pair that shares one weight. `gate` says which half gets the activation."""
     halves = weight.chunk(2)
     return gated_linear(input, halves[gate], halves[1 - gate], activation=activation)
 
 
 def widened_like_a_power(x: Tensor) -> Tensor:
-    """CUDA's autocast takes a power in float32, and the steps after it keep that dtype."""
+    """Cast to float32 under CUDA's autocast, as that does for a power and the steps after it."""
     is_widened = x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
     return x.float() if is_widened else x
 
@@ -62,7 +62,7 @@ def widened_like_a_power(x: Tensor) -> Tensor:
 def replacements(
     module: nn.Module, layers: Mapping[nn.Module, Layer], skippable: Skippable
 ) -> list[Replacement]:
-    """At most one, or one for each mode if the forward reads `self.training`."""
+    """Return the fused forward, if any, or one for each mode if it reads `self.training`."""
     traces = [graphs.trace(module)]
     if "training" in traces[0].assumptions:
         traces.append(graphs.trace(module, training=not module.training))
@@ -109,7 +109,7 @@ class _Fuser:
         return is_call and node.target in self.layers and isinstance(node.args[0], fx.Node)
 
     def _match(self, start: fx.Node) -> Match | None:
-        """The longest that starts at this layer, so that a gate wins over its activation alone."""
+        """Return the longest match from this layer, so a gate wins over its activation alone."""
         return next(filter(self._agrees, reversed(list(self._matches(start)))), None)
 
     def _matches(self, start: fx.Node) -> Iterator[Match]:
@@ -135,7 +135,7 @@ class _Fuser:
     def _fusion(
         self, formula: object, outputs: dict[fx.Node, polynomials.Polynomial]
     ) -> Fusion | None:
-        """The kernel that computes this formula of the layers' outputs, if there is one."""
+        """Return the kernel that computes this formula of the layers' outputs, if there is one."""
         if not isinstance(formula, polynomials.Polynomial):
             return None
         calls, values = tuple(outputs), tuple(outputs.values())
@@ -157,7 +157,7 @@ class _Fuser:
         return None
 
     def _agrees(self, match: Match) -> bool:
-        """The second check, which runs the stretch itself on a sample."""
+        """Whether the fusion gives what the stretch itself does, on a sample."""
         stretch, fusion, _ = match
 
         def original(x: Tensor, *tensors: Tensor) -> Tensor:
@@ -214,7 +214,7 @@ class _Fuser:
             graph.erase_node(node)
 
     def _tensors(self, call: fx.Node, fusion: Fusion) -> list[fx.Node]:
-        """New nodes for a layer's weight, and for its bias if the kernel takes one."""
+        """Add nodes for a layer's weight, and for its bias if the kernel takes one."""
         graph, layer = self.trace.graph, self.layers[call.target]
         weight = graph.get_attr(f"{call.target}.weight")
         tensors = [graph.call_method("t", (weight,)) if layer.is_transposed else weight]
@@ -228,7 +228,7 @@ def _path(call: fx.Node) -> Path:
 
 
 def _equally_large(gate: Path, up: Path) -> Assumption:
-    """Otherwise the two layers' outputs would be broadcast, which the kernel does not do."""
+    """Assume that two gated layers are of one size, since the kernel does not broadcast."""
 
     def holds(module: nn.Module) -> bool:
         first = modules.stored(modules.inside(module, gate), "weight")

@@ -24,7 +24,7 @@ class NoMatchError(Exception):
 class Factor(NamedTuple):
     """A variable, or a function of a polynomial."""
 
-    text: str  # Without its coefficients, as in "tanh(x + x*x*x)".
+    text: str  # Its spelling without coefficients, as in "tanh(x + x*x*x)".
     coefficients: tuple[float, ...] = ()
 
 
@@ -56,7 +56,7 @@ class Polynomial:
 
     @property
     def coefficients(self) -> tuple[float, ...]:
-        """Each term's own, followed by those inside its factors."""
+        """Each term's own coefficient, followed by those inside its factors."""
         found: list[float] = []
         for term in self.terms:
             found += [term.coefficient, *(x for inner in term.factors for x in inner.coefficients)]
@@ -92,7 +92,7 @@ class Polynomial:
 
 
 def of(value: object) -> Polynomial:
-    """The value itself if it is a polynomial, or the constant one if it is a number."""
+    """Return a polynomial as it is, and a number as a constant polynomial."""
     if isinstance(value, Polynomial):
         return value
     if not isinstance(value, int | float):
@@ -105,7 +105,7 @@ def variable(name: str) -> Polynomial:
 
 
 def apply(function: str, argument: Polynomial) -> Polynomial:
-    """A function that is not multiplied out, such as "tanh". No activation nests two of them."""
+    """Apply a function that is not multiplied out, such as "tanh". No activation nests two."""
     if "(" in argument.text:
         raise NoMatchError
     return Polynomial([Term((Factor(f"{function}({argument.text})", argument.coefficients),), 1)])

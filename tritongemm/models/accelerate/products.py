@@ -20,11 +20,11 @@ KEYWORDS = {"linear": ("input", "weight", "bias"), "size": ("self", "dim")}
 class Product(NamedTuple):
     is_transposed: bool  # The module stores `weight.T`, as GPT-2's layers do.
     reads_bias: bool = False
-    adds_bias: bool = False  # With a `+` of its own, which broadcasts and promotes dtypes.
+    adds_bias: bool = False  # It adds that with a `+`, which broadcasts and promotes dtypes.
 
 
 def match(graph: fx.Graph) -> Product | None:
-    """None unless the graph has one argument, and every step is a part of the product."""
+    """Describe the graph's product, if it has one argument and no step that is not part of that."""
     terms: dict[fx.Node, Any] = {}
     *nodes, output = graph.nodes
     (result,) = output.args
@@ -58,7 +58,7 @@ def _term(node: fx.Node, terms: dict[fx.Node, Any]) -> tuple[Any, ...]:
 
 
 def _of_any_rank(term: Any) -> Product | None:
-    """The product of the input as it is, or of its rows with the leading sizes put back."""
+    """Match the product of the input as it is, or of its rows with the leading sizes put back."""
     match term:
         case ("linear" | "matmul", *_):
             return _of_rows(term, _is_input)
@@ -71,7 +71,7 @@ def _of_any_rank(term: Any) -> Product | None:
 
 
 def _of_rows(term: Any, is_rows: Callable[[Any], bool]) -> Product | None:
-    """One call that multiplies, whose left operand passes `is_rows`."""
+    """Match one call that multiplies, whose left operand passes `is_rows`."""
     bias = None
     match term:
         case ("linear", rows, weight):
@@ -91,7 +91,7 @@ def _of_rows(term: Any, is_rows: Callable[[Any], bool]) -> Product | None:
 
 
 def _transpositions(term: Any) -> int | None:
-    """How often the term transposes the weight. None if it does anything else."""
+    """Count how often the term transposes the weight. Return None if it does anything else."""
     match term:
         case ("self", "weight"):
             return 0

@@ -36,7 +36,7 @@ def check(format: str | None, activations: str | None) -> None:
 def parameters(
     survey: Survey, format: str, activations: str | None
 ) -> dict[Place, QuantizedWeight]:
-    """The reasons for the weights that stay as they are go into the survey."""
+    """Quantise the weights that allow it, and tell the survey why the others stay as they are."""
     wanted = dict(_places(survey))
     holders = defaultdict(list)
     for module in survey.names:
@@ -71,9 +71,8 @@ def describe(weight: QuantizedWeight) -> str:
 
 
 def _places(survey: Survey) -> Iterator[tuple[Place, bool]]:
-    """Each with whether it is stored transposed. Heads and PEFT's adapters stay dense."""
-    model = next(iter(survey.names))
-    roots = [*survey.heads, *heads.of_other_tasks(model)]
+    """Yield the weights outside heads and adapters, each with whether it is stored transposed."""
+    roots = [*survey.heads, *heads.of_other_tasks(survey.model)]
     for module in survey.names:
         names = getattr(type(module), "adapter_layer_names", ())
         roots += [x for name, x in module.named_children() if name in names]
@@ -113,12 +112,12 @@ def _plain(weight: Tensor | None) -> Tensor:
 
 
 def _group_size(format: str, inputs: int) -> int | None:
-    """The format's usual size, or the largest part of that which divides a row."""
+    """Return the format's usual size of group, or the largest part of it that divides a row."""
     usual = FORMATS[format].group_size
     if usual is None:
         return None
-    size, least = math.gcd(usual, inputs), GROUP_MULTIPLE
-    least = usual if FORMATS[format].has_fixed_groups else least
+    size = math.gcd(usual, inputs)
+    least = usual if FORMATS[format].has_fixed_groups else GROUP_MULTIPLE
     if size < least:
         raise UnprovenError(f"groups of {least} do not divide its {inputs} inputs")
     return size

@@ -18,8 +18,7 @@ Entry = tuple[nn.Module, str]
 def describe(survey: Survey, quantized: list[Entry]) -> str:
     """Describe things as they are now: a replacement that no longer runs counts as left."""
     changed, left = [], list(survey.left)
-    model = next(iter(survey.names))
-    present = set(model.modules())
+    present = set(survey.model.modules())
     for module, forward in survey.forwards.items():
         lost = _why_lost(forward) if module in present else "it is no longer in the model"
         for what, why in _states(survey, forward).items():
@@ -84,7 +83,7 @@ def _why_unused(survey: Survey, module: nn.Module, replacement: Replacement) -> 
 
 
 def _table(survey: Survey, entries: list[Entry]) -> list[str]:
-    """Modules whose names differ only in an index share a line."""
+    """Lay out entries in two columns. Modules whose names differ only in an index share a line."""
     groups = defaultdict(list)
     for module, text in dict.fromkeys(entries):
         name = survey.names[module] or type(module).__name__

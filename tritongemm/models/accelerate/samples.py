@@ -14,15 +14,15 @@ from torch import Tensor
 
 from tritongemm.dispatch import routing
 
-# Relative to the largest element of a row. float64's is far under the 1e-4 between the two GELUs,
-# but allows for a constant written to ten digits.
+# Errors are relative to a row's largest element. float64's is far under the 1e-4 between the two
+# GELUs, but allows for a constant written to ten digits.
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4}
 # Rows span these powers of ten, so that a clamp shows. Their cubes still fit the dtype.
 MAGNITUDES = {torch.float64: (-2, 38), torch.float32: (-2, 6)}
 
 
 class Sample(Tensor):
-    """Our functions run their torch references on one, so a check compiles nothing."""
+    """A tensor on which our functions run their torch references, so a check compiles nothing."""
 
 
 routing.wrappers[Sample] = routing.Wrapper(run=lambda call: call.operation.reference(call))
@@ -30,7 +30,7 @@ routing.wrappers[Sample] = routing.Wrapper(run=lambda call: call.operation.refer
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """The same samples each time, whatever modes the user is in, and the user's RNG untouched."""
+    """Draw the same samples each time, whatever the user's modes, and leave their RNG alone."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
@@ -46,7 +46,7 @@ def weight(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
 
 
 def rows(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
-    """An input whose rows run from tiny to huge."""
+    """Draw an input whose rows run from tiny to huge."""
     x = torch.randn(shape, dtype=dtype, device="cpu")
     scales = torch.logspace(*MAGNITUDES[dtype], x[..., 0].numel(), dtype=dtype, device="cpu")
     return (x * scales.view(*shape[:-1], 1)).requires_grad_()
@@ -55,6 +55,7 @@ def rows(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
 def agree(
     original: Callable[..., Tensor], replacement: Callable[..., Tensor], inputs: Sequence[Tensor]
 ) -> bool:
+    """Whether both functions give the same values and the same gradients on these inputs."""
     try:
         expected = original(*inputs)
     except Exception:  # It may count on the sizes of its real weights.

@@ -29,7 +29,7 @@ SPELLINGS: dict[str, list[Callable[[Polynomial], Polynomial]]] = {
 
 
 def activation(formula: Polynomial, gate: Polynomial, up: Polynomial | float = 1) -> str | None:
-    """The name of the activation for which the formula is `activation(gate) * up`, if any."""
+    """Name the activation for which the formula is `activation(gate) * up`, if any."""
     for name, spellings in SPELLINGS.items():
         if any(formula.matches(spelling(gate) * up) for spelling in spellings):
             return name
@@ -37,7 +37,7 @@ def activation(formula: Polynomial, gate: Polynomial, up: Polynomial | float = 1
 
 
 def halves(whole: Polynomial) -> tuple[Polynomial, Polynomial]:
-    """The variables for the two halves of a layer's outputs."""
+    """Return the variables for the two halves of a layer's outputs."""
     return variable(f"{whole.text}[0]"), variable(f"{whole.text}[1]")
 
 
@@ -120,7 +120,7 @@ class Reader:
         return self._activated("gelu" if approximate == "none" else "gelu_tanh", x)
 
     def _chunk(self, x: Polynomial, /, chunks: int, dim: int = 0) -> tuple[Polynomial, Polynomial]:
-        """Only -1 names the dimension of the outputs for inputs of every rank."""
+        """Split a layer's outputs in two. Only -1 names their dimension in every rank."""
         is_variable = of(x).text.isidentifier() and x.coefficients == (1,)
         if not is_variable or (chunks, dim) != (2, -1):
             raise NoMatchError
@@ -128,7 +128,7 @@ class Reader:
         return halves(x)
 
     def _half(self, pair: object, index: object, /) -> Polynomial:
-        """Any other indexing is that of a tensor."""
+        """Pick one of `chunk`'s two halves. Any other indexing is of a tensor, and is refused."""
         if not (isinstance(pair, tuple) and isinstance(index, int) and -2 <= index < 2):
             raise NoMatchError
         return pair[index]

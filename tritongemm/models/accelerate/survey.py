@@ -23,7 +23,7 @@ from tritongemm.models.accelerate.forwards import (
     UnprovenError,
 )
 
-# Their weights are matrices, but not those of a linear layer.
+# These modules' weights are matrices, but not those of a linear layer.
 NOT_PRODUCTS = (
     *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
     *(nn.Conv1d, nn.ConvTranspose1d),
@@ -31,7 +31,7 @@ NOT_PRODUCTS = (
 
 
 def matrices(module: nn.Module) -> list[str]:
-    """The names of its own parameters that may be the weights of products, or stacks of them."""
+    """Name a module's own parameters that may be the weights of products, or stacks of them."""
     if isinstance(module, NOT_PRODUCTS):
         return []
     shapes = {name: x.shape for name, x in module.named_parameters(recurse=False) if not is_lazy(x)}
@@ -39,13 +39,16 @@ def matrices(module: nn.Module) -> list[str]:
 
 
 class Survey:
+    """The forwards that a model's modules can be given, and why the other modules are left."""
+
     def __init__(self, model: nn.Module, *, loss: bool) -> None:
+        self.model = model
         self.names = {module: name for name, module in model.named_modules()}
         self.layers: dict[nn.Module, layers.Layer] = {}
         self.our_layers: set[nn.Module] = set()
         self.experts: dict[nn.Module, experts.Experts] = {}
         self.forwards: dict[nn.Module, Forward] = {}
-        self.left: list[tuple[nn.Module, str]] = []  # With the reason.
+        self.left: list[tuple[nn.Module, str]] = []  # Each module that is left, with the reason.
 
         # torch's attention reads the weight of the layer inside it, and never calls that.
         uncalled = {x.out_proj for x in self.names if isinstance(x, nn.MultiheadAttention)}
@@ -60,10 +63,11 @@ class Survey:
                     self._add_fusions(module)
         for head in filter(self.heads.__contains__, self.names):
             with self.or_left(head, "its loss is not fused: "):
-                self._add_loss(model, head, loss)
+                self._add_loss(head, loss)
 
     @contextmanager
     def or_left(self, module: nn.Module, prefix: str = "") -> Iterator[None]:
+        """Turn an `UnprovenError` in the block into a reason for leaving the module."""
         try:
             yield
         except UnprovenError as error:
@@ -71,7 +75,7 @@ class Survey:
             self.left.append((module, why if why == ACCELERATED_ALREADY else prefix + why))
 
     def _add(self, module: nn.Module, *replacements: Replacement) -> None:
-        """They go in front of any that the module has been given so far."""
+        """Put replacements in front of any that the module has been given so far."""
         if forwards.installed(module):
             raise UnprovenError(ACCELERATED_ALREADY)
         forwards.require_usual_call(module)
@@ -95,7 +99,7 @@ class Survey:
             raise UnprovenError("it is not a linear layer")
 
     def _holds_layers(self, module: nn.Module) -> bool:
-        """Directly or in a list, and other than the head."""
+        """Whether it has a forward, and layers other than the head, as children or in a list."""
         lists = [x for x in module.children() if isinstance(x, nn.ModuleList)]
         inside = {x for parent in (module, *lists) for x in parent.children()} - self.heads
         return any(x in self.layers for x in inside) and type(module).forward != nn.Module.forward
@@ -106,13 +110,13 @@ class Survey:
             raise UnprovenError("none leads only to one of our activations")
         self._add(module, *fused)
 
-    def _add_loss(self, model: nn.Module, head: nn.Module, loss: bool) -> None:
+    def _add_loss(self, head: nn.Module, loss: bool) -> None:
         if not loss:
             self._drop_earlier_losses()
             raise UnprovenError("loss=False")
         if head not in self.layers:
             raise UnprovenError("it is not just a linear layer")
-        owner, path = heads.owner(model, tuple(self.names[head].split(".")))
+        owner, path = heads.owner(self.model, tuple(self.names[head].split(".")))
         self._add(owner, heads.replacement(owner, path))
 
     def _drop_earlier_losses(self) -> None:

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
+from tritongemm.compat import modules
 from tritongemm.models.override import aten
 from tritongemm.runtime import settings
 
@@ -15,7 +16,7 @@ _active: set["Override"] = set()
 
 
 class Override:
-    """Active from its creation until `undo()`, or the end of its `with` block."""
+    """An override is active from its creation until `undo()`, or the end of its `with` block."""
 
     def __init__(self, **options: Any) -> None:
         self._options, self._held = options, contextlib.ExitStack()
@@ -49,38 +50,16 @@ class Override:
         ):
             raise TypeError(f"override: cannot decorate {function!r}; use a with block inside it")
 
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with Override(**self._options):
-                return function(*args, **kwargs)
+        active = functools.partial(Override, **self._options)
+        if not inspect.iscoroutinefunction(function):
+            return modules.in_context(active, function)
 
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from _stepped(function(*args, **kwargs), self._options))
-
+        @functools.wraps(function)
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with Override(**self._options):
+            with active():
                 return await function(*args, **kwargs)
 
-        wrapper: Callable[..., Any] = plain
-        if inspect.isgeneratorfunction(function):
-            wrapper = generator
-        elif inspect.iscoroutinefunction(function):
-            wrapper = coroutine
-        return cast(F, functools.wraps(function)(wrapper))
-
-
-def _stepped(steps: Generator[Any, Any, Any], options: dict[str, Any]) -> Generator[Any, Any, Any]:
-    """The same generator, with an override active during each of its steps."""
-    resume, value = cast(Callable[[Any], Any], steps.send), None
-    while True:
-        try:
-            with Override(**options):
-                produced = resume(value)
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, value = steps.send, (yield produced)
-        except BaseException as error:  # GeneratorExit too.
-            resume, value = steps.throw, error
+        return cast(F, coroutine)
 
 
 def override(**options: Any) -> Override:

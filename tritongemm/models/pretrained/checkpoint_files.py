@@ -22,7 +22,7 @@ LFS_POINTER = b"version https://git-lfs"  # How the file starts that git leaves 
 
 
 def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    """The scheme in the model's config, or else that in a file beside it."""
+    """Return the scheme in the model's config, or else that in a file beside it."""
     for holder in config, config.get_text_config():
         if found := getattr(holder, "quantization_config", None):
             return found | _refused_keys_beside(source, hub) if isinstance(found, dict) else found
@@ -43,7 +43,7 @@ def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[s
 
 
 def _refused_keys_beside(source: str, hub: dict[str, Any]) -> dict[str, Any]:
-    """GPTQModel saves its settings twice, so a key that we must refuse may be only in its file.
+    """Return the keys that we must refuse from GPTQModel's own file, which alone may have them.
 
     The model's config has the scheme here, so the checkpoint does not need that file to be whole.
     """
@@ -54,7 +54,7 @@ def _refused_keys_beside(source: str, hub: dict[str, Any]) -> dict[str, Any]:
 
 
 def autogptq_weights(source: str, scheme: dict[str, Any], hub: dict[str, Any]) -> str | None:
-    """AutoGPTQ's own name for the file of weights, unless a file has one of the usual names."""
+    """Return AutoGPTQ's own name for the file of weights, unless a file has a usual name."""
     stem = scheme.get("model_file_base_name")
     if stem in (None, "model"):
         return None
@@ -64,7 +64,7 @@ def autogptq_weights(source: str, scheme: dict[str, Any], hub: dict[str, Any]) -
 
 
 def check_weights(source: str, config: Any, hub: dict[str, Any], keywords: dict[str, Any]) -> None:
-    """Raises ValueError if one of the files that transformers loads is here, but cannot be read.
+    """Raise ValueError if one of the files that transformers loads is here, but cannot be read.
 
     `keywords` are the others of `from_pretrained`, some of which choose the files.
     """
@@ -93,7 +93,7 @@ def check_weights(source: str, config: Any, hub: dict[str, Any], keywords: dict[
 
 
 def _usual_names(variant: str | None = None, use_safetensors: bool | None = None) -> list[str]:
-    """The files of weights, or their indexes, in the order in which transformers looks for them."""
+    """Name the files of weights, or their indexes, in the order that transformers tries them."""
     infix = f".{variant}" if variant else ""
     names = []
     if use_safetensors is not False:

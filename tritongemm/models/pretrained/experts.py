@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
+from tritongemm.compat import experts as interface
 from tritongemm.compat import huggingface
 from tritongemm.quantized.weight import OPERATORS
 from tritongemm.weights.plain import PlainWeight
@@ -17,11 +18,11 @@ IMPLEMENTATION = "tritongemm"
 
 
 class SeparateExperts(nn.ModuleList):
-    """In place of a stack that cannot be one tensor: for each expert, the weights of its rows."""
+    """Holds each expert's weights by themselves, where they cannot be stacked in one tensor."""
 
 
 def can_stack(experts: Sequence[Sequence[PlainWeight]]) -> bool:
-    """A stack has one scheme and one order of columns, and one global scale for each expert."""
+    """Whether all share a scheme and an order of columns, and each expert has one global scale."""
     first = experts[0][0]
     return all(
         (part.format, part.group_size) == (first.format, first.group_size)
@@ -40,7 +41,7 @@ def _equal(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def stack(experts: Sequence[Sequence[PlainWeight]]) -> PlainWeight:
-    """One (E, N, K) weight. Each expert is given as parts, whose rows follow each other."""
+    """Make one (E, N, K) weight. Each expert is given as parts, whose rows follow each other."""
     first = experts[0][0]
     stacked: dict[str, Any] = {}
     for name in "codes", "scales", "zeros":
@@ -56,20 +57,17 @@ def stack(experts: Sequence[Sequence[PlainWeight]]) -> PlainWeight:
 def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Grouped products, where the experts are stacked.
+    """Run stacked experts as grouped products, and separate ones in a loop.
 
     transformers' default changes to batched ones for few tokens, which copy each token's experts.
     """
     if not any(isinstance(child, SeparateExperts) for child in experts.children()):
         return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
     result = torch.zeros_like(hidden_states, dtype=torch.float32)
+    up = experts.gate_up_proj if experts.has_gate else experts.up_proj
     for expert in top_k_index.unique().tolist():
         tokens, slots = torch.where(top_k_index == expert)
-        x = hidden_states[tokens]
-        if experts.has_gate:
-            x = huggingface.apply_gate(experts, _project(x, experts.gate_up_proj[expert]))
-        else:
-            x = experts.act_fn(_project(x, experts.up_proj[expert]))
+        x = interface.activation(experts)(_project(hidden_states[tokens], up[expert]))
         x = _project(x, experts.down_proj[expert])
         result.index_add_(0, tokens, x.float() * top_k_weights[tokens, slots, None])
     return result.to(hidden_states.dtype)
@@ -82,5 +80,5 @@ def _project(x: Tensor, weight: Tensor | nn.ParameterList) -> Tensor:
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, forward)
-# It would dequantise the whole stack on each call.
+# Left to itself, transformers' fallback would dequantise the whole stack on each call.
 OPERATORS[huggingface.GROUPED_MM_FALLBACK] = OPERATORS[torch.ops.aten._grouped_mm.default]

@@ -75,7 +75,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **kwargs: Any) -> An
 def _model_config(
     source: str, hub: dict[str, Any], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The config, changed by the keywords that name its fields, and the other keywords."""
+    """Return the config, changed by the keywords that name its fields, and the other keywords."""
     from transformers import AutoConfig, PreTrainedConfig
 
     given = kwargs.pop("config", None)

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from tritongemm.compat import huggingface
+from tritongemm.compat.experts import is_experts
 from tritongemm.weights.checkpoints.layer import split
 
-Tensors = dict[str, Tensor]  # One layer's, by their keys in the checkpoint.
+Tensors = dict[str, Tensor]  # One layer's tensors, by their keys in the checkpoint.
 
 # A layer with one of these is quantised, even if its codes have gone missing.
 TELLTALE_PARTS = re.compile(r"qweight|qzeros|scales|blocks|absmax|weight_(packed|scale\w*)")
@@ -35,9 +36,9 @@ class Source:
 
 
 def place(model: Any, checkpoint: Mapping[str, Tensor]) -> dict[str, Source]:
-    """The source of each quantised parameter, by its name in the model."""
+    """Return the source of each quantised parameter, by its name in the model."""
     parameters = model.state_dict().keys()
-    stacks = {name: x for name, x in model.named_modules() if huggingface.is_experts(x)}
+    stacks = {name: x for name, x in model.named_modules() if is_experts(x)}
     rename = huggingface.key_renamer(model, [*parameters, *stacks])
 
     sources = {}
@@ -63,7 +64,7 @@ def place(model: Any, checkpoint: Mapping[str, Tensor]) -> dict[str, Source]:
 
 
 def prediction_layers(config: Any) -> list[str]:
-    """Patterns for the keys of the layers that predict further tokens, which no model here runs.
+    """Return patterns for the keys of layers that predict further tokens, which no model runs.
 
     DeepSeek and GLM number them after the last layer. transformers knows their numbers only for
     the published sizes of those models.
@@ -75,7 +76,7 @@ def prediction_layers(config: Any) -> list[str]:
 
 
 def _quantized_layers(checkpoint: Mapping[str, Tensor]) -> dict[str, Tensors]:
-    """The tensors say which these are. Configs list the others, but each in a way of its own."""
+    """Find the quantised layers by their tensors, since each config lists them in its own way."""
     layers: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in checkpoint.items():
         layers[split(key)[0]][key] = tensor
@@ -87,7 +88,7 @@ def _quantized_layers(checkpoint: Mapping[str, Tensor]) -> dict[str, Tensors]:
 
 
 def _has_codes(tensors: Tensors) -> bool:
-    """transformers would take a weight of bytes for numbers, without its scales."""
+    """Whether a layer's weight is of bytes, which transformers would load without their scales."""
     return any(split(key)[1] == "weight" and x.itemsize == 1 for key, x in tensors.items())
 
 

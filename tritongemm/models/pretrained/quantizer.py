@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritongemm.compat import huggingface
+from tritongemm.compat.experts import is_experts
 from tritongemm.models.pretrained import experts, scaled_activations
 from tritongemm.models.pretrained.placement import Source, Tensors, place, prediction_layers
 from tritongemm.models.pretrained.viewed_weights import viewed_weights
@@ -38,7 +39,7 @@ class QuantizationConfig(QuantizationConfigMixin):
 
 
 @register_quantizer(NAME)
-class Quantizer(HfQuantizer):
+class Quantizer(huggingface.Quantizer):
     quantization_config: Any
     is_trainable = True  # With adapters.
     is_compileable = True
@@ -55,16 +56,14 @@ class Quantizer(HfQuantizer):
         return False
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        """Beside a GPU, "cpu" means that weights are offloaded and brought back for each call."""
+        """Refuse to offload weights, which is also what "cpu" means in a map beside a GPU."""
         devices = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in devices or ("cpu" in devices and len(devices) > 1):
             raise ValueError(
                 f"quantised weights cannot be offloaded, but the device_map uses {sorted(devices)}"
             )
 
-    def _process_model_before_weight_loading(  # type: ignore[override]
-        self, model: Any, checkpoint_files: list[str], **_: Any
-    ) -> None:
+    def before_loading(self, model: Any, checkpoint_files: list[str]) -> None:
         # The files are mapped into memory, so this reads no weight yet.
         checkpoint = {
             key: x for file in checkpoint_files for key, x in load_state_dict(file).items()
@@ -92,26 +91,25 @@ class Quantizer(HfQuantizer):
         names = [name.removeprefix(f"{model.base_model_prefix}.") for name in self.sources]
         huggingface.ignore(model, map(re.escape, names))
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def after_loading(self, model: Any) -> None:
         for name, x in model.named_parameters():  # With a quantizer, transformers 5.17 does not.
             _check_shape(name, x.shape, expected=self.shapes.get(name, x.shape))
-        if any(huggingface.is_experts(_owner(model, name)[0]) for name in self.sources):
+        if any(is_experts(_owner(model, name)[0]) for name in self.sources):
             model.set_experts_implementation(experts.IMPLEMENTATION)
         while self.sources:
             name, source = self.sources.popitem()
             config = self.quantization_config.checkpoint
             _put_back(model, name, source, config, is_dense=name in self.dense)
-        return model
 
 
 def _owner(model: Any, name: str) -> tuple[Any, str]:
-    """A parameter's module, and its name there."""
+    """Return a parameter's module, and its name there."""
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
 
 
 def _untie(model: Any, quantized: Collection[str], checkpoint: Tensors) -> None:
-    """If a head or its embedding was quantised, they differ, whatever the config says."""
+    """Untie a head from its embedding if either was quantised, whatever the config says."""
     rename = huggingface.key_renamer(model, model.state_dict())
     for follower, leader in list(model.all_tied_weights_keys.items()):
         if follower not in quantized:
@@ -125,19 +123,19 @@ def _untie(model: Any, quantized: Collection[str], checkpoint: Tensors) -> None:
 
 
 def _must_be_dense(model: Any, quantized: Collection[str]) -> set[str]:
-    """The weights with which the model may do more than multiply, such as an embedding's."""
+    """Name the weights with which the model may do more than multiply, such as an embedding's."""
     viewed = viewed_weights(model)
 
     def is_only_multiplied(name: str) -> bool:
         module, _ = _owner(model, name)
-        is_product = isinstance(module, nn.Linear | Conv1D) or huggingface.is_experts(module)
+        is_product = isinstance(module, nn.Linear | Conv1D) or is_experts(module)
         return is_product and name not in viewed
 
     return {name for name in quantized if not is_only_multiplied(name)}
 
 
 def _take_out(model: Any, name: str, source: Source, *, is_dense: bool) -> None:
-    """Leaves a buffer of the weight's final size, for `device_map` to count and to place."""
+    """Swap a parameter for a buffer of its final size, which `device_map` counts and places."""
     module, attribute = _owner(model, name)
     dense = getattr(module, attribute)
     delattr(module, attribute)
@@ -150,7 +148,7 @@ def _take_out(model: Any, name: str, source: Source, *, is_dense: bool) -> None:
 
 
 def _drop_empty_biases(model: Any, name: str, source: Source) -> None:
-    """AutoGPTQ stores a bias of zeros for layers that have none."""
+    """Have the loader skip the bias of zeros that AutoGPTQ stores for a layer that has none."""
     module, _ = _owner(model, name)
     if getattr(module, "bias", None) is not None:
         return

@@ -25,7 +25,7 @@ SAME_WEIGHT = frozenset(
 
 
 def viewed_weights(model: nn.Module) -> set[str]:
-    """The names of the `weight` parameters that their own module, or one above it, views."""
+    """Name the `weight` parameters that their own module, or one above it, views."""
     names = set()
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
@@ -34,7 +34,7 @@ def viewed_weights(model: nn.Module) -> set[str]:
 
 
 def _viewed_in(module: nn.Module, method: str, visited: set[str]) -> Iterator[str]:
-    """The weights that a method views, or that the module's other methods do when it calls them."""
+    """Name the weights that a method views, itself or through the module's other methods."""
     visited.add(method)
     for definition in _definitions(type(module), method):
         variables: dict[str, str] = {}  # Those that hold a weight, with its name.
@@ -55,14 +55,14 @@ def _viewed_in(module: nn.Module, method: str, visited: set[str]) -> Iterator[st
 
 
 def _definitions(cls: type, method: str) -> list[ast.AST]:
-    """The method's syntax tree in each class that defines it, since one may call `super()`."""
+    """Parse the method in each class that defines it, since one may call `super()`."""
     functions = [vars(base).get(method) for base in cls.__mro__]
     return [_syntax_tree(function) for function in functions if inspect.isfunction(function)]
 
 
 @functools.lru_cache(maxsize=256)  # A model repeats a few dozen methods in each of its layers.
 def _syntax_tree(function: Callable[..., object]) -> ast.AST:
-    """The tree is empty for a function without source, such as one that was typed at a prompt."""
+    """Parse a function. One without source, as when typed at a prompt, gives an empty tree."""
     try:
         source = inspect.getsource(function)
         return ast.parse(f"class _:\n{source}" if source[0].isspace() else source)
@@ -71,7 +71,7 @@ def _syntax_tree(function: Callable[..., object]) -> ast.AST:
 
 
 def _reachable(node: ast.AST, module: nn.Module) -> Iterator[ast.AST]:
-    """The nodes in the order of the source, less the branches that the module's settings rule out.
+    """Yield the nodes in the source's order, less the branches that the settings rule out.
 
     Many models slice their weights only under `if self.config.pretraining_tp > 1`.
     """
@@ -84,7 +84,7 @@ def _reachable(node: ast.AST, module: nn.Module) -> Iterator[ast.AST]:
 
 
 def _decided(condition: ast.expr, module: nn.Module) -> bool | None:
-    """The value of a condition that only compares the module's settings. Otherwise, None."""
+    """Evaluate a condition that only compares the module's settings. Any other gives None."""
     for node in ast.walk(condition):
         match node:
             case ast.Call() | ast.Attribute(attr="training"):
@@ -98,7 +98,7 @@ def _decided(condition: ast.expr, module: nn.Module) -> bool | None:
 
 
 def _weight(node: ast.expr, variables: dict[str, str]) -> str | None:
-    """The name within `self` of the weight that an expression stands for, if it is one."""
+    """Name, within `self`, the weight that an expression stands for, if it is one."""
     match node:
         case ast.Name(variable):
             return variables.get(variable)
