@@ -20,7 +20,7 @@ import tritongemm
 from cuda_reference import HOPPER_KERNELS, gemm
 from cuda_reference.gpu import VECTOR_BYTES
 from cuda_reference.rungs import HOPPER
-from perf import sweep
+from perf import arguments
 from tritongemm.spec.config import Config
 
 Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=4096, help="M = N = K (default: %(default)s)")
     parser.add_argument(
         "--dtype",
-        type=sweep.dtype,
+        type=arguments.dtype,
         choices=("float32", "float16"),
         default="float32",
         help="float32 (the default) for the scalar rungs, float16 for those on tensor cores",

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from perf.suites import Shape
+from perf.measuring.cases import Shape
 from tritongemm.ops.dense import Dense
 from tritongemm.ops.scaled import Scaled
 from tritongemm.runtime import cache, devices, loading

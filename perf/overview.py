@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from perf import arguments, saved
-from perf.plots import overview, style
-from perf.saved import BadInput
-from perf.sweep import Parser
+from perf import arguments
+from perf.arguments import Parser
+from perf.reporting import saved
+from perf.reporting.plots import overview, style
+from perf.reporting.saved import BadInput
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import tritongemm
 from perf import arguments
-from perf.sweep import Parser
+from perf.arguments import Parser
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The chapters of Python's language reference that are mostly prose. `help()` shows them.

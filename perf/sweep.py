@@ -8,23 +8,20 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
 from perf import arguments
-from perf.suites import CUSTOM, DEFAULT, FIXED, SUITES, Shape, Suite
+from perf.arguments import Parser
+from perf.measuring.cases import Shape, Suite
+from perf.measuring.rows import Row
+from perf.suites.catalog import CUSTOM, DEFAULT, SUITES
 
-DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
-MAX_INTERPRETED = 512**3
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+MAX_INTERPRETED = 512**3  # M·N·K. A larger product takes the interpreter many minutes.
 
 
 def shape(text: str) -> Shape:
+    """Read M×N×K, with an x, a × or a comma between the sizes."""
     match = re.fullmatch(r"\s*[xX×,]\s*".join([r"(\d+)"] * 3), text.strip(" ()"))
     if not match or not all(map(int, match.groups())):
         raise argparse.ArgumentTypeError(
@@ -33,17 +30,18 @@ def shape(text: str) -> Shape:
     return int(match[1]), int(match[2]), int(match[3])
 
 
-def dtype(text: str) -> str:
-    name = text.strip().lower().removeprefix("torch.")
-    return next((full for full, short in DTYPES.items() if name == short), name)
-
-
 def _parser() -> Parser:
     parser = Parser(prog="python -m perf.sweep", description=__doc__)
     add = parser.add_argument
     several: dict = {"action": "extend", "nargs": "+", "default": []}
     add("--suite", type=str.lower, choices=SUITES, help=f"default: {' '.join(DEFAULT)}", **several)
-    add("--dtype", type=dtype, choices=DTYPES, help="or bf16 and so on", **several)
+    add(
+        "--dtype",
+        type=arguments.dtype,
+        choices=arguments.DTYPES,
+        help="or bf16 and so on",
+        **several,
+    )
     add("--shape", type=shape, metavar="MxNxK", help="in place of a suite's shapes", **several)
     add("--provider", type=str.lower, help="max-autotune, or those of the ladder", **several)
     programs = SUITES["programs"]
@@ -55,21 +53,21 @@ def _parser() -> Parser:
 
 
 def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
+    """Return the suites that the flags ask for, with only the cases that they ask for."""
     for_ladder = set(args.provider) - {"max-autotune"}
     names = args.suite or (["ladder"] if for_ladder else ["custom"] if args.shape else DEFAULT)
     if for_ladder and not {"ladder", "transfers"} & set(names):
         parser.error(f"--provider {min(for_ladder)} applies only to --suite ladder and transfers")
     if (args.model or args.task) and "programs" not in names:
         parser.error("--model and --task apply only to --suite programs")
-    for name in set(names) & set(FIXED):
-        if args.shape or (args.dtype and tuple(args.dtype) != SUITES[name].dtypes):
-            parser.error(f"--suite {name} has shapes of its own, and dtypes of its own")
-    if "loss" in names and set(args.dtype) - set(SUITES["loss"].dtypes):
-        parser.error("--suite loss takes only --dtype bfloat16")
     if "ladder" in names:
         names = [*names, "transfers"]
-    if "transfers" in names and set(args.dtype) - set(SUITES["ladder"].dtypes):
-        parser.error("--suite ladder takes only --dtype float32 and float16")
+    suites = {name: SUITES.get(name, CUSTOM) for name in names}
+    for name, suite in suites.items():
+        if suite.is_fixed and (args.shape or (args.dtype and tuple(args.dtype) != suite.dtypes)):
+            parser.error(f"--suite {name} has shapes of its own, and dtypes of its own")
+        if suite.allowed_dtypes and set(args.dtype) - set(suite.allowed_dtypes):
+            parser.error(f"--suite {name} takes only --dtype {' and '.join(suite.allowed_dtypes)}")
     on_gpu = torch.cuda.is_available()
     for size in args.shape:
         if not on_gpu and math.prod(max(side, 16) for side in size) > MAX_INTERPRETED:
@@ -87,10 +85,11 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
             tasks=tuple(args.task) or suite.tasks,
         )
 
-    return {name: narrowed(SUITES.get(name, CUSTOM)) for name in names}
+    return {name: narrowed(suite) for name, suite in suites.items()}
 
 
 def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
+    """Make the folder for the results, and refuse one in which a file would be overwritten."""
     folder = args.out or Path("results", time.strftime("%Y%m%d-%H%M%S"))
     files = [
         "index.html",
@@ -110,6 +109,33 @@ def _folder(args: argparse.Namespace, names: list[str], parser: Parser) -> Path:
     return folder
 
 
+def _sweep(suites: dict[str, Suite], chosen: list[str], folder: Path) -> bool:
+    """Measure the suites, save and print their results, and say whether all of them were right."""
+    from perf.measuring import runner
+    from perf.reporting.report import Report
+
+    report, run = Report(folder), runner.Run(chosen)
+    texts: list[str] = []
+    wrong: list[Row] = []
+
+    def save(name: str, rows: list[Row]) -> None:
+        texts.append(report.add(name, suites[name], rows))
+        wrong.extend(row for row in rows if row.get("check") == "FAIL")
+
+    runner.measure(suites, run, save)
+    report.add_roofline()
+    print(report.machine, *texts, "", sep="\n")
+    if texts:
+        print(report.glossary(), end="\n\n")
+    for note in run.skipped:
+        print(f"Skipped {note}")
+    for row in wrong:
+        print(f"WRONG RESULT from {row['provider']} at {row['case']}, {row['dtype']}")
+    if texts:
+        print(f"Saved in {folder}")
+    return not wrong
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
@@ -118,8 +144,8 @@ def main(argv: list[str] | None = None) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
     elif os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
         parser.error("TRITON_INTERPRET is set; unset it, or also hide the GPU")
-    # Triton reads that variable when it is imported.
-    from perf import providers, runner
+    # Triton reads that variable when it is imported, so whatever imports Triton waits until here.
+    from perf.suites import providers
 
     if args.list:
         for name, suite in SUITES.items():
@@ -131,7 +157,7 @@ def main(argv: list[str] | None = None) -> int:
     for name in args.provider:
         if name not in known:
             parser.error(f"unknown provider {name!r} (choose from {', '.join(known)})")
-    return 0 if runner.run(suites, args.provider, _folder(args, list(suites), parser)) else 1
+    return 0 if _sweep(suites, args.provider, _folder(args, list(suites), parser)) else 1
 
 
 if __name__ == "__main__":

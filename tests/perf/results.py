@@ -6,8 +6,10 @@ import re
 import pandas as pd
 from matplotlib.text import Text
 
-from perf import columns, measure
-from perf.suites import SUITES, Case
+from perf.measuring.cases import Case
+from perf.measuring.rows import with_times
+from perf.reporting import columns
+from perf.suites.catalog import SUITES
 
 EXPONENT = re.compile(r"\de[+-]?\d|\^")  # As in 1.9e+03, or in matplotlib's 10^{3}.
 
@@ -19,7 +21,7 @@ def timed(case, seconds, suite="square"):
     m, n, k = case.shape
     count = math.prod(case.batch)
     flops, moved = 2 * count * m * n * k, 2 * count * (m * k + k * n + m * n)
-    return measure.with_times(SUITES[suite], case, rows, seconds, flops, moved)
+    return with_times(SUITES[suite], case, rows, seconds, flops, moved)
 
 
 def with_ratios(*ratios, **case):

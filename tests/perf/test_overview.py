@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from perf import overview as command
-from perf import saved
-from perf.plots import overview, style
-from perf.suites import SUITES
+from perf.reporting import saved
+from perf.reporting.plots import overview, style
+from perf.suites.catalog import SUITES
 from tests.perf.results import texts, timed, with_ratios
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure had no room.

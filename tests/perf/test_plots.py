@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 import triton.testing
 
-from perf import providers
-from perf.plots import ladder, pairs, roofline, transfers
-from perf.suites import SUITES, Case
+from perf.measuring.cases import Case
+from perf.reporting.plots import ladder, pairs, roofline, transfers
+from perf.suites import providers
+from perf.suites.catalog import SUITES
 from tests.perf.results import EXPONENT, texts, timed, with_ratios
 
 FLOPS, BANDWIDTH = 800e12, 3e12

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from perf import columns, notation
-from perf.report import Report
-from perf.suites import SUITES, Case
+from perf.measuring.cases import Case
+from perf.reporting import columns, notation
+from perf.reporting.report import Report
+from perf.suites.catalog import SUITES
 from tests.perf.results import EXPONENT, assert_explained, timed, with_ratios
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure had no room.

@@ -1,6 +1,7 @@
 """`python -m perf.sweep`, on small shapes."""
 
 import json
+import pkgutil
 from dataclasses import replace
 
 import pandas as pd
@@ -9,8 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import tritongemm
-from perf import host, measure, operands, providers, sweep, timing
-from perf.suites import SUITES
+from perf import sweep
+from perf.measuring import checking, products, timing
+from perf.suites import host, operands, providers
+from perf.suites.catalog import SUITES
 from tests.perf.results import assert_explained
 from tests.reference import ON_GPU, python
 
@@ -37,7 +40,7 @@ def test_writes_tables_plots_and_a_page(tmp_path):
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.02, lambda x: x * torch.nan])
 def test_a_wrong_result_fails_the_run(spoil, tmp_path, monkeypatch, capsys):
-    wrong = providers.Provider(lambda a, b: spoil(a @ b))
+    wrong = products.Provider(lambda a, b: spoil(a @ b))
     pair = providers.pair() | {"tritongemm": wrong}
     monkeypatch.setattr(providers, "pair", lambda *_: pair)
     assert sweep.main(["--shape", "16,16,16", "--out", str(tmp_path)]) == 1
@@ -45,8 +48,8 @@ def test_a_wrong_result_fails_the_run(spoil, tmp_path, monkeypatch, capsys):
 
 
 def test_ladder_leaves_slow_baselines_blank(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "HOST_LIMIT_SECONDS", 0)
-    monkeypatch.setattr(providers.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(products, "HOST_LIMIT_SECONDS", 0)
+    monkeypatch.setattr(products.importlib.util, "find_spec", lambda name: None)
     chosen = ["--provider", "python", "naive", "cupy", "--dtype", "fp32"]
     assert sweep.main([*chosen, "--shape", "32x32x32", "--out", str(tmp_path)]) == 0
     times = pd.read_csv(tmp_path / "ladder.csv").set_index("provider")["µs"]
@@ -81,7 +84,7 @@ def test_programs(tmp_path):
 
 def test_accelerated_programs(tmp_path):
     pytest.importorskip("transformers")
-    if timing.ON_GPU:
+    if ON_GPU:
         pytest.skip("at full size its peers take minutes to compile")
     chosen = ["--suite", "programs", "--model", "llama-8b", "--task", "accelerate-train"]
     assert sweep.main([*chosen, "--out", str(tmp_path)]) == 0
@@ -123,9 +126,9 @@ def test_the_other_suites(name, tmp_path, monkeypatch, launches):
 def test_hard_data_is_hard_and_is_checked(case):
     a, b = operands.draw(replace(case, shape=(512, 8, 4096)))
     assert ((a != 0) & (a.abs() < 2**-110) | a.isinf()).any()
-    exact, bound = measure.reference(a, b, tf32=False)
-    assert measure.check(exact.float(), exact, bound)["check"] == "pass"
-    assert measure.check(-exact.float(), exact, bound)["check"] == "FAIL"
+    exact, bound = checking.reference(a, b, tf32=False)
+    assert checking.check(exact.float(), exact, bound)["check"] == "pass"
+    assert checking.check(-exact.float(), exact, bound)["check"] == "FAIL"
 
 
 def test_an_epilogue_that_loses_the_product_fails_the_run(tmp_path, monkeypatch, capsys):
@@ -210,6 +213,7 @@ def test_shape_spellings(text):
         ("--suite square --provider naive", "only to --suite ladder"),
         ("--suite ladder --dtype bf16", "float32 and float16"),
         ("--suite models --shape 4x4x4", "shapes of its own"),
+        ("--suite loss --dtype fp16", "only --dtype bfloat16"),
         ("--model llama", "only to --suite programs"),
         ("--suite programs --task fly", "generate"),
         ("--out {folder}", "would be overwritten"),
@@ -232,6 +236,15 @@ def test_no_picture_is_overwritten(file, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         sweep.main(["--suite", "ladder", "--out", str(tmp_path)])
     assert f"{file} exists" in capsys.readouterr().err
+
+
+def test_the_suites_are_listed_before_triton_is_imported():
+    python("-c", "import sys, perf.sweep; assert 'triton' not in sys.modules")
+
+
+def test_every_function_that_a_suite_names_exists():
+    names = {name for suite in SUITES.values() for name in (suite.jobs, suite.first_call) if name}
+    assert all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 def test_list(capsys):

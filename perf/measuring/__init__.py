@@ -1,0 +1,1 @@
+"""How a case is checked and timed. Nothing here knows of any particular suite."""

@@ -1,0 +1,1 @@
+"""What is measured. `catalog` lists the suites, and names the module that has each one's calls."""

@@ -1,0 +1,1 @@
+"""The `programs` suite, which runs whole models in new processes."""
