@@ -10,6 +10,8 @@ from perf.measuring.rows import Row, verdict
 # How many rows of a large product are computed in float64 at once. With a vocabulary for its
 # columns, such a chunk takes about 0.6 GB.
 EXACT_ROWS = 512
+SAMPLED_ROWS = 256  # With a million columns, this many rows take 2 GB in float64.
+EXACT_COLUMNS = 2**16  # How many of a sample's columns are converted to float64 at once.
 
 
 def reference(a: Tensor, b: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
@@ -56,6 +58,27 @@ def norm_error(results: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
     """Return the norm of the error relative to the right result's, for the worst of the results."""
     pairs = zip(results, rights, strict=True)
     return torch.stack([(x - right).norm() / right.norm() for x, right in pairs]).max()
+
+
+def ranking_error(indices: Tensor, scores: Tensor, count: int) -> Tensor:
+    """Return how far the scores at `indices` are from the `count` best of each row, in order.
+
+    Scores are compared, and not indices, so either side of a near-tie is nearly right. The error is
+    infinite if a row has too few or too many indices, a repeated one, or one that is out of range.
+    """
+    has_repeats = (indices.sort().values.diff() == 0).any()
+    is_outside = (indices < 0) | (indices >= scores.shape[1])
+    if indices.shape != (len(scores), count) or has_repeats or is_outside.any():
+        return scores.new_tensor(torch.inf)
+    return (scores.gather(1, indices.long()) - scores.topk(count).values).abs().max()
+
+
+def sampled_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return evenly spaced row numbers, and those rows of `a @ b.T` in float64."""
+    rows = torch.linspace(0, len(a) - 1, min(len(a), SAMPLED_ROWS), dtype=torch.float64)
+    rows = rows.round().long().to(a.device)
+    sample = a[rows].double()
+    return rows, torch.cat([sample @ chunk.double().T for chunk in b.split(EXACT_COLUMNS)], dim=1)
 
 
 def exact_gradients(

@@ -20,6 +20,7 @@ _amount = partial(notation.plain, digits=4)
 _seconds, _megabytes, _error = "{:,.3f}".format, "{:,.1f}".format, "{:.1e}".format
 
 TO_PEER = "to …"  # Stands for a column for each further peer, such as "to torch.compile".
+MEMORY_TO_PEER = "MB to …"  # Stands for a column for each peer whose memory was measured.
 # The tables show their columns in this order.
 COLUMNS = {
     "case": Column(
@@ -54,14 +55,18 @@ COLUMNS = {
         ratio,
     ),
     "peak MB": Column(
-        "The most GPU memory in use, in megabytes: what the call adds for a layer or a loss, and "
-        "everything for a model or a program.",
+        "The most GPU memory in use, in megabytes: everything for a model or a program, and "
+        "otherwise what the call adds.",
         _megabytes,
     ),
     "peer peak MB": Column("The baseline's peak of memory, counted in the same way.", _megabytes),
+    MEMORY_TO_PEER: Column(
+        "Our peak of memory over the named peer's. Below 1, we use less.", ratio
+    ),
     "max error": Column(
-        "The largest difference from the result in float64. For a layer it is over the largest "
-        "element. For a loss it is the largest relative error of the loss and its gradients.",
+        "The largest difference from the result in float64. For a layer or a reduction it is over "
+        "the largest element, and an index counts as the exact value that it points to. For a loss "
+        "it is the largest relative error of the loss and its gradients.",
         _error,
     ),
     "rel. error": Column("The norm of the difference from float64, over the result's.", _error),
@@ -85,7 +90,8 @@ CSV_ONLY = {
 
 def entry(column: str) -> str:
     """Return the name under which a column is explained."""
-    return TO_PEER if column.startswith("to ") else column
+    patterns = (x for x in (TO_PEER, MEMORY_TO_PEER) if column.startswith(x.removesuffix("…")))
+    return next(patterns, column)
 
 
 def meanings(columns: Iterable[str]) -> dict[str, str]:

@@ -12,18 +12,22 @@ from perf.suites.providers import CPU, NAIVE, TRANSFERS
 
 
 def ours_beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return our rows, with the baseline's figures and the ratio to each other peer."""
+    """Return our rows, with the baseline's figures and our ratios to the other peers."""
     tables = rows.set_index(["case", "dtype"]).groupby("provider", sort=False)
     peers = {name: table.drop(columns="provider") for name, table in tables}
-    ours, baseline = peers.pop(OURS), peers.pop(next(iter(peers)))
+    ours = peers.pop(OURS)
+    (_, baseline), *others = peers.items()
     # Errors differ from torch's only in float32, where the arithmetic may.
     if not any(rows["dtype"].str.startswith(("float32", "complex"))):
         ours = ours.drop(columns="rel. error", errors="ignore")
     for column in {"µs", "s", "peak MB", "rel. error"} & set(ours):
         ours[f"peer {column}"] = baseline[column]
-    for name, table in peers.items():
+    for name, table in others:
         time = "µs" if "µs" in ours else "s"
         ours[f"to {name}"] = table[time] / ours[time]
+    for name, table in peers.items():
+        if "peak MB" in table and table["peak MB"].notna().any():
+            ours[f"MB to {name}"] = ours["peak MB"] / table["peak MB"]
     return ours.reset_index()
 
 

@@ -196,6 +196,27 @@ SUITES = {
         jobs="perf.suites.loss:jobs",
         allowed_dtypes=("bfloat16",),
     ),
+    "reductions": Suite(
+        "Products that are reduced at once: searches, logsumexp, and two losses with backward",
+        [
+            *shapes.reduced("argmin", (2**20, 1024, 128), (32768, 32768, 768)),
+            *shapes.reduced("logsumexp", (2**20, 1024, 128), (32768, 32768, 768)),
+            *shapes.reduced("top 10", (4096, 2**20, 128), (1024, 2**20, 768)),
+            *shapes.reduced("top 100", (16, 2**20, 768)),
+            *shapes.reduced("contrastive", (32768, 32768, 768)),
+            *shapes.reduced("log-probs", *HEADS),
+        ],
+        small=[
+            *shapes.reduced("argmin", (48, 80, 32)),
+            *shapes.reduced("logsumexp", (48, 80, 32)),
+            *shapes.reduced("top 10", (16, 300, 32)),
+            *shapes.reduced("top 100", (4, 300, 32)),
+            *shapes.reduced("contrastive", (48, 48, 32)),
+            *shapes.reduced("log-probs", (16, 300, 32)),
+        ],
+        jobs="perf.suites.reductions:jobs",
+        is_fixed=True,
+    ),
     "ladder": Suite(
         "The CUDA C rungs beside the CPU and the libraries",
         [*cubes(128, 256, 512, 1024), (1024, 512, 2048), *cubes(2000, 2048, 4096)],

@@ -77,7 +77,8 @@ def _workload(peers: dict[str, Function], case: Case) -> large.Workload:
         return _eager(input[rows], weight, head.target[rows]) * len(input[rows]) / len(input)
 
     rights = checking.exact_gradients(share, head.input, head.weight)
-    losses = {EAGER: _eager, **compiled(_eager), **peers, OURS: tritongemm.linear_cross_entropy}
+    ours = tritongemm.linear_cross_entropy
+    losses: dict[str, Function] = {EAGER: _eager, **compiled(_eager), **peers, OURS: ours}
     return large.Workload(
         calls={name: partial(with_backward, loss, None, *head) for name, loss in losses.items()},
         error=partial(checking.norm_error, rights=rights),

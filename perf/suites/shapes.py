@@ -32,6 +32,11 @@ def written(shapes: Sequence[Shape], for_gelu: Sequence[Shape]) -> list[Case]:
     return cases + [Case(x, variant="GELU", mode="GELU") for x in for_gelu]
 
 
+def reduced(mode: str, *shapes: Shape) -> list[Case]:
+    """Return cases of `reductions`, whose mode names what is computed from the product."""
+    return [Case(shape, "NT", mode=mode) for shape in shapes]
+
+
 def quantized(*shapes: Shape) -> list[Case]:
     return [Case(shape, "NT") for shape in shapes]
 

@@ -66,6 +66,23 @@ def test_each_column_is_explained_once_on_the_page_and_in_the_terminal(tmp_path)
     assert sorted(re.findall(r"^(\S.*?)  ", report.glossary(), re.M)) == sorted(shown)
 
 
+def test_time_and_memory_are_given_against_each_peer(tmp_path):
+    case = Case((8, 8, 8), mode="log-probs")
+    times = {"eager torch": 8, "torch.compile": 3, "tritongemm": 2, "four products": 1}
+    peaks = {"eager torch": 1000, "torch.compile": 400, "tritongemm": 100}
+    rows = [x | {"peak MB": peaks.get(x["provider"], math.nan)} for x in timed(case, times)]
+    Report(tmp_path).add("reductions", SUITES["reductions"], rows)
+    names, cells = (re.findall(f"<{tag}>(.*?)</{tag}>", page(tmp_path)) for tag in ("th", "td"))
+    assert {x: cell for x, cell in zip(names, cells, strict=True) if "to " in x} == {
+        "to torch.compile": "1.500",
+        "to four products": "0.500",
+        "MB to eager torch": "0.100",
+        "MB to torch.compile": "0.250",
+    }
+    assert (tmp_path / "overview.png").exists()
+    assert_explained(tmp_path)
+
+
 def test_transfers_notes_say_where_the_gpu_wins_and_what_streams_gain(tmp_path):
     rows = []
     for size, cpu in (32, 1), (64, 9), (128, 9):

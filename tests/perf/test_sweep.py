@@ -103,6 +103,7 @@ def test_accelerated_programs(tmp_path):
         "weights",
         "grouped",
         "loss",
+        "reductions",
         "prefill",
         "untuned",
         "thin",
