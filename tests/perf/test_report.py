@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from perf import columns, notation
-from perf.report import Report
-from perf.suites import SUITES, Case
+from perf.measuring.cases import Case
+from perf.reporting import columns, notation
+from perf.reporting.report import Report
+from perf.suites.catalog import SUITES
 from tests.perf.results import EXPONENT, assert_explained, timed, with_ratios
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure had no room.
@@ -63,6 +64,23 @@ def test_each_column_is_explained_once_on_the_page_and_in_the_terminal(tmp_path)
     shown = {columns.entry(name) for name in re.findall("<th>(.*?)</th>", page(tmp_path))}
     assert {"to …", "peer rel. error", "× cpu", "× naive"} <= shown
     assert sorted(re.findall(r"^(\S.*?)  ", report.glossary(), re.M)) == sorted(shown)
+
+
+def test_time_and_memory_are_given_against_each_peer(tmp_path):
+    case = Case((8, 8, 8), mode="log-probs")
+    times = {"eager torch": 8, "torch.compile": 3, "tritongemm": 2, "four products": 1}
+    peaks = {"eager torch": 1000, "torch.compile": 400, "tritongemm": 100}
+    rows = [x | {"peak MB": peaks.get(x["provider"], math.nan)} for x in timed(case, times)]
+    Report(tmp_path).add("reductions", SUITES["reductions"], rows)
+    names, cells = (re.findall(f"<{tag}>(.*?)</{tag}>", page(tmp_path)) for tag in ("th", "td"))
+    assert {x: cell for x, cell in zip(names, cells, strict=True) if "to " in x} == {
+        "to torch.compile": "1.500",
+        "to four products": "0.500",
+        "MB to eager torch": "0.100",
+        "MB to torch.compile": "0.250",
+    }
+    assert (tmp_path / "overview.png").exists()
+    assert_explained(tmp_path)
 
 
 def test_transfers_notes_say_where_the_gpu_wins_and_what_streams_gain(tmp_path):
