@@ -14,8 +14,9 @@ import torch
 from tqdm import tqdm
 
 from perf.measuring.cases import Shape
-from tritongemm.ops.dense import Dense
-from tritongemm.ops.scaled import Scaled
+from tritongemm.dispatch.description import SCALES
+from tritongemm.dispatch.product import Product
+from tritongemm.ops.dense import dense
 from tritongemm.runtime import cache, devices, loading
 from tritongemm.runtime.call import Call
 from tritongemm.spec.config import Config
@@ -71,21 +72,22 @@ def calls(device: torch.device) -> Iterator[Call]:
         return [a, b.view(k, n) if by_rows else b.T]
 
     for shape, by_rows in itertools.product([*SHAPES, ODD_SHAPE], (False, True)):
-        yield Call(Dense("mm"), (*operands(shape, torch.bfloat16, by_rows), None))
+        yield Call(dense("mm"), (*operands(shape, torch.bfloat16, by_rows), None))
     for shape in ragged_shapes():
-        yield Call(Dense("mm"), (*operands(shape, torch.bfloat16, False), None))
+        yield Call(dense("mm"), (*operands(shape, torch.bfloat16, False), None))
     for shape in THIN_SHAPES:
-        yield Call(Dense("mm"), (*operands(shape, torch.float32, False), None))
+        yield Call(dense("mm"), (*operands(shape, torch.float32, False), None))
     for shape in SHAPES[2:4]:
         for precision in "ieee", "bf16x6", "tf32":
-            yield Call(Dense("mm", None, precision), (*operands(shape, torch.float32, False), None))
-        yield Call(Dense("mm"), (*operands(shape, torch.float64, False), None))
+            yield Call(dense("mm", None, precision), (*operands(shape, torch.float32, False), None))
+        yield Call(dense("mm"), (*operands(shape, torch.float64, False), None))
         byte, one = (
             torch.int8 if devices.why_no_fp8(device) else torch.float8_e4m3fn,
             torch.ones((), device=device),
         )
         yield Call(
-            Scaled("scaled_mm", torch.bfloat16), (*operands(shape, byte, False), one, one, None)
+            Product("scaled_mm", SCALES, (torch.bfloat16,)),
+            (*operands(shape, byte, False), None, one, one),
         )
 
 

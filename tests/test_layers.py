@@ -10,8 +10,10 @@ import torch
 from tests.reference import ROOT
 from tritongemm.kernels import KERNELS
 
-LAYERS = "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized loss ops"
-LAYERS += " nn models wiring __main__"
+LAYERS = (
+    "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized "
+    "loss ops nn models wiring __main__"
+)
 PACKAGE = ROOT / "tritongemm"
 # Paths that are private whatever names we define. torch promises nothing for these parts of fx.
 PRIVATE_PATH = re.compile(

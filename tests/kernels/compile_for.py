@@ -15,12 +15,14 @@ from tests.formulas.functions import everything
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
-from tritongemm.dispatch import routing
+from tritongemm.dispatch import operators, routing
 from tritongemm.dispatch.pointwise import Pointwise
+from tritongemm.dispatch.reducing import forward
 from tritongemm.formulas import derivatives
 from tritongemm.formulas.parsing import parse
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import triangle
+from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.compiling import binaries
 from tritongemm.tuning.candidates import candidates, is_legal
@@ -53,6 +55,19 @@ def gradient_of(call):
     derived = derivatives.backward(formula, (0,), formula.inputs).formula
     operation = Pointwise("backward", derived, (BF16,) * len(derived.outputs))
     return Call(operation, tuple(meta(SIZE, SIZE) for _ in derived.inputs))
+
+
+def reducing(function, *args):
+    """The calls of the kernel and of the passes that `epilogue(function)` makes, if it reduces."""
+    made = []
+
+    def record(call):
+        made.append(call)
+        return operators.uninitialised(call)
+
+    with patch.object(cache, "run", record), patch.object(routing, "run_all", forward.compute):
+        tritongemm.epilogue(function)(*args)
+    return made
 
 
 def scaled(dtype, scales):
@@ -113,6 +128,10 @@ def other_problems(arch):
         calls.grouped(x, x.T, ends),
         written(lambda p, r, c, m: (p * r * c, m & (p > 0)), x, x.T, ids, x[0], x.bool()),
         gradient_of(written(lambda p, y: torch.nn.functional.gelu(p) * y, x, x.T, x)),
+        *reducing(lambda p: (p.logsumexp(0), p.argmin(1)), x[:-3], x[:-8].T),
+        *reducing(
+            lambda p: (p.topk(3, largest=False).values, (p > 0).sum(1)), x.float(), x.float()
+        ),
     ):
         case = described(arch, call)
         yield case, estimates.ranked(case)[0]

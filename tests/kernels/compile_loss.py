@@ -4,11 +4,15 @@ from unittest.mock import patch
 
 import torch
 
-from tests.calls import meta
+from tests.calls import described, meta
+from tritongemm import rewrites
+from tritongemm.dispatch import operators
 from tritongemm.loss import steps
 from tritongemm.loss.head import Head
-from tritongemm.runtime import devices, fixed
+from tritongemm.runtime import cache
+from tritongemm.runtime.fixed import Fixed
 from tritongemm.spec.layout import Layout
+from tritongemm.tuning.cost import estimates
 
 TOKENS, VOCABULARY, WIDTH = 4096, 151936, 896
 
@@ -17,15 +21,21 @@ def launches(device):
     """Of each kernel with none of its options, and with all."""
     found = []
 
-    def record(program, tensors, numbers=(), **constants):
-        layouts = {name: None if x is None else Layout.of(x, 0) for name, x in tensors.items()}
-        found.extend(program.describe(device, **layouts, **constants))
+    def record(call):
+        if isinstance(call.operation, Fixed):
+            _, describe, names, constants = call.operation
+            layouts = [None if x is None else Layout.of(x, 0) for x in call.tensors]
+            found.extend(
+                describe(device, **dict(zip(names, layouts, strict=True)), **dict(constants))
+            )
+        elif call.operation.formula:
+            problem = described(device.arch, call)
+            found.extend(
+                rewrites.program(problem, estimates.ranked(problem)[0], estimates.for_strip)
+            )
+        return operators.uninitialised(call)
 
-    with (
-        patch.object(devices, "describe", lambda _: device),
-        patch.object(fixed.Fixed, "__call__", record),
-        patch.object(steps, "multiply", lambda a, b, **_: a @ b),
-    ):
+    with patch.object(cache, "run", record):
         for dtype in torch.bfloat16, torch.float16, torch.float32, torch.float64:
             input, weight = meta(TOKENS, WIDTH, dtype=dtype), meta(VOCABULARY, WIDTH, dtype=dtype)
             plain = Head(input, weight, None, meta(TOKENS, dtype=torch.int32), -100, 0.0, None)

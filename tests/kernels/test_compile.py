@@ -15,7 +15,6 @@ from tritongemm.weights.formats import FORMATS
 
 # Every other kernel in the source must be compiled for every GPU.
 OLDEST_ARCH = {"fp8_input": 89, "persistent": 90, "split_float32": 90, "float32_pieces": 90}
-FUSED_LOSS = {"target_logits", "exponentials", "normalise", "target_terms"}  # Only for sm_90.
 
 
 def test_every_kernel_compiles_for_every_gpu_and_fits():
@@ -25,7 +24,6 @@ def test_every_kernel_compiles_for_every_gpu_and_fits():
     compiled = set(python(*command, TRITON_INTERPRET=None, timeout=None).stdout.splitlines())
     for arch in SHARED_KB:
         kernels = {name for name in launchable() if arch >= OLDEST_ARCH.get(name, 0)}
-        kernels -= FUSED_LOSS if arch != 90 else set()
         assert {x.split()[1] for x in compiled if x.startswith(f"sm_{arch} ")} == kernels
     decoders = itertools.product(["packed", "unpack"], FORMATS, [torch.float16, torch.bfloat16])
     assert compiled >= {f"sm_80 {kernel} {format} {dtype}" for kernel, format, dtype in decoders}

@@ -232,7 +232,7 @@ def test_the_ragged_wave_is_peeled(make, tall, swap, launches):
 def test_a_gated_product_is_peeled_even_past_the_size_of_its_weights(tall, launches):
     m, n = a_wave_and_a_bit(tall, width=64)
     a, b, up = randn(m, 8, dtype=BF16), randn(n, 8, dtype=BF16).T, randn(n, 8, dtype=BF16).T
-    result, saved = run(peeled(calls.fused(a, b, None, "silu", up, saves=True)))
+    result, *saved = run(peeled(calls.fused(a, b, None, "silu", up, saves=True)))
     assert_fused(result, a, b, None, "silu", up)
     assert_right(saved, a, torch.stack([b, up]))
     assert sum(name in KERNELS for name in launches) == 2

@@ -56,7 +56,9 @@ KINDS = [
 def test_every_kernel_saves_what_the_gradient_needs(kind):
     (a, b), bias = operands(24, 200, 328, layout="NT"), randn(200, dtype=BF16)
     residual = Guarded(24, 200, dtype=BF16).tensor
-    result, *saved = run(forced(calls.fused(a, b, bias, "silu", None, residual, saves=True), **kind))
+    result, *saved = run(
+        forced(calls.fused(a, b, bias, "silu", None, residual, saves=True), **kind)
+    )
     assert_fused(result, a, b, bias, "silu", residual=residual)
     assert_right(saved[0], a, b, bias)
 

@@ -11,15 +11,14 @@ from torch.testing import assert_close
 import tritongemm
 from tests.memory import with_peak
 from tests.ops.loss_reference import assert_as_good_as_torch, draw, in_torch, step
-from tests.reference import DEVICE, DTYPES, ON_GPU, ON_HOPPER, Guarded, python, randn
+from tests.reference import DEVICE, DTYPES, ON_GPU, Guarded, python, randn
 from tritongemm import linear_cross_entropy
 from tritongemm.loss import chunks, steps
-from tritongemm.runtime import cache, fixed
+from tritongemm.runtime import cache
 from tritongemm.runtime.call import StandInError
 from tritongemm.runtime.compiling import binaries
 
 F16, BF16, F32, F64 = DTYPES
-FUSES = not ON_GPU or ON_HOPPER
 
 
 @pytest.fixture(params=["one chunk", "many chunks"])
@@ -43,7 +42,7 @@ def test_dtypes(dtype, chunking, launches):
     input, weight, target = draw(2, 9, vocabulary=41, dtype=dtype)
     target[0, :3], target[1, 2:] = -100, 7
     assert_as_good_as_torch(input, weight, target)
-    assert ("exponentials" if dtype == BF16 and FUSES else "softmax") in launches
+    assert ("normalise" if dtype == BF16 else "softmax") in launches
     assert len({"general", "persistent", "thin", "split_in_loop"} & set(launches)) > 0
 
 
@@ -125,7 +124,7 @@ def test_class_weights(options, launches):
     input, weight, target = draw(2, 3, vocabulary=24, width=8)
     target[0, 0], factors = options.get("ignore_index", -100), randn(24).abs()
     assert_as_good_as_torch(input, weight, target, class_weights=factors, **options)
-    assert bool({"exponentials", "softmax"} & set(launches)) != ("label_smoothing" in options)
+    assert bool({"normalise", "softmax"} & set(launches)) != ("label_smoothing" in options)
 
 
 @pytest.mark.parametrize("classes", [(5,), (5, 2)])
@@ -398,15 +397,15 @@ def test_without_kernels_torch_does_each_step(dtype, chunking, launches, monkeyp
 
 
 def test_torch_can_stand_in_for_the_targets_terms_alone(monkeypatch, launches):
-    def not_ready(*_):
+    def not_ready(*_, **__):
         raise StandInError
 
     in_eights(monkeypatch.setattr)
-    monkeypatch.setattr(steps, "_target_terms", not_ready)
+    monkeypatch.setattr(steps, "_TARGET_TERMS", steps._TARGET_TERMS._replace(describe=not_ready))
     input, weight, target = draw(12)
     target[0], target[5:] = -100, 3
     assert_as_good_as_torch(input, weight, target)
-    assert ("exponentials" in launches) == FUSES
+    assert "normalise" in launches
 
 
 def test_a_quantised_weight():
@@ -550,15 +549,14 @@ tritongemm.linear_cross_entropy(x, x, torch.full((8,), 2**30, device="cuda")).it
 @pytest.mark.gpu
 def test_torch_stands_in_until_the_kernels_are_ready(cold, launches, monkeypatch):
     monkeypatch.setattr(binaries, "_binaries", {})
-    fixed._loaded.cache_clear()
     tensors = draw(3001, vocabulary=32000, width=256)
     with tritongemm.options(tuning="background", strict=False):
         assert_as_good_as_torch(*tensors)
-        assert launches.count("exponentials") < 2  # The first of two chunks is torch's.
+        assert launches.count("normalise") < 2  # The first of two chunks is torch's.
         for _ in range(2):  # The fused step leads to other products than its stand-in does.
             tritongemm.wait()
             assert_as_good_as_torch(*tensors)
         tritongemm.wait()
         monkeypatch.setattr(steps.Product, "reference", lambda *_: pytest.fail("torch stood in"))
         assert_as_good_as_torch(*tensors)
-    assert ("exponentials" if FUSES else "softmax") in launches
+    assert "normalise" in launches

@@ -111,6 +111,26 @@ def written(mesh, x):
         left, right = (distribute_tensor(t, mesh, [p]) for t, p in zip((a, b), layout, strict=True))
         result = tritongemm.epilogue(capped)(left, right, distribute_tensor(bias, mesh), 2.0)
         assert_close(result.full_tensor(), capped(a @ b, bias, 2.0))
+        totals = tritongemm.epilogue(lambda p: p.logsumexp(-1))(left, right)
+        assert_close(totals.full_tensor(), (a @ b).logsumexp(-1))
+
+
+def log_probs(mesh, x):
+    weight, target = x[1].cos().requires_grad_(), torch.arange(10).view(2, 5) % 5
+    sharded = distribute_tensor(weight.detach(), mesh, [Shard(0)]).requires_grad_()
+    results = tritongemm.linear_log_probs(distribute_tensor(x, mesh), sharded, target)
+    results = [y.full_tensor() for y in results]
+    expected = tritongemm.linear_log_probs(x, weight, target)
+    for each in results, expected:
+        sum(each).square().sum().backward()
+    assert_close((*results, sharded.grad.full_tensor()), (*expected, weight.grad))
+
+
+def compiled(mesh, x):
+    styles = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    model = parallelize_module(mlp(tritongemm.nn), mesh, styles)
+    model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(step(model, x), step(mlp(torch.nn), x))
 
 
 def main(rank, rendezvous):
@@ -118,7 +138,8 @@ def main(rank, rendezvous):
     mesh = init_device_mesh("cpu", (2,))
     launches = record_launches()
     x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
-    for check in tensor_parallel, overridden, fully_sharded, placements, fused, scaled, written:
+    checks = tensor_parallel, overridden, fully_sharded, placements, fused, scaled, written
+    for check in *checks, log_probs, compiled:
         launches.clear()
         check(mesh, x)
         assert len(launches) >= 6

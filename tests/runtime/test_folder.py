@@ -65,7 +65,7 @@ def test_another_users_code_is_not_read(place):
 def test_a_runner_in_an_open_folder_is_not_loaded(monkeypatch):
     folder.write_code(building.file(), CODE)
     (folder.path() / "runners").chmod(0o777)
-    for name in "module", "_failure", "_build":
+    for name in "module", "_failure":
         monkeypatch.setattr(native, name, None)
     monkeypatch.setattr(building, "load", pytest.fail)
     native.start(build=False)

@@ -57,10 +57,15 @@ def is_plain(tensors: Iterable[Any]) -> bool:
 
 
 def needs_only_autograd(tensors: Iterable[Any]) -> bool:
-    """The same, but for recording a gradient. A batch of `is_grads_batched` has no storage."""
+    """Whether the dispatcher would only record a gradient, and then call our kernel."""
     if not is_eager() or is_any_autocast_enabled():
         return False
     return all(x is None or (is_ordinary(x) and _C._has_storage(x)) for x in tensors)
+
+
+def for_each_gradient(op: Any, *args: Any) -> Any:
+    """Call an operator on each gradient of an `is_grads_batched` batch, and stack the results."""
+    return op.redispatch(_C.DispatchKeySet(_C._parse_dispatch_key("Batched")), *args)  # type: ignore[attr-defined]
 
 
 def is_ordinary(x: Any) -> bool:

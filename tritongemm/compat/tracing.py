@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table as DECOMPOSITIONS
-from torch.fx.proxy import Attribute, GraphAppendingTracer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["DECOMPOSITIONS", "Attribute", "GraphAppendingTracer", "TorchDispatchMode"]
+__all__ = ["DECOMPOSITIONS", "TorchDispatchMode"]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 

@@ -101,6 +101,10 @@ class Options(NamedTuple):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Return alpha * a @ b + beta * bias, with its derivative."""
+        if any(dispatcher.is_batched_gradient(x) for x in (a, b, bias) if x is not None):
+            # torch loops over such a batch by itself, but only for an operator that takes no list.
+            args = a, b, bias, self.alpha, self.beta, dtype, self.precision, offsets
+            return dispatcher.for_each_gradient(torch.ops.tritongemm.gemm.default, *args)
         others = () if offsets is None else ("offsets",)
         dtypes = () if dtype in (None, a.dtype) else (dtype,)
         product = Product(PLAIN.name, others, dtypes, self.precision)

@@ -50,13 +50,18 @@ def linear_log_probs(
     checks.check_target_shape(NAME, input, weight, target)
 
     both = functools.partial(
-        _both, float(temperature), softcap and float(softcap), int(ignore_index)
+        _both, _known(temperature), softcap and _known(softcap), int(ignore_index)
     )
     tensors = input, weight, bias, target.long()
     if sharding.is_distributed(*tensors):
         stacked = distributed.on_each_rank(lambda *x: torch.stack(both(*x), -1), *tensors, False)
         return stacked[..., 0], stacked[..., 1]
     return both(*tensors)
+
+
+def _known(number: Any) -> float:
+    """Dynamo may have made a symbol of it, and an operator's numbers must be constants."""
+    return dynamo.guarded(float(number)) if torch.compiler.is_dynamo_compiling() else float(number)
 
 
 def _both(
@@ -70,7 +75,7 @@ def _both(
 ) -> tuple[Tensor, Tensor]:
     vocabulary, width = weight.shape
     checks.check_target_range(NAME, target, vocabulary, ignore_index)
-    is_huge = bool(vocabulary > MAX_FLOAT32_POSITION)
+    is_huge = True if vocabulary > MAX_FLOAT32_POSITION else False  # noqa: SIM210 (It may be a symbol.)
     dtype = torch.int32 if is_huge else torch.float32
     columns = torch.arange(vocabulary, dtype=dtype, device=input.device)
     # An ignored token's input may be anything, and 0 times a NaN would spoil the weight's gradient.

@@ -42,7 +42,7 @@ def choose(
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, estimates.ranked(problem), MODELLED)
     known = evidence.of(problem)
-    best = next(ranking.best_first(problem, known))
+    best = ranking.best(problem, known)
     is_compiled = loading.is_compiled(problem, best)
     if not is_compiled:
         workers.start()  # The cache is cold, so they will be wanted soon.
@@ -68,13 +68,13 @@ def choose(
 
 def without_timing(problem: Problem) -> Choice:
     """Wait for compiling, but use only the timings that are already there."""
-    return _loaded(problem, next(ranking.best_first(problem, evidence.of(problem))))
+    return _loaded(problem, ranking.best(problem, evidence.of(problem)))
 
 
 def without_waiting(problem: Problem) -> Choice | Config:
     """What can run at once. If nothing can, the config that is to be compiled."""
     known = evidence.of(problem)
-    best = next(ranking.best_first(problem, known))
+    best = ranking.best(problem, known)
     if loading.is_compiled(problem, best):
         return _loaded(problem, best)
     return _interim(problem, best, known) or best

@@ -11,11 +11,12 @@ from tests.kernels import compile_for
 from tests.kernels.properties.drawing import Operator, Trial, among
 from tests.ops.test_epilogue import every_axis
 from tests.reference import ACTIVATIONS, DEVICE, DTYPES, _product, assert_within, randn
+from tritongemm.dispatch.description import SECOND_PRODUCT
 from tritongemm.dispatch.pointwise import Pointwise, Tail
+from tritongemm.dispatch.product import Product
 from tritongemm.formulas.derivatives import change_name
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.tracing import PRODUCT, input_name
-from tritongemm.ops import linear
 from tritongemm.runtime.call import Call
 
 # The error of a few elementwise steps, for values near 1. Where every result is bf16, activations
@@ -90,7 +91,7 @@ def written_gradient(matrix, m, n, _, *, name):
     function, arguments = WRITTEN[name]
     product, args = matrix(m, n), arguments(matrix, m, n)
     forward = compile_for.written(function, product, product.new_empty(n, n), *args)
-    names = PRODUCT, *map(input_name, range(len(forward.tensors[2:])))
+    names = PRODUCT, *map(input_name, range(len(forward.operation.others)))
     tail = Tail(parse(forward.operation.formula), names, forward.numbers)
     changes = [matrix(m, n).to(x) for x in forward.operation.dtypes if x.is_floating_point]
     return _gradient(name, tail, function, [product, *args], changes)
@@ -100,7 +101,8 @@ def built_in_gradient(matrix, m, n, _, *, activation, is_gated):
     def function(gate, up=1):
         return ACTIVATIONS[activation](gate) * up
 
-    tail = linear._tail(activation, gated=is_gated, residual=False)
+    formula = Product("test", activation=activation).tail({"second_b": True} if is_gated else {})
+    tail = Tail(formula, (PRODUCT, SECOND_PRODUCT)[: 1 + is_gated])
     args = [matrix(m, n) for _ in tail.names]
     return _gradient(activation, tail, function, args, changes=[matrix(m, n)])
 

@@ -88,7 +88,7 @@ def fused(matrix, m, n, k, *, batch, activation, extras, saves):
     bias, up, residual = (matrix(*shapes[x]) if x in extras else None for x in shapes)
     args = a, b, bias, activation, up, residual
 
-    def verify(out, saved=None):
+    def verify(out, *saved):
         assert_fused(out, *args)
         if saves:
             assert_like_a_gemm(saved[0], a, b, bias)

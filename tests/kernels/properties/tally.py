@@ -7,21 +7,17 @@ import contextlib
 import math
 from collections import Counter, defaultdict
 
-from tritongemm.ops.written import Written
-
 from tests.kernels.compile_for import launchable
 from tests.kernels.properties.epilogues import WRITTEN
 from tests.ops.test_scaled import SCALINGS
 from tests.spying import record_launches
 from tritongemm import rewrites
-from tritongemm.dispatch.pointwise import Pointwise
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.kernels import KERNELS
-from tritongemm.ops.scaled import Scaled
 from tritongemm.rewrites import unaligned
-from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.launching import native
 from tritongemm.runtime.settings import PRECISIONS
+from tritongemm.runtime.tuned import Tuned
 from tritongemm.spec.sizes import dtype_name
 from tritongemm.weights.formats import FORMATS
 
@@ -33,6 +29,7 @@ REWRITES_BY_KERNEL = {
     "split_k_sum": "split_k",
 }
 BUILT_IN = ["bias", "residual", "up", "saved", *ACTIVATIONS]  # As `Problem.features` has them.
+PART_STEPS = ["part_sum", "part_max", "part_min", "part_first"]
 # The report names any of these that no case met.
 EXPECTED = {
     "runners": ["Python", "C++"],
@@ -49,7 +46,7 @@ EXPECTED = {
         *("experts", "summed across", "fp8 activations"),
     ],
     "epilogues": [
-        *("alpha and beta", *BUILT_IN, *WRITTEN),
+        *("alpha and beta", *BUILT_IN, *WRITTEN, *PART_STEPS),
         *(f"gradient of {name}" for name in [*ACTIVATIONS, *WRITTEN]),
     ],
 }
@@ -59,7 +56,7 @@ class Tally:
     def __init__(self, monkeypatch):
         self._counts = Counter({(group, x): 0 for group in EXPECTED for x in EXPECTED[group]})
         self._seen, self._launches = set(), record_launches(monkeypatch.setattr)
-        in_python, in_cpp = Executable.__call__, native.run_below_autograd
+        in_python, in_cpp = Tuned.__call__, native.run_below_autograd
 
         def watch_python(executable, call, out):
             before = len(self._launches)
@@ -73,7 +70,7 @@ class Tally:
                 self._seen.add(("runners", "C++"))
             return results
 
-        monkeypatch.setattr(Executable, "__call__", watch_python)
+        monkeypatch.setattr(Tuned, "__call__", watch_python)
         monkeypatch.setattr(native, "run_below_autograd", watch_cpp)
 
     @contextlib.contextmanager
@@ -104,7 +101,7 @@ def _facts(executable, call, launched):
     if problem.epilogue.formula.reads_product:
         name = dtype_name(problem.dtype)
         groups["dtypes"] = [f"{name} {problem.arithmetic}" if name == "float32" else name]
-    if isinstance(call.operation, Scaled):
+    if getattr(call.operation, "is_scaled", False):
         groups["scalings"] = [_scaling(problem)]
     if packing := problem.b.packing:
         groups["formats"] = [f"{packing.format} {'packed' if 'packed' in launched else 'unpacked'}"]
@@ -140,8 +137,9 @@ def _rewrites(executable, launched):
 
 
 def _epilogues(problem, operation):
-    operation = getattr(operation, "dense", operation)  # Inside a quantised product.
-    if isinstance(operation, Written | Pointwise):
+    if problem.epilogue.formula.parts:
+        return [x.operator for x in problem.epilogue.formula.steps if x.operator in PART_STEPS]
+    if operation.formula is not None:
         return [operation.name]
     built_in = [name for name in problem.features if name in BUILT_IN]
     return built_in + ["alpha and beta"] * bool(problem.epilogue.formula.numbers)

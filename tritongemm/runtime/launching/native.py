@@ -32,7 +32,6 @@ run_below_autograd: Callable[[Call], Any] = _miss
 listeners: list[Callable[[], None]] = []  # Each is called once `module` is there.
 
 _numbers: dict[Hashable, int] = {}  # Of operations and settings: C++ knows them by these.
-_build: Future[bytes] | None = None
 _failure: str | None = "kernels run in Triton's interpreter" if INTERPRETING else None
 _calls = itertools.count()
 
@@ -52,21 +51,22 @@ def why_not_in_use() -> str | None:
 
 def start(*, build: bool) -> Future[bytes] | None:
     """Load the runner if it is there. Returns its build, if that is still going on."""
-    global _build, _failure
+    global _failure
     with settings.lock:
         if module or _failure:
             return None
+        job = workers.find(building.build)
         try:
-            if _build is None and (library := folder.read_code(building.file())):
+            if job is None and (library := folder.read_code(building.file())):
                 _connect(building.load(library))
-            elif _build is None and build and not (_failure := building.why_impossible()):
-                _build = workers.submit(building.build)
-            elif _build and _build.done():
-                _connect(building.load(_build.result()))
+            elif job is None and build and not (_failure := building.why_impossible()):
+                job = workers.submit(building.build)
+            elif job and job.done():
+                _connect(building.load(job.result()))
         except (ImportError, OSError, workers.WorkerError) as error:
             _failure = f"the C++ runner could not be built or loaded: {error}"
             workers.warn_once(_failure)
-        return None if module or _failure else _build
+        return None if module or _failure else job
 
 
 def _connect(loaded: Any, on_cpu: bool = False) -> None:
@@ -89,8 +89,8 @@ def note_settings() -> None:
 def poll() -> None:
     """For each call that Python has to run. The runner starts only here, on a caller's thread."""
     if not (module or _failure):
-        calls = next(_calls)
-        if calls in (0, CALLS_BEFORE_BUILDING) or (_build and _build.done()):
+        calls, job = next(_calls), workers.find(building.build)
+        if calls in (0, CALLS_BEFORE_BUILDING) or (job and job.done()):
             start(build=calls > 0)
 
 
