@@ -164,6 +164,7 @@ OPERATORS = {
     "atan2": Operator("libdevice.atan2({0}, {1})", torch.atan2, _of_atan2),
     "exp": Operator("tl.exp({0})", torch.exp, lambda d, y, x: [d * y]),
     "quick_exp": Operator("quick_exp({0})", torch.exp, lambda d, y, x: [d * y]),
+    "quick_log": Operator("quick_log({0})", torch.log, lambda d, y, x: [d / x]),
     "exp2": _smooth("exp2", lambda d, y, x: d * y * math.log(2)),
     "expm1": _smooth("expm1", lambda d, y, x: d * apply("exp", x)),
     "log": _smooth("log", lambda d, y, x: d / x),

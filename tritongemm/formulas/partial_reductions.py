@@ -51,9 +51,9 @@ def _softmax(x: Expression, parts: Parts, entropies: Expression | None = None) -
     total = over("sum", powers, parts)
     logarithms = bounded_below(x - shift)
     logarithms = logarithms if entropies is None else logarithms - entropies
-    entropy = apply("log", total) - over("sum", powers * logarithms, parts) / total
+    entropy = apply("quick_log", total) - over("sum", powers * logarithms, parts) / total
     # A part that is all -inf has no weight when it is merged, and must not bring in a NaN.
-    return [apply("log", total) + shift, where(apply("eq", total, 0), 0, entropy)]
+    return [apply("quick_log", total) + shift, where(apply("eq", total, 0), 0, entropy)]
 
 
 class Reducer(NamedTuple):

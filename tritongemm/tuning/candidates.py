@@ -10,6 +10,7 @@ from tritongemm.kernels import KERNELS
 from tritongemm.kernels.device import long_sums
 from tritongemm.rewrites import peel, repack, split_k, swap
 from tritongemm.spec.config import Config
+from tritongemm.spec.layout import ROWS
 from tritongemm.spec.problem import Problem
 
 # With twice the operands, the most that a call's workspaces may take.
@@ -86,6 +87,8 @@ def _worth_swapping(problem: Problem, count: Callable[[Config], int]) -> list[Co
         straight = _tiles(problem, repacked, swapped=False)
         counts = {replace(config, swap=True): count(config) for config in straight}
         swapped = _tiles(problem, repacked, swapped=True)
+        if list(problem.epilogue.formula.parts) == [ROWS]:  # A row is reduced within one warp.
+            counts.clear()
         whole += straight + [c for c in swapped if c not in counts or count(c) < counts[c]]
     return whole
 

@@ -203,6 +203,18 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quick_log(x: tl.tensor) -> tl.tensor:
+    """In float32 it takes two instructions, and near 1 its error is 2⁻²² and not relative."""
+    if INTERPRETING or x.dtype == tl.float64:
+        y = tl.log(x)
+    else:
+        y = 0.6931471805599453 * tl.inline_asm_elementwise(  # ln 2.
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+    return y
+
+
+@triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
     """Of a float32 that is at least 1. A division would also guard against tiny ones."""
     if INTERPRETING:
