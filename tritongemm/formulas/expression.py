@@ -10,7 +10,7 @@ from tritongemm.spec.formula import BOOL, FLOAT, INT, KINDS, Formula, Step
 
 T = TypeVar("T")
 
-_COMPARISONS = ("lt", "le", "eq", "ne")
+_COMPARISONS = ("lt", "le", "eq", "ne", "same")
 _LOGICAL = ("and", "or", "not")
 _EXACT_ON_INTEGERS = (
     *("add", "sub", "mul", "neg", "abs"),

@@ -210,6 +210,7 @@ OPERATORS = {
     "lt": Operator("{0} < {1}", torch.lt),
     "le": Operator("{0} <= {1}", torch.le),
     "eq": Operator("{0} == {1}", torch.eq),
+    "same": Operator("same({0}, {1})", lambda x, y: (x == y) | (x.isnan() & y.isnan())),
     "ne": Operator("{0} != {1}", torch.ne),
     "and": Operator("{0} & {1}", torch.logical_and),
     "or": Operator("{0} | {1}", torch.logical_or),

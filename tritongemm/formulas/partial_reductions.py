@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tritongemm.formulas.expression import Expression, apply, formula, tensor, where
-from tritongemm.spec.formula import FLOAT, INT, PER_PART, Formula, Parts
+from tritongemm.spec.formula import INT, PER_PART, Formula, Parts
 
 # The logarithm of a probability that is 0 even in float64. Unlike -inf, 0 times it is 0.
 LOWEST_LOGARITHM = -1000.0
@@ -32,12 +32,6 @@ def per_part(x: Expression, parts: Parts) -> Expression:
 
 def bounded_below(logarithm: Expression) -> Expression:
     return where(logarithm < LOWEST_LOGARITHM, LOWEST_LOGARITHM, logarithm)
-
-
-def _is_best(x: Expression, best: Expression) -> Expression:
-    """As in torch, a NaN is both the largest and the smallest."""
-    is_equal = apply("eq", x, best)
-    return is_equal | apply("ne", x, x) if x.kind == FLOAT else is_equal
 
 
 def _softmax(x: Expression, parts: Parts, entropies: Expression | None = None) -> list[Expression]:
@@ -74,11 +68,11 @@ def _plain(name: str) -> Reducer:
 def _with_index(name: str) -> Reducer:
     def of_values(parts: Parts, x: Expression) -> list[Expression]:
         best = over(name, x, parts)
-        return [best, over("first", _is_best(x, best), parts)]
+        return [best, over("first", apply("same", x, best), parts)]
 
     def of_partials(parts: Parts, x: Expression, index: Expression) -> list[Expression]:
         best = over(name, x, parts)
-        return [best, over("min", where(_is_best(x, best), index, 2**62), parts)]
+        return [best, over("min", where(apply("same", x, best), index, 2**62), parts)]
 
     return Reducer(of_values, of_partials)
 

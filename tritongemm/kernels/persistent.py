@@ -64,6 +64,8 @@ TILES = {
         (64, 16, 256, 5, 4),
     ],
     4: [(128, 256, 32, 4, 8), (64, 128, 64, 4, 4), (64, 64, 64, 6, 4)],
+    # For 16-bit operands too. Three of these share an SM, and multiply while each other reduce.
+    "reducing": [(128, 128, 64, 2, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
 MIN_STORE_WIDTH = 64  # One cache line of 16-bit values.
@@ -223,9 +225,10 @@ class Persistent(Kernel):
             legal &= max(problem.m, problem.k) <= tma.MAX_GROUPED.value
         if problem.grouped == "k":  # The operands then cross K, as only 16-bit ones may.
             legal &= size == 2
+        only_reduces = size == 2 and not problem.epilogue.whole
         return [
             config
-            for config in (self.listed(size) if legal else [])
+            for config in (self.listed(size) + self.listed("reducing") * only_reduces) * legal
             if (not problem.second_b or _holds_a_pair(problem, config))
             and scaling.fit(problem, config, mma_width=_main_width(problem, config))
         ]

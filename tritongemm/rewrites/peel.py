@@ -24,6 +24,8 @@ def parts(problem: Problem, config: Config) -> Parts | None:
     """None if no strip is worth peeling. A cut at a whole tile keeps every alignment."""
     if problem.batch > 1 or problem.groups or problem.scales_each_step or problem.is_symmetric:
         return None
+    if problem.epilogue.formula.parts:  # The small tiles that suit a strip hold no whole part.
+        return None
     (rows, columns), sms = config.grid(problem), problem.device.sms
     in_waves = rows * columns // sms * sms
     height, width = config.block_m, config.block_n // problem.products

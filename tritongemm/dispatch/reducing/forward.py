@@ -66,7 +66,7 @@ def _plan(original: Formula, dtypes: tuple[torch.dtype, ...], operands: torch.dt
         for partial in REDUCERS[x.operator].of_values(parts, argument):
             positions.append(outputs.setdefault(formula(partial), len(stored)))
             if positions[-1] == len(stored):
-                integers = torch.uint8 if partial.operator == "part_first" else torch.int64
+                integers = torch.int32 if partial.operator == "part_first" else torch.int64
                 stored.append(per_part(partial, parts))
                 stored_dtypes.append(floats if partial.kind == FLOAT else integers)
         reductions[index] = Reduction(x.operator, parts, extent.k, formula(argument), positions)

@@ -143,6 +143,19 @@ def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def same(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Whether they are equal or both NaN. Comparing the bits takes one slow instruction, not three.
+
+    Adding 0 on a GPU turns -0 into 0, and every float32 NaN into the same one.
+    """
+    if x.dtype == tl.float32 and not INTERPRETING:
+        result = (x + 0.0).to(tl.int32, bitcast=True) == (y + 0.0).to(tl.int32, bitcast=True)
+    else:
+        result = (x == y) | ((x != x) & (y != y))
+    return result
+
+
+@triton.jit
 def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """With the sign of x."""
     return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y

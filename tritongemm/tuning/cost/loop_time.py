@@ -15,10 +15,12 @@ from tritongemm.spec.device import Costs, Device, KernelCosts, TileCosts
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import LINE_BYTES, MMA_ROWS, ceil_div
+from tritongemm.tuning.cost import epilogue_time
 
 SCHEDULERS = 4  # Of an SM. A block with fewer warps cannot use all of it.
 REGISTERS, MAX_THREAD_REGISTERS, MAX_RESIDENT = 2**16, 255, 32  # Of an SM.
 BASE_REGISTERS = 40  # Of a thread, besides what grows with its tile.
+UNHIDDEN_SHARE = 0.6  # Of an epilogue's arithmetic, which the MMAs of other blocks do not overlap.
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
 
 
@@ -142,12 +144,13 @@ def _tiled(
     measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None
     slowdown = measured or TileCosts()
     ending = (opening + storing) * slowdown.ending
+    computing = epilogue_time.seconds(problem, config)
     return Pace(
         step=busy * slowdown.step,
         lone_step=alone * slowdown.lone_step,
-        gap=ending,
-        lone_gap=refilling + ending,
-        exposed=starting + ending,
+        gap=ending + computing * (UNHIDDEN_SHARE if resident > 1 else 1),
+        lone_gap=refilling + ending + computing,
+        exposed=starting + ending + computing,
         resident=resident,
         stays_resident=profile.stays_resident,
         softness=own.softness,

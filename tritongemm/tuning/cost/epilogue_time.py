@@ -1,0 +1,40 @@
+"""How long the arithmetic of a tile's epilogue takes, where it can change which tile is best.
+
+For an elementwise formula it is about the same whatever the tile, and is left out.
+"""
+
+from tritongemm.formulas.expression import values
+from tritongemm.spec.config import Config
+from tritongemm.spec.formula import PER_PART, Formula, Parts, Step
+from tritongemm.spec.layout import ROWS
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import WARP_THREADS
+
+# A warp holds only so many rows of a column, so to reduce one it shuffles three times, and then
+# meets the other warps in shared memory. That is about so many instructions for each column.
+INSTRUCTIONS_FOR_A_COLUMN, THREADS_FOR_A_COLUMN = 24, 8
+# Where each thread loads one value of an input that varies by row, Triton keeps that layout. With
+# several such inputs it moves the tile there and back, for so many instructions an element.
+MOVING_INSTRUCTIONS = 40
+
+
+def seconds(problem: Problem, config: Config) -> float:
+    """Return the time that one tile's epilogue takes of its SM."""
+    ending, area = problem.epilogue, config.block_m * config.block_n
+    instructions = 0.0
+    if ending.formula.parts:
+        parts = [Parts.of(step) for step in ending.formula.steps if step.operator != PER_PART]
+        down_columns = sum(x.dim == ROWS for x in parts if x)
+        each = INSTRUCTIONS_FOR_A_COLUMN * THREADS_FOR_A_COLUMN * config.warps * config.block_n
+        instructions += area * _steps_for_an_element(ending.formula) + down_columns * each
+    by_row = sum(x.strides[-2] != 0 == x.strides[-1] for x in ending.inputs)
+    if by_row > 1 and ending.whole and config.block_m >= config.threads:
+        instructions += area * MOVING_INSTRUCTIONS
+    return instructions / WARP_THREADS / problem.device.costs.instruction_rate
+
+
+def _steps_for_an_element(formula: Formula) -> int:
+    def is_whole(step: Step, arguments: list[bool]) -> bool:
+        return step.operator == "product" or (any(arguments) and not Parts.of(step))
+
+    return sum(values(formula, is_whole))
