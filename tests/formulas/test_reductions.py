@@ -11,34 +11,6 @@ from tests.formulas.functions import OPERATIONS
 from tests.kernels.compile_for import written
 from tests.reference import randn
 from tritongemm import epilogue
-from tritongemm.dispatch import routing
-from tritongemm.formulas.evaluation import evaluate
-from tritongemm.formulas.parsing import parse
-
-
-@torch.library.custom_op("tritongemm_tests::evaluated", mutates_args=())
-def evaluated(
-    formula: str, tensors: list[torch.Tensor], numbers: list[float]
-) -> list[torch.Tensor]:
-    """An operator, so that a compiler sees the formula and none of its steps."""
-    return [x.clone() for x in in_torch(formula, tensors, numbers)]
-
-
-@evaluated.register_fake
-def in_torch(formula, tensors, numbers):
-    a, b, *rest = tensors
-    inputs = {f"x{position}": x for position, x in enumerate(rest)}
-    return evaluate(parse(formula), {"product": a @ b, **inputs}, numbers)
-
-
-@pytest.fixture(autouse=True)
-def _formulas_run_in_torch(monkeypatch):
-    def run_all(call):
-        run = evaluated if torch.compiler.is_compiling() else in_torch
-        results = run(call.operation.formula, list(call.tensors), list(call.numbers))
-        return [x.to(dtype) for x, dtype in zip(results, call.operation.dtypes, strict=True)]
-
-    monkeypatch.setattr(routing, "run_all", run_all)
 
 
 def assert_as_torchs(function, a, b, *args, fused=None, **tolerance):

@@ -234,7 +234,7 @@ def test_a_gated_product_is_peeled_even_past_the_size_of_its_weights(tall, launc
     a, b, up = randn(m, 8, dtype=BF16), randn(n, 8, dtype=BF16).T, randn(n, 8, dtype=BF16).T
     result, *saved = run(peeled(calls.fused(a, b, None, "silu", up, saves=True)))
     assert_fused(result, a, b, None, "silu", up)
-    assert_right(saved, a, torch.stack([b, up]))
+    assert_right(torch.stack(saved), a, torch.stack([b, up]))
     assert sum(name in KERNELS for name in launches) == 2
 
 

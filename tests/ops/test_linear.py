@@ -95,7 +95,7 @@ def test_gated_weights_anywhere_in_memory(kernel, weights, launches):
     a, (gate, up) = randn(136, 72, dtype=BF16), weights(randn(2, 200, 72, dtype=BF16))
     result, *saved = run(forced(calls.fused(a, gate.T, None, "silu", up.T, saves=True), kernel))
     assert_fused(result, a, gate.T, None, "silu", up.T)
-    assert_right(saved, a, torch.stack([gate.T, up.T]))
+    assert_right(torch.stack(saved), a, torch.stack([gate.T, up.T]))
     assert launches == [kernel]
 
 

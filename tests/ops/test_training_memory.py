@@ -77,7 +77,7 @@ def test_the_two_gradients_of_a_gated_input_are_added_in_a_product():
     x, gate, up = inputs
     expected = torch.autograd.grad(F.silu(x @ gate.T) * (x @ up.T), inputs, grad)
     assert_close(gradients, expected, rtol=1e-4, atol=1e-4)
-    products = [i for i, op in enumerate(operators) if op is torch.ops.tritongemm.gemm.default]
+    products = [i for i, op in enumerate(operators) if op is torch.ops.tritongemm.product.default]
     assert len(products) == 4
     assert torch.ops.aten.add.Tensor not in operators[products[0] :]
 

@@ -24,6 +24,11 @@ def guarded(number: Any) -> Any:
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
 
 
+def decided(condition: Any) -> bool:
+    """Return a condition as a constant. Dynamo keeps `bool` of a symbol symbolic, but not this."""
+    return True if condition else False  # noqa: SIM210
+
+
 def shapes_differ(x: Sequence[int], y: Sequence[int]) -> bool:
     """Compare two shapes. In a graph, sizes that depend on the data are checked when it runs."""
     if not torch.compiler.is_compiling() or len(x) != len(y):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritongemm.compat import dynamo
 from tritongemm.dispatch import checks, problems, reference, results
 from tritongemm.dispatch.description import Description
 from tritongemm.runtime.call import Call
@@ -42,7 +43,9 @@ def with_factors(call: Call, alpha: Any, beta: Any) -> Call:
     if alpha == 1 and beta == 1 and not product.has_factors:
         return call
     product = product._replace(
-        has_factors=True, reads_product=bool(alpha != 0), reads_bias=bool(beta != 0)
+        has_factors=True,
+        reads_product=dynamo.decided(alpha != 0),
+        reads_bias=dynamo.decided(beta != 0),
     )
     if isinstance(a, Tensor) and a.dtype == torch.complex64:
         parts = [(x.real, x.imag) if isinstance(x, complex) else (x, 0.0) for x in (alpha, beta)]

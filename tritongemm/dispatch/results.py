@@ -152,7 +152,8 @@ def _dtypes(product: Description, named: dict[str, Tensor]) -> tuple[torch.dtype
             raise RuntimeError(f"{name}: cannot add a {residual.dtype} residual to {a.dtype}")
         # As with `+`, a float32 residual stream stays float32 under autocast.
         dtype = torch.float32 if residual.dim() else dtype
-    is_plain = not (product.activation or product.saves or len(named) > 2 + (bias is not None))
+    has_tail = product.activation or product.saves or residual is not None or "second_b" in named
+    is_plain = not (has_tail or "offsets" in product.others)
     if not (a.dtype == torch.complex64 and is_plain):
         checks.is_float(name, a)
     return (dtype,)

@@ -15,7 +15,7 @@ from tritongemm.spec.program import Integer, Launch, Program
 TILES = {
     "along rows": [(*copies.STRAIGHT_TILE, 1, 1, 4)],
     "across rows": [(*copies.TRANSPOSING_TILE, 1, 1, 4)],  # For a column-major input.
-    "merging": [(8, 512, 1, 1, 4), (64, 32, 1, 1, 4)],  # Each is one part tall.
+    "merging": [(8, 512, 1, 1, 4), (32, 128, 1, 1, 4)],  # Each is one part tall.
 }
 
 

@@ -75,7 +75,7 @@ def _both(
 ) -> tuple[Tensor, Tensor]:
     vocabulary, width = weight.shape
     checks.check_target_range(NAME, target, vocabulary, ignore_index)
-    is_huge = True if vocabulary > MAX_FLOAT32_POSITION else False  # noqa: SIM210 (It may be a symbol.)
+    is_huge = dynamo.decided(vocabulary > MAX_FLOAT32_POSITION)
     dtype = torch.int32 if is_huge else torch.float32
     columns = torch.arange(vocabulary, dtype=dtype, device=input.device)
     # An ignored token's input may be anything, and 0 times a NaN would spoil the weight's gradient.

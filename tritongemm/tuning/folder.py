@@ -61,7 +61,10 @@ def write(name: Path, content: bytes) -> bool:
     try:
         file = path() / name
         make_private(file.parent)
-        with tempfile.TemporaryDirectory(dir=file.parent, prefix=DRAFT) as staging:
+        # When the program ends, Python removes the folder, though another thread may be writing.
+        with tempfile.TemporaryDirectory(
+            dir=file.parent, prefix=DRAFT, ignore_cleanup_errors=True
+        ) as staging:
             draft = Path(staging, file.name)
             draft.touch(PRIVATE_FILE)
             draft.write_bytes(content)

@@ -12,7 +12,8 @@ from tritongemm.spec.formula import Parts
 from tritongemm.spec.layout import ROWS
 
 # The parts that one pass merges into one. Few parts would leave most of the wide tile empty.
-FEW, MANY = 8, 64
+# `top_k` sorts up to 128 times MANY values, and torch sorts up to 4096 in one launch.
+FEW, MANY = 8, 32
 
 
 def once(name: str, partials: list[Tensor], starts: Tensor | None = None) -> list[Tensor]:

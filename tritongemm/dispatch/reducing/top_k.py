@@ -52,7 +52,7 @@ def select(call: Call, search: Search, extremes: Tensor) -> Selection:
 def _best_parts(search: Search, extremes: Tensor) -> Tensor:
     """Return each row's best k parts, or all if it has fewer, in the order that they lie in."""
     count, values = len(extremes), extremes.movedim(0, -1)
-    if count <= search.k * merging.MANY:
+    if count <= max(search.k, 1) * merging.MANY:
         candidates = torch.arange(count, device=values.device).expand(values.shape)
     else:
         (of_groups,) = merging.once(search.name, [extremes])
@@ -72,6 +72,7 @@ def _best(search: Search, values: Tensor, candidates: Tensor, size: int) -> Sele
     is_largest = search.name == "largest"
     if values.is_floating_point():
         worst = -math.inf if is_largest else math.nan
+        values = values.masked_fill(values.isnan(), math.nan)  # A GPU sorts NaNs by their bits.
     else:
         worst = torch.iinfo(values.dtype).min if is_largest else torch.iinfo(values.dtype).max
     values = values.masked_fill(candidates >= size, worst)

@@ -8,6 +8,8 @@ import triton.language as tl
 
 from tritongemm.kernels.device.arithmetic import INTERPRETING
 
+THREAD_BITS = tl.constexpr(0b110)  # Of a column in an MMA's result: four threads take two each.
+
 
 @triton.jit
 def _places(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
@@ -83,5 +85,13 @@ def part_fmin(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def part_first(mask: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    places = tl.where(mask, _places(mask, AXIS), mask.shape[AXIS])
+    """Return the place of the first true element."""
+    """Return the place of the first true element.
+
+    The bits of a place that depend on the thread are added last. The rest are constants in its
+    code, where whole places would each take a register.
+    """
+    places = _places(mask, AXIS)
+    of_thread = places & THREAD_BITS
+    places = tl.where(mask, places - of_thread, mask.shape[AXIS]) + of_thread
     return tl.min(places, AXIS, keep_dims=True).to(tl.int64)
