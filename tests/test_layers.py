@@ -19,7 +19,7 @@ PACKAGE = ROOT / "tritongemm"
 PRIVATE_PATH = re.compile(
     r"^(?!torch\.ops\.)(torch|triton|tl|transformers)\.(\w+\.)*_[^_]|\bfx\.(experimental|proxy)\b"
 )
-OF_PYTHON = "_asdict", "_fields", "_getframe", "_make", "_replace"
+OF_PYTHON = "_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"
 
 
 def sources():

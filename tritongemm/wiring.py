@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.dispatch import checks, routing, serializing, stored_operators
+from tritongemm.dispatch import checks, routing, stored_operators
 from tritongemm.dispatch.product import PLAIN
 from tritongemm.dispatch.results import RANKS
 from tritongemm.models.accelerate import samples
@@ -34,7 +34,7 @@ def connect() -> None:
 
 def _describe_derivatives() -> None:
     """Tell the C++ runner which calls are plain products, whose derivative it has."""
-    native.module.set_plain(native.number(PLAIN), serializing.text(*PLAIN))
+    native.module.set_plain(native.number(PLAIN))
     for name, product in dense.USUAL.items():
         rank, _ = RANKS.get(name, (0, 0))
         native.module.track(native.number(product), rank, False)

@@ -12,10 +12,10 @@ import torch, triton
 def print_key(folder):
     sys.path.insert(0, folder)
     from tests import calls
-    from tests.kernels.compile_for import cost, specialisations
+    from tests.kernels.compile_for import estimates, specialisations
     x = calls.meta(4096, 4096)
     case = calls.described(90, calls.fused(x, x.T, x[0], "gelu"))
-    print(specialisations(case, cost.ranked(case)[0])[0].key())
+    print(specialisations(case, estimates.ranked(case)[0])[0].key())
 
 for folder in sys.argv[1:]:
     child = multiprocessing.get_context("fork").Process(target=print_key, args=[folder])

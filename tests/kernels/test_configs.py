@@ -41,13 +41,15 @@ MODES = {
     8: [(torch.float64, None)],
     **{name: [(torch.float32, name)] for name in ("bf16x6", "fp16x3")},
 }
-TESTED_APART = "packed", "pointwise", "thin"
+TESTED_APART = "packed", "pointwise", "thin", "reducing"  # Three kernels, and a kind of tile.
 NARROW_KERNELS = [name for name, kernel in KERNELS.items() if 2 in kernel.tiles]
 
 
 def every_tile():
     for name, kernel in KERNELS.items():
         for kind, tiles in kernel.tiles.items() if name not in TESTED_APART else ():
+            if kind in TESTED_APART:
+                continue
             for (index, tile), (dtype, precision) in product(enumerate(tiles), MODES[kind]):
                 layout = LAYOUTS[(index + (dtype == BF16)) % 4]
                 if name == "persistent" and kind in (1, 4):

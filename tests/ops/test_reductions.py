@@ -10,11 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tritongemm
 from tests.memory import with_peak
-from tests.reference import DEVICE, DTYPES, randn
+from tests.reference import DEVICE, DTYPES, ON_GPU, randn
 from tests.weights.making import shuffled, weight
 from tritongemm import epilogue
+from tritongemm.dispatch.product import Product
 from tritongemm.dispatch.reducing import forward, gradients, merging, top_k
+from tritongemm.kernels.persistent import TILES
 from tritongemm.runtime import cache
+from tritongemm.spec.config import Config
 
 F16, BF16, F32, F64 = DTYPES
 ALONG_A_LINE = ["sum", "mean", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin"]
@@ -97,6 +100,23 @@ def test_several_results_and_steps_after_them(dtype, launches):
     a, b = integers(130, 8, dtype=dtype, grad=True), integers(8, 131, dtype=dtype)
     check(function, a, b, integers(131, dtype=dtype), integers(130, dtype=dtype, grad=True))
     assert launches
+
+
+@pytest.mark.parametrize("tile", [(128, 256, 64, 4, 8), (128, 128, 64, 3, 4), *TILES["reducing"]])
+def test_blocks_that_reduce_several_tiles(tile, monkeypatch, launches):
+    if ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these tiles are Hopper's")
+    config, run = Config("persistent", *tile), cache.run
+
+    def with_the_tile(call):
+        is_product = isinstance(call.operation, Product)
+        return run(call._replace(config=config) if is_product else call)
+
+    monkeypatch.setattr(cache, "run", with_the_tile)
+    m, n = (4099, 5003) if ON_GPU else (130, 260)
+    args = integers(m, 200, dtype=BF16), integers(n, 200, dtype=BF16).T
+    check(lambda p: (*p.max(1), p.logsumexp(0)), *args)
+    assert "persistent" in launches
 
 
 @pytest.mark.parametrize("largest", [True, False])

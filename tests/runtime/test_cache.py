@@ -154,7 +154,7 @@ def test_a_gpu_that_is_not_current_is_selected_for_the_call(monkeypatch):
 
     found = copy.copy(cache.find(calls.dense(a, b)))
     second = dataclasses.replace(found.problem.device, index=1)
-    found.problem = dataclasses.replace(found.problem, device=second)
+    found.gpu = second
     found.choice = Choice(None, lambda *_: seen.append(current[-1]), "")
     monkeypatch.setattr(executable, "INTERPRETING", False)
     monkeypatch.setattr(devices, "selected", selected)

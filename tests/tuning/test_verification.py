@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import calls
+from tests.kernels.compile_for import reducing
 from tests.ops.test_scaled import quantized
 from tests.reference import DEVICE, randn
 from tritongemm.runtime import loading
@@ -57,6 +58,21 @@ def test_planted_faults(make):
     assert not any(check.passes(mistaking(position)) for position in range(count))
     if scratch.numbers:
         assert not check.passes(lambda tensors, numbers: program(tensors, numbers[::-1]))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_wrong_partial_result_is_found(dim):
+    call, *_ = reducing(lambda p: p.amax(dim), *halves((150, 64), (64, 200)))
+    problem = sample.of(calls.problem_of(call))
+    (program,) = loading.load(problem, estimates.ranked(problem)[:1]).values()
+
+    def wrong(tensors, numbers):
+        program(tensors, numbers)
+        tensors[-1].neg_()
+
+    check = Check(Scratch(problem))
+    assert check.passes(program)
+    assert not check.passes(wrong)
 
 
 def test_one_unwritten_element_is_found():

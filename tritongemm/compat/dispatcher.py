@@ -65,7 +65,8 @@ def needs_only_autograd(tensors: Iterable[Any]) -> bool:
 
 def for_each_gradient(op: Any, *args: Any) -> Any:
     """Call an operator on each gradient of an `is_grads_batched` batch, and stack the results."""
-    return op.redispatch(_C.DispatchKeySet(_C._parse_dispatch_key("Batched")), *args)  # type: ignore[attr-defined]
+    key: Any = _C._parse_dispatch_key("Batched")
+    return op.redispatch(_C.DispatchKeySet(key), *args)
 
 
 def is_ordinary(x: Any) -> bool:

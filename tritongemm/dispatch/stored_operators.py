@@ -1,4 +1,7 @@
-"""The operators that programs exported by earlier releases hold, each as a case of the product."""
+"""The operators that programs exported by earlier releases hold, each as a case of the product.
+
+`gemm` also serves the gradients that need an operator without lists, and the C++ derivative.
+"""
 
 from typing import Any
 

@@ -249,6 +249,8 @@ class Persistent(Kernel):
             staging *= 2
         if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
             staging += staging // 2
+            if problem.epilogue.formula.parts:  # It may pass the whole accumulator through.
+                staging += config.block_m * widths.main * torch.float32.itemsize
         if ROWS in problem.epilogue.formula.parts:  # Each warp's results go through to the others.
             staging += config.warps * widths.main * torch.int64.itemsize
         elif problem.epilogue.formula.parts:

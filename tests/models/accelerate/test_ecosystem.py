@@ -7,6 +7,11 @@ from tests.models.accelerate.tools import assert_same, tiny, tokens, train_step,
 from tests.reference import ON_GPU, python, randn
 
 
+def has_fused_activation(module):
+    products = [x for x in module.graph.nodes if x.target is torch.ops.tritongemm.product.default]
+    return any('"activation"' in node.args[-1] for node in products)
+
+
 @pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
 def test_lora(is_first, fused_losses, launches):
     peft = pytest.importorskip("peft")
@@ -88,10 +93,10 @@ def test_generate(family, launches):
 )
 def test_compile(family, backend, launches):
     original, model, _ = twins(tiny(family).eval())
-    operators = []
+    graphs = []
 
     def compiler(graph, inputs):
-        operators.extend(str(node.target) for node in graph.graph.nodes)
+        graphs.append(graph)
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     torch.compiler.reset()
@@ -101,7 +106,7 @@ def test_compile(family, backend, launches):
     expected = train_step(original, x)
     grads = {name: x.grad for name, x in model.named_parameters()}
     assert_same((output.loss, output.logits, grads), expected)
-    assert ("tritongemm.fused.default" in operators) == (family != "mixtral")
+    assert any(map(has_fused_activation, graphs)) == (family != "mixtral")
     assert launches
 
 
@@ -119,7 +124,7 @@ def test_like_layers_share_one_graph_unless_one_differs():
     for ours, theirs in zip(model.model.layers, original.model.layers, strict=True):
         ours.mlp.compile(backend=compiler, fullgraph=True)
         assert_same(ours.mlp(x), theirs.mlp(x))
-    assert ["tritongemm.fused" in graph.code for graph in graphs] == [True, False]
+    assert list(map(has_fused_activation, graphs)) == [True, False]
 
 
 def test_compile_with_a_hook():
@@ -143,7 +148,7 @@ def test_export():
     original, model, _ = twins(tiny("llama", use_cache=False).eval())
     x = tokens()
     program = torch.export.export(model, (x,))
-    assert "tritongemm.fused" in str(program.graph)
+    assert has_fused_activation(program)
     assert_same(program.module()(x).logits, original(x).logits)
 
 

@@ -17,9 +17,8 @@ TORCH_API ScalarType get_autocast_dtype(c10::DeviceType device);
 
 namespace tritongemm {
 
-// The product with no options: its number, and its text for the operator.
+// The number of the product with no options.
 inline int64_t plain_operation;
-inline std::string plain_description;
 
 // Whether no tracer, transform or mode would see an operator.
 inline bool is_eager() {
@@ -50,11 +49,17 @@ inline at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
   if (is_eager() && !is_autocasting() && !any(call, needs_gradient) && !any(call, has_tangent)) {
     if (Results results = cache.run(call); !results.empty()) return results[0];
   }
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("tritongemm::product", "");
-  const c10::IValue no_bias, others = c10::List<at::Tensor>(), numbers = c10::List<double>();
-  torch::jit::Stack stack{a, b, no_bias, others, numbers, plain_description};
-  op.callBoxed(stack);
-  return stack[0].toTensorList()[0];
+  static const auto gemm = c10::Dispatcher::singleton().findSchemaOrThrow("tritongemm::gemm", "");
+  const c10::IValue none;
+  torch::jit::Stack stack{a, b, none, 1.0, 1.0, none, none, none};
+  // torch's loop over the gradients of `is_grads_batched` must come before `gemm` decomposes.
+  const c10::DispatchKeySet batched(c10::DispatchKey::Batched);
+  if ((a.key_set() | b.key_set()).has_any(batched)) {
+    gemm.redispatchBoxed(batched, &stack);
+  } else {
+    gemm.callBoxed(stack);
+  }
+  return stack[0].toTensor();
 }
 
 inline bool is_column_major(const at::Tensor& x) { return x.stride(-2) == 1 && x.stride(-1) != 1; }

@@ -154,10 +154,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("clear", [] { cache.clear(); });
   module.def("size", [] { return cache.size(); });
   module.def("set_settings", [](int64_t number) { current_settings = number; });
-  module.def("set_plain", [](int64_t operation, std::string description) {
-    plain_operation = operation;
-    plain_description = description;
-  });
+  module.def("set_plain", [](int64_t operation) { plain_operation = operation; });
   module.def("track", [](int64_t operation, int64_t rank, bool b_is_weight) {
     signatures[operation] = {rank, b_is_weight};
   });
