@@ -17,8 +17,7 @@ def _load(library):
 
 
 def _remember(call, executable):
-    if executable.choice and not ON_GPU:
-        program = executable.choice.program
+    if (program := executable.program) and not ON_GPU:
         program.linked = interpreting_driver.linked(program, call, executable)
     REMEMBER(call, executable)
 
