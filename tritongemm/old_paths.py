@@ -28,6 +28,9 @@ OLD_PATHS = {
     WEIGHT_MODULE: Moved(
         "tritongemm.quantized.weight", "QuantizedWeight load_quantized_weight quantize"
     ),
+    "tritongemm.models.accelerate": Moved("tritongemm", "accelerate"),
+    "tritongemm.models.override": Moved("tritongemm", "override"),
+    "tritongemm.models.pretrained": Moved("tritongemm", "from_pretrained"),
     "tritongemm.models.quantizer": Moved(
         "tritongemm.models.pretrained.quantizer", "QuantizationConfig Quantizer"
     ),
@@ -43,5 +46,5 @@ def _look_up(moved: Moved, name: str) -> Any:
 
 def install() -> None:
     for path, moved in OLD_PATHS.items():
-        module = sys.modules[path] = ModuleType(path)
+        module = sys.modules.setdefault(path, ModuleType(path))  # Some are now packages.
         vars(module)["__getattr__"] = partial(_look_up, moved)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from tests.memory import with_peak
@@ -102,11 +103,28 @@ def test_compiled(launches):
     assert launches
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_changing_temperature_needs_no_new_graph(kind):
+    torch.compiler.reset()
+    counter, (x, w, target) = CompileCounterWithBackend("aot_eager"), draw(4)
+    compiled = torch.compile(linear_log_probs, backend=counter, fullgraph=True)
+    for temperature in 0.5, 0.6, 0.7, 0.8:
+        check(x, w, target, function=compiled, temperature=kind(temperature))
+    assert counter.frame_count <= 2  # Dynamo takes the first float for a constant.
+
+
+def test_vmap_over_the_targets():
+    x, w, target = draw(3, 4)
+    mapped = torch.vmap(lambda x, target: linear_log_probs(x, w, target))(x, target)
+    assert_close(mapped, linear_log_probs(x, w, target))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         ({"temperature": 0}, ValueError, "temperature must be positive"),
         ({"temperature": "1"}, TypeError, "temperature must be a number"),
+        ({"temperature": torch.ones(3)}, ValueError, "must be 0-D"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
         ({"ignore_index": None}, TypeError, "ignore_index must be an integer"),
         ({"target": lambda x: x[:2]}, ValueError, "needs a target of shape"),

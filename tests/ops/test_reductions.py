@@ -18,6 +18,7 @@ from tritongemm.dispatch.reducing import forward, gradients, merging, top_k
 from tritongemm.kernels.persistent import TILES
 from tritongemm.runtime import cache
 from tritongemm.spec.config import Config
+from tritongemm.weights import packing
 
 F16, BF16, F32, F64 = DTYPES
 ALONG_A_LINE = ["sum", "mean", "logsumexp", "amax", "amin", "max", "min", "argmax", "argmin"]
@@ -71,7 +72,7 @@ def check(function, *args, fused=None):
 def small_chunks(monkeypatch):
     monkeypatch.setattr(forward, "MAX_ELEMENTS", 3000)
     monkeypatch.setattr(gradients, "MAX_CHUNK_BYTES", 16000)
-    monkeypatch.setattr(top_k, "MAX_GATHERED_BYTES", 40000)
+    monkeypatch.setattr(top_k, "MAX_BYTES", 40000)
 
 
 @pytest.mark.parametrize("dim", [-1, 0])
@@ -120,8 +121,9 @@ def test_blocks_that_reduce_several_tiles(tile, monkeypatch, launches):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize(("k", "n"), [(1, 5), (3, 300), (40, 40), (128, 131)])
+@pytest.mark.parametrize(("k", "n"), [(1, 5), (3, 200), (3, 300), (40, 40), (128, 131)])
 def test_topk(k, n, largest, monkeypatch):
+    """Only with 300 columns are the candidates so sparse that their columns are gathered."""
     monkeypatch.setattr(merging, "MANY", merging.FEW)  # So that 300 columns take two levels.
     a, b, bias = integers(3, 8, grad=True), integers(8, n, grad=True), randn(n)
     check(lambda p, bias: (p + bias).topk(k, largest=largest), a, b, bias)
@@ -221,6 +223,35 @@ def test_quantised_weights(kind, launches):
     b = w if kind == "summed across" else w.T
     check(lambda p: (p.logsumexp(-1), p.argmax(-1), p.topk(2).values), x, b)
     assert {"packed", "unpack"} & set(launches) or kind == "act-order"
+
+
+@pytest.mark.gpu
+def test_topk_of_short_rows_in_bounded_memory():
+    """Every column is then a candidate."""
+    a, b = integers(200_003, 64, dtype=BF16), integers(64, 2048, dtype=BF16)
+    values, peak = with_peak(lambda: epilogue(lambda p: p.topk(64).values)(a, b))
+    assert peak < 3 * top_k.MAX_BYTES
+    assert_close(values, (a @ b).topk(64).values)
+
+
+def test_topk_makes_no_dense_copy_of_a_quantised_weight(monkeypatch):
+    x, w = randn(1, 128, dtype=BF16), weight(512, 128)
+    expected = (x.float() @ w.dequantize().float().T).topk(2).indices
+    monkeypatch.setattr(packing, "dequantize", None)
+    assert epilogue(lambda p: p.topk(2).indices)(x, w.T).equal(expected)
+
+
+def test_backward_ignores_an_autocast_that_forward_did_not_have():
+    a, b = randn(8, 64, grad=True), randn(64, 40)
+    total = epilogue(lambda p: (p * 10).logsumexp(-1))(a, b).sum()
+    (expected,) = torch.autograd.grad(total, a, retain_graph=True)
+    with torch.autocast(DEVICE, BF16):
+        assert torch.autograd.grad(total, a)[0].equal(expected)
+
+
+def test_results_do_not_share_memory():
+    fused = epilogue(lambda p: (p.sum(-1), p.sum(-1, keepdim=True), p.sum(-1)))
+    assert len({x.data_ptr() for x in fused(randn(3, 8), randn(8, 5))}) == 3
 
 
 def test_the_bits_repeat_and_a_row_does_not_depend_on_the_others():

@@ -128,6 +128,13 @@ def test_pickled_functions(release):
     assert functions == {name: getattr(tritongemm, name) for name in functions}
 
 
+@pytest.mark.parametrize("path", ["accelerate", "override", "pretrained.from_pretrained"])
+def test_pickled_functions_whose_modules_became_packages(path):
+    parts = path.split(".")
+    stored = f"ctritongemm.models.{parts[0]}\n{parts[-1]}\n."
+    assert pickle.loads(stored.encode()) is getattr(tritongemm, parts[-1])
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_pickled_config(release):
     config = pickle.loads((STORED / release / "config.pickle").read_bytes())

@@ -35,6 +35,8 @@ def _launch(config, function, parameters, extra):
     program, layouts, numbers = _programs[function - 1]
 
     def tensor(position, layout):
+        if not layout.span:
+            return torch.empty(0, dtype=layout.dtype)
         address = c_uint64.from_address(parameters[position]).value
         memory = (ctypes.c_char * (layout.span * layout.dtype.itemsize)).from_address(address)
         return torch.frombuffer(memory, dtype=layout.dtype)

@@ -181,13 +181,6 @@ def below_backend_select(keys: Any) -> tuple[Any, str]:
     return _below_backend_select(keys.raw_repr())
 
 
-def key_sharding_by_every_argument(op: Any) -> None:
-    """DTensor caches a rule's answer by the tensors alone, up to an operator's first integer."""
-    from torch.distributed.tensor import DTensor
-
-    DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op].static_argnum = 2
-
-
 def alias(x: Tensor) -> Tensor:
     """Another tensor for x's data, which can be given a history of its own.
 

@@ -65,15 +65,17 @@ def narrowed(x: Tensor, dim: int | None, span: slice) -> Tensor:
 
 
 def chunk(call: Call, dim: int, span: slice) -> Call:
-    """Return the call that computes a span of the product. A quantised weight's columns cannot."""
+    """Return the call that computes a span of the product.
+
+    With a quantised weight, `dim` cannot be the columns, since those are packed together.
+    """
 
     def part(name: str, x: Tensor | None) -> Tensor | None:
         if name == "offsets" and x is not None:  # The kernels clamp them to the chunk.
             return x - span.start
         return x if x is None else narrowed(x, dim_of(call, name, x, dim), span)
 
-    names = "a", "b", "bias", *call.operation.others
-    return call._replace(tensors=tuple(map(part, names, call.tensors)))
+    return call._replace(tensors=tuple(map(part, call.operation.names, call.tensors)))
 
 
 def with_bounded_input(call: Call, run: Run) -> list[Tensor]:

@@ -59,9 +59,14 @@ class Description(NamedTuple):
     # If any, the results are the gradients of these tensors: see `reducing/gradients.py`.
     wanted: tuple[str, ...] = ()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those of a call's tensors, in order."""
+        return "a", "b", "bias", *self.others
+
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """Return a call's tensors, or their layouts, by name. Those that are None are left out."""
-        pairs = zip(("a", "b", "bias", *self.others), tensors, strict=False)
+        pairs = zip(self.names, tensors, strict=False)
         return {name: x for name, x in pairs if x is not None}
 
     @property

@@ -14,7 +14,7 @@ from tritongemm.formulas.parsing import parse
 from tritongemm.runtime.call import Call
 
 
-def call_of(
+def call_from(
     a: Any, b: Any, bias: Any, others: list[Any], numbers: list[float], description: str
 ) -> Call:
     """Return the call that the operator's arguments stand for. They may come from a file."""
@@ -37,7 +37,7 @@ def compute(call: Call) -> list[Tensor]:
 
 
 def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
-    call = call_of(*args)
+    call = call_from(*args)
     tracked = gradients.tracked if call.operation.reduces else derivative.tracked
     return tracked(call, lambda x: below(*(args if x is call else derivative.arguments_of(x))))
 
@@ -45,7 +45,8 @@ def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
 def autocast(call: Call) -> Call:
     """Cast the operands and the bias, as autocast does for torch's products."""
     product = call.operation
-    if product.is_scaled or product.quantization:
+    # A reduction's gradient must find the very product that its forward pass did.
+    if product.is_scaled or product.quantization or product.wanted:
         return call
     a, b, bias, *others = call.tensors
     pairs = zip(product.others, others, strict=True)
@@ -56,7 +57,7 @@ def autocast(call: Call) -> Call:
 
 def _flops(*args: Any, out_shape: Any, **_: Any) -> int:
     """It is given shapes in place of tensors."""
-    call = call_of(*args)
+    call = call_from(*args)
     product, (a, b, *_rest) = call.operation, call.tensors
     named, shape = product.named(call.tensors), out_shape[0]
     if product.reduces:
@@ -70,7 +71,7 @@ def _flops(*args: Any, out_shape: Any, **_: Any) -> int:
 
 def _vmap(info: Any, in_dims: Any, *args: Any) -> tuple[list[Tensor], list[int]]:
     """The mapped dimension becomes one more batch dimension, where the product has room for one."""
-    call, (*dims, of_others, _, _) = call_of(*args), in_dims
+    call, (*dims, of_others, _, _) = call_from(*args), in_dims
     product = call.operation
     dims += of_others or [None] * len(product.others)
     mapped = product.named(dims)
@@ -103,10 +104,10 @@ def _mapped_in_front(size: int, dims: list[Any], tensors: tuple[Any, ...]) -> li
 product = operators.define(
     "product(Tensor a, Tensor b, Tensor? bias, Tensor[] others, float[] numbers, str description)"
     " -> Tensor[]",
-    kernel=lambda *args: compute(call_of(*args)),
-    fake=lambda *args: operators.uninitialised(call_of(*args)),
+    kernel=lambda *args: compute(call_from(*args)),
+    fake=lambda *args: operators.uninitialised(call_from(*args)),
     derivative=_derivative,
     flops=_flops,
-    cast=lambda *args: derivative.arguments_of(autocast(call_of(*args))),
+    cast=lambda *args: derivative.arguments_of(autocast(call_from(*args))),
     vmap=_vmap,
 )

@@ -64,7 +64,7 @@ def dequantized(call: Call) -> Call:
             named[weight] = dense.mT if transposed else dense
     if quantizes_input:
         named["a"] = fp8_input.in_torch(a).to(a.dtype)
-    tensors = tuple(map(named.get, ("a", "b", "bias", *product.others)))
+    tensors = tuple(map(named.get, product.names))
     return Call(product._replace(quantization=None), tensors, call.numbers, call.out)
 
 

@@ -62,8 +62,7 @@ def on_each_rank(call: Call, run: Run) -> list[Tensor]:
             x = x / mesh.size(index) if name == "bias" and cut == K else x  # Each rank adds it.
         return x
 
-    names = "a", "b", "bias", *product.others
-    tensors = tuple(local(name, x) for name, x in zip(names, call.tensors, strict=True))
+    tensors = tuple(map(local, product.names, call.tensors))
     placements = [
         Replicate() if cut is None else Partial() if cut == K else Shard(len(shape) + cut)
         for cut in cuts

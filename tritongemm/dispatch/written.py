@@ -51,7 +51,7 @@ def _with_reductions(call: Call) -> list[Tensor]:
         return reference.in_steps(call, routing.run)
 
     formula, named = parse(product.formula), product.named(call.tensors)
-    fused, whole, finishes, after = reductions.split(formula)
+    fused, whole, finishes, after = split = reductions.split(formula)
     floats = torch.float64 if formula.is_wide else wide(a.dtype)
     dtypes = [product.dtypes[position] for position in whole]
     dtypes += [
@@ -59,7 +59,7 @@ def _with_reductions(call: Call) -> list[Tensor]:
         for step in fused.outputs[len(whole) :]
     ]
     others = tuple(name for name in fused.inputs if name != reductions.PRODUCT)
-    # torch would reduce a product in a's dtype, but a wider whole result is promised more.
+    # Only a whole result that is wider than the operands needs a more accurate sum than theirs.
     is_rough = all(x.itemsize <= a.itemsize for x in dtypes[: len(whole)])
     inner = product._replace(
         others=others, dtypes=tuple(dtypes), formula=fused.text, sums_like_operands=is_rough
@@ -68,11 +68,18 @@ def _with_reductions(call: Call) -> list[Tensor]:
 
     named |= {name: finish.of(values, shape) for name, finish in finishes.items()}
     inputs = {name: named[name] for name in after.inputs}
-    rest = iter(evaluation.evaluate(after, inputs, call.numbers))
+    rest = iter(_unshared(evaluation.evaluate(after, inputs, call.numbers), split))
     return [
         values[whole.index(position)] if position in whole else narrowed(next(rest), dtype)
         for position, dtype in enumerate(product.dtypes)
     ]
+
+
+def _unshared(results: Sequence[Tensor], split: reductions.Split) -> list[Tensor]:
+    """Copy each result that would be a view of an earlier one, as when two sums are one."""
+    steps = [split.after.steps[position] for position in split.after.outputs]
+    sources = [split.finishes[x.label].output if x.label in split.finishes else x for x in steps]
+    return [x.clone() if sources[i] in sources[:i] else x for i, x in enumerate(results)]
 
 
 def _written(

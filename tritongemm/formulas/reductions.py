@@ -192,7 +192,10 @@ def check(original: Formula) -> None:
 
     values(original, origin)
     if (count := len(split(original).fused.outputs)) > MAX_OUTPUTS and has_reductions(original):
-        raise ValueError(f"{count} reductions and whole results ({MAX_OUTPUTS} is the most)")
+        raise ValueError(
+            f"{count} reductions and whole results ({MAX_OUTPUTS} is the most, "
+            "and max, min and topk each count twice)"
+        )
 
 
 def _check_extent(name: str, extent: Extent) -> None:

@@ -107,7 +107,8 @@ class _Translator:
         value = LOWERINGS[name](*operands, **keywords)
         if name == "scalar_tensor":  # Like a number, it takes the precision of what it meets.
             return cast(value, kind_of(_val(node).dtype))
-        if name in lowering.SHAPED_LIKE and self._reduces:  # Then not all values have one shape.
+        if name in lowering.SHAPED_LIKE and self._reduces:
+            # A constant has no shape of its own. This gives it the operand's, whole or reduced.
             value = where(operands[0], value, value)
         return self._result(node, value, _val(node).dtype, rounds=name == "_to_copy")
 

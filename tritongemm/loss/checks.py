@@ -10,6 +10,8 @@ from torch import Tensor
 from tritongemm.compat import dispatcher, dynamo
 from tritongemm.dispatch import checks
 
+INDICES = torch.int64, torch.int32, torch.uint8
+
 
 def check_softcap(name: str, softcap: Any) -> None:
     if softcap is not None and not isinstance(softcap, Real):
@@ -40,7 +42,7 @@ def check_operands(name: str, input: Any, weight: Any, bias: Any, target: Any) -
 
 
 def check_target_shape(name: str, input: Tensor, weight: Tensor, target: Tensor) -> None:
-    if target.dtype not in (torch.int64, torch.int32, torch.uint8, *checks.FLOATS):
+    if target.dtype not in (*INDICES, *checks.FLOATS):
         raise RuntimeError(
             f"{name}: target must hold class indices in int64, int32 or uint8, or probabilities, "
             f"not {target.dtype}"

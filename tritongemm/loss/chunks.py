@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritongemm.dispatch.chunks import TILE
 from tritongemm.loss import steps
 from tritongemm.loss.checks import check_target_range
 from tritongemm.loss.head import NAME, Head
@@ -19,7 +20,6 @@ from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 # Of a chunk's logits. Each chunk costs a pass over the weight's gradient, so they are few.
 MAX_CHUNK_BYTES = 2 << 30
 SMALL_BYTES = 64 << 20  # Logits of this size are not worth a second round of launches.
-TILE = 256  # The tallest. Chunks end at its multiples, so that only the last has a ragged tile.
 FLOAT16_LIFT = 2.0**14  # Twice this is still within its range.
 
 

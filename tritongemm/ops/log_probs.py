@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritongemm.compat import dynamo
+from tritongemm.compat import dispatcher, dynamo
 from tritongemm.dispatch import operators, sharding, written
 from tritongemm.dispatch.description import wide
 from tritongemm.formulas.expression import apply, formula, number, tensor, where
@@ -27,7 +27,7 @@ def linear_log_probs(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
 ) -> tuple[Tensor, Tensor]:
@@ -45,18 +45,25 @@ def linear_log_probs(
     checks.check_operands(NAME, input, weight, bias, target)
     if weight.dim() != 2:
         raise RuntimeError(f"{NAME}: linear_weight must be 2-D, not {tuple(weight.shape)}")
-    if target.is_floating_point():
-        raise RuntimeError(f"{NAME}: target must hold class indices, not {target.dtype}")
+    if target.dtype not in checks.INDICES:
+        raise RuntimeError(
+            f"{NAME}: target must hold class indices in int64, int32 or uint8, not {target.dtype}"
+        )
     checks.check_target_shape(NAME, input, weight, target)
 
-    both = functools.partial(
-        _both, _known(temperature), softcap and _known(softcap), int(ignore_index)
-    )
+    # As a tensor, a temperature that changes at each step needs no new graph of a compiler.
+    is_plain = not isinstance(temperature, Tensor) and dynamo.decided(temperature == 1)
+    scale = None if is_plain else _one(input) / temperature
+    both = functools.partial(_both, scale, softcap and _known(softcap), int(ignore_index))
     tensors = input, weight, bias, target.long()
     if sharding.is_distributed(*tensors):
         stacked = distributed.on_each_rank(lambda *x: torch.stack(both(*x), -1), *tensors, False)
         return stacked[..., 0], stacked[..., 1]
     return both(*tensors)
+
+
+def _one(input: Tensor) -> Tensor:
+    return torch.ones((), dtype=wide(input.dtype), device=input.device)
 
 
 def _known(number: Any) -> float:
@@ -65,7 +72,7 @@ def _known(number: Any) -> float:
 
 
 def _both(
-    temperature: float,
+    scale: Tensor | None,
     softcap: float | None,
     ignore_index: int,
     input: Tensor,
@@ -74,19 +81,18 @@ def _both(
     target: Tensor,
 ) -> tuple[Tensor, Tensor]:
     vocabulary, width = weight.shape
-    checks.check_target_range(NAME, target, vocabulary, ignore_index)
+    if not dispatcher.is_transformed():  # vmap has no assertions, but `gather` below checks too.
+        checks.check_target_range(NAME, target, vocabulary, ignore_index)
     is_huge = dynamo.decided(vocabulary > MAX_FLOAT32_POSITION)
     dtype = torch.int32 if is_huge else torch.float32
     columns = torch.arange(vocabulary, dtype=dtype, device=input.device)
     # An ignored token's input may be anything, and 0 times a NaN would spoil the weight's gradient.
     is_ignored = target == ignore_index
     rows = input.masked_fill(is_ignored[..., None], 0).reshape(target.numel(), width)
-    tensors = [rows, weight.t(), columns, target.reshape(-1, 1).clamp(0, vocabulary - 1)]
-    steps = _text(bias is not None, softcap is not None, temperature != 1, is_huge)
-    dtypes, numbers = (wide(input.dtype),) * 2, (1 / temperature, softcap or 0.0)
-    results = written.run(
-        NAME, steps, dtypes, tensors if bias is None else [*tensors, bias], numbers
-    )
+    at_targets = columns.gather(0, target.masked_fill(is_ignored, 0).flatten())[:, None]
+    tensors = [x for x in (rows, weight.t(), columns, at_targets, bias, scale) if x is not None]
+    steps = _text(bias is not None, softcap is not None, scale is not None, is_huge)
+    results = written.run(NAME, steps, (wide(input.dtype),) * 2, tensors, (softcap or 0.0,))
     log_probs, entropy = (x.view(target.shape).masked_fill(is_ignored, 0) for x in results)
     return log_probs, entropy
 
@@ -97,11 +103,11 @@ def _text(*options: bool) -> str:
 
 
 @functools.cache
-def _formula(has_bias: bool, is_capped: bool, has_temperature: bool, is_huge: bool) -> str:
-    """Its inputs are each column's position, the targets and the bias."""
+def _formula(has_bias: bool, is_capped: bool, is_scaled: bool, is_huge: bool) -> str:
+    """Its inputs are each column's position, the targets, and then any bias and any scale."""
     logits = tensor(PRODUCT) + tensor("x2") if has_bias else tensor(PRODUCT)
-    logits = capped(logits, number(1))[0] if is_capped else logits
-    logits = logits * number(0) if has_temperature else logits
+    logits = capped(logits, number(0))[0] if is_capped else logits
+    logits = logits * tensor(f"x{2 + has_bias}") if is_scaled else logits
     kind, row = INT if is_huge else FLOAT, Extent((COLUMNS,))
     is_target = apply("eq", tensor("x0", kind), tensor("x1", kind))
     at_target = reduce("sum", where(is_target, logits, 0), row)
@@ -113,7 +119,10 @@ def _formula(has_bias: bool, is_capped: bool, has_temperature: bool, is_huge: bo
 def _check_options(temperature: Any, ignore_index: Any) -> None:
     if not isinstance(ignore_index, Integral):
         raise TypeError(f"{NAME}: ignore_index must be an integer, not {ignore_index!r}")
-    if not isinstance(temperature, Real):
+    if isinstance(temperature, Tensor):
+        if temperature.dim() or temperature.requires_grad:
+            raise ValueError(f"{NAME}: a tensor for temperature must be 0-D, and need no gradient")
+    elif not isinstance(temperature, Real):
         raise TypeError(f"{NAME}: temperature must be a number, not {temperature!r}")
-    if not 0 < float(temperature) < math.inf:
+    elif not 0 < temperature < math.inf:
         raise ValueError(f"{NAME}: temperature must be positive and finite, not {temperature}")

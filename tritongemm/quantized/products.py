@@ -136,7 +136,7 @@ def _grouped_mm(
 
 
 OPERATORS = {
-    product_operator.product: lambda *args: _below_autograd(product_operator.call_of(*args)),
+    product_operator.product: lambda *args: _below_autograd(product_operator.call_from(*args)),
     aten.mm.default: lambda a, b: _addmm(None, a, b),
     aten.bmm.default: lambda a, b: _addmm(None, a, b),
     aten.addmm.default: _addmm,

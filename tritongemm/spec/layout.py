@@ -142,8 +142,3 @@ class Layout:
         address = Address(self.address.buffer, self.address.offset + skipped)
         aligned = self.aligned and skipped % VECTOR_BYTES == 0
         return replace(self, shape=tuple(shape), address=address, aligned=aligned)
-
-    def unbound(self) -> list[Self]:
-        """As `Tensor.unbind`."""
-        parts = (self.sliced(0, index, index + 1) for index in range(self.shape[0]))
-        return [part.viewed(part.shape[1:], part.strides[1:]) for part in parts]

@@ -5,6 +5,7 @@ more products make that into the gradients of a and b. The loop is inside the op
 given the names of the wanted tensors, so that a compiled graph does not depend on its length.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -70,8 +71,7 @@ class Reduce(dispatcher.OperatorFunction):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         product, saved, needs = ctx.product, ctx.saved_tensors, ctx.needs_input_grad[2:]
         call = Call(product, saved[: len(needs)], ctx.numbers)
-        names = "a", "b", "bias", *product.others
-        wanted = tuple(name for name, is_needed in zip(names, needs, strict=True) if is_needed)
+        wanted = tuple(itertools.compress(product.names, needs))
         given = {output: x for output, x in enumerate(grads) if x is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
@@ -79,7 +79,7 @@ class Reduce(dispatcher.OperatorFunction):
             found = _differentiable(call, wanted, given)
         else:
             found = _fused(call, wanted, given, results=saved[len(needs) :])
-        return None, None, *map(dict(zip(wanted, found, strict=True)).get, names)
+        return None, None, *map(dict(zip(wanted, found, strict=True)).get, product.names)
 
 
 def _differentiable(call: Call, wanted: tuple[str, ...], given: dict[int, Tensor]) -> Any:
@@ -135,7 +135,8 @@ def compute(call: Call) -> list[Tensor]:
             (dim,) = Extent.of(steps[output]).dims
             positions = torch.arange(shape[dim], device=named["a"].device, dtype=torch.int32)
             named[positions_name(dim)] = positions[:, None] if dim == ROWS else positions
-    dim = chunks.longest(shape, without=[*lines.values(), *[COLUMNS] * bool(product.quantization)])
+    packed_together = [COLUMNS] if product.quantization else []
+    dim = chunks.longest(shape, without=[*lines.values(), *packed_together])
     element_bytes = named["a"].itemsize + WHOLE_LINE_BYTES * len(lines)
     spans = chunks.spans(shape, dim, MAX_CHUNK_BYTES / element_bytes)
     if dim == COLUMNS:

@@ -11,16 +11,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritongemm.dispatch import chunks, operators, reference
-from tritongemm.dispatch.product import Product, call_of
+from tritongemm.dispatch import chunks, operators
+from tritongemm.dispatch.description import OPERANDS
+from tritongemm.dispatch.product import call_of
 from tritongemm.dispatch.reducing import merging
 from tritongemm.runtime.call import Call
 from tritongemm.spec.formula import Formula
-from tritongemm.spec.layout import COLUMNS
+from tritongemm.spec.layout import COLUMNS, ROWS
 
 # Wider parts mean fewer extremes to store, but more columns of b to gather again.
 PART_WIDTH = 32
-MAX_GATHERED_BYTES = 256 << 20  # Of b's columns, at once.
+MAX_BYTES = 256 << 20  # Of the candidates that are sorted at once, and again of their computing.
+CANDIDATE_BYTES = 40  # Its value, its column, its masks, and the sort's copies of them.
+# Gathering a column of b for one row takes about as long as so many elements of a whole product.
+GATHERING_COST = 128
 
 
 class Search(NamedTuple):
@@ -36,15 +40,35 @@ class Selection(NamedTuple):
 
 def select(call: Call, search: Search, extremes: Tensor) -> Selection:
     """`extremes` is (parts, *batch, rows). Of equal values, the first in the row comes first."""
-    call = reference.dequantized(call) if call.operation.quantization else call
-    (*lines, size), a = chunks.shape_of(call), call.tensors[0]
-    columns = _members(_best_parts(search, extremes), PART_WIDTH)
-    shape, inside = (*lines, columns.shape[-1]), columns.clamp(max=size - 1)
+    *lines, _ = chunks.shape_of(call)
+    shape = *lines, min(search.k, len(extremes)) * PART_WIDTH
     dim = chunks.longest(shape, without=[COLUMNS])
-    spans = chunks.spans(shape, dim, MAX_GATHERED_BYTES / max(a.shape[-1] * a.itemsize, 1))
+    found = [
+        _of_chunk(chunks.chunk(call, dim, span), search, chunks.narrowed(extremes, dim + 1, span))
+        for span in chunks.spans(shape, dim, MAX_BYTES / CANDIDATE_BYTES)
+    ]
+    return Selection(*(torch.cat(each, dim) for each in zip(*found, strict=True)))
+
+
+def _of_chunk(call: Call, search: Search, extremes: Tensor) -> Selection:
+    whole, a, product = chunks.shape_of(call), call.tensors[0], call.operation
+    columns, size = _members(_best_parts(search, extremes), PART_WIDTH), whole[COLUMNS]
+    # With very few rows, a second reading of all of b would cost more than the gathering.
+    are_sparse = size > columns.shape[COLUMNS] * min(GATHERING_COST, whole[ROWS])
+    shape: tuple[int, ...]
+    if are_sparse and not product.quantization:
+        compute, shape, element_bytes = _by_gathering, columns.shape, a.shape[-1] * a.itemsize
+    else:
+        compute, shape, element_bytes = _from_whole_rows, whole, extremes.itemsize
+
+    again = product._replace(dtypes=(extremes.dtype,), formula=search.values)
+    read = (*OPERANDS, *search.values.inputs)
+    named = {name: x for name, x in product.named(call.tensors).items() if name in read}
+    call, inside = call_of(again, named, call.numbers), columns.clamp(max=size - 1)
+    dim = chunks.longest(shape, without=[COLUMNS])
     values = [
-        _computed(chunks.chunk(call, dim, x), search, chunks.narrowed(inside, dim, x), extremes)
-        for x in spans
+        compute(chunks.chunk(call, dim, span), chunks.narrowed(inside, dim, span))
+        for span in chunks.spans(shape, dim, MAX_BYTES / max(element_bytes, 1))
     ]
     return _best(search, torch.cat(values, dim), columns, size)
 
@@ -80,27 +104,20 @@ def _best(search: Search, values: Tensor, candidates: Tensor, size: int) -> Sele
     return Selection(values, candidates.gather(-1, order))
 
 
-def _computed(call: Call, search: Search, columns: Tensor, like: Tensor) -> Tensor:
-    """Return the values in each row's own columns: a batch of products of one row each."""
-    product, size = call.operation, call.tensors[1].shape[COLUMNS]
-    named = product.named(call.tensors)
-    a, b = named["a"], named["b"]
+def _from_whole_rows(call: Call, columns: Tensor) -> Tensor:
+    return operators.below_autograd(call)[0].gather(-1, columns)
+
+
+def _by_gathering(call: Call, columns: Tensor) -> Tensor:
+    """Return the values in each row's own columns, from a batch of products of one row each."""
+    named = call.operation.named(call.tensors)
+    a, b = named.pop("a"), named.pop("b")
     matrices = [
         torch.arange(count, device=b.device).view(-1, *[1] * (b.dim() - 1 - dim))
         for dim, count in enumerate(b.shape[:-2])
     ]
     gathered = {"a": a.unsqueeze(-2), "b": b.mT[(*matrices, columns)].mT}
-    for name in set(search.values.inputs) & set(named):
-        whole = named[name].expand(*columns.shape[:-1], size)
-        gathered[name] = (
-            whole.gather(-1, columns) if whole.stride(-1) else whole[..., :1]
-        ).unsqueeze(-2)
-    again = Product(
-        product.name,
-        dtypes=(like.dtype,),
-        precision=product.precision,
-        formula=search.values,
-        sums_like_operands=True,
-    )
-    gathered = dict(sorted(gathered.items()))
-    return operators.below_autograd(call_of(again, gathered, call.numbers))[0].squeeze(-2)
+    for name, x in named.items():
+        x = x.expand(*columns.shape[:-1], b.shape[COLUMNS])
+        gathered[name] = (x.gather(-1, columns) if x.stride(-1) else x[..., :1]).unsqueeze(-2)
+    return operators.below_autograd(call_of(call.operation, gathered, call.numbers))[0].squeeze(-2)

@@ -67,6 +67,8 @@ class GraphBuilder(tracing.TorchDispatchMode):
             # A stand-in has one element, so that is what `topk` takes from it.
             fitted = (args[0], 1, *args[2:]) if name == "topk" and args[1] >= 0 else args
             return self._add(op, args, kwargs, op(*fitted, **kwargs))
+        if name in REDUCTION_LOWERINGS:
+            raise CannotFuseError(f"{name} as a step of another function")
         if op not in DECOMPOSITIONS or not (torch.Tag.pointwise in op.tags or name in UNTAGGED):
             raise CannotFuseError(f"{name}, which is not an operation that it knows")
         was_decomposing, self._is_decomposing = self._is_decomposing, True

@@ -85,7 +85,6 @@ def part_fmin(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def part_first(mask: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Return the place of the first true element."""
     """Return the place of the first true element.
 
     The bits of a place that depend on the thread are added last. The rest are constants in its
