@@ -124,5 +124,5 @@ def _check_options(temperature: Any, ignore_index: Any) -> None:
             raise ValueError(f"{NAME}: a tensor for temperature must be 0-D, and need no gradient")
     elif not isinstance(temperature, Real):
         raise TypeError(f"{NAME}: temperature must be a number, not {temperature!r}")
-    elif not 0 < temperature < math.inf:
+    elif not 0 < float(temperature) < math.inf:
         raise ValueError(f"{NAME}: temperature must be positive and finite, not {temperature}")
