@@ -101,7 +101,7 @@ def _best(search: Search, values: Tensor, candidates: Tensor, size: int) -> Sele
         worst = torch.iinfo(values.dtype).min if is_largest else torch.iinfo(values.dtype).max
     values = values.masked_fill(candidates >= size, worst)
     values, order = (x[..., : search.k] for x in values.sort(stable=True, descending=is_largest))
-    return Selection(values, candidates.gather(-1, order))
+    return Selection(values.clone(), candidates.gather(-1, order))  # A view would keep them all.
 
 
 def _from_whole_rows(call: Call, columns: Tensor) -> Tensor:
