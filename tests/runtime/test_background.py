@@ -224,3 +224,14 @@ def test_stats(monkeypatch, cold):
     assert (refused.ran_by, refused.why) == ("torch", "no kernel for torch.complex128")
     assert (kept.ran_by, kept.why) == ("torch", "cuBLAS is faster in float64")
     assert "ran by" in str(tritongemm.stats()).splitlines()[0]
+
+
+def test_the_fused_steps_of_the_loss_are_compiled_together(program):
+    program("""
+target = torch.randint(1024, (200,), device=DEVICE)
+tg.linear_cross_entropy(a, b, target)
+assert "normalise" not in launches
+tg.wait()
+tg.linear_cross_entropy(a, b, target)
+assert "normalise" in launches
+""")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tritongemm.dispatch import operators
 from tritongemm.dispatch.product import Product, call_of
 from tritongemm.formulas.expression import apply, formula, number, tensor, where
 from tritongemm.formulas.partial_reductions import over, per_part
@@ -17,6 +18,7 @@ from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.kernels.loss import normalising, rows
 from tritongemm.loss.head import MAX_FLOAT32_POSITION, NAME, Head, capped
 from tritongemm.runtime import cache
+from tritongemm.runtime.call import Call, StandInError
 from tritongemm.runtime.fixed import Fixed
 from tritongemm.spec.formula import Parts
 from tritongemm.spec.layout import COLUMNS
@@ -72,23 +74,36 @@ def _product(*, is_capped: bool, is_padded: bool, has_gradient: bool) -> Product
 def cross_entropy(
     chunk: Head, vocabulary: int, weights: Tensor | None, losses: Tensor, may_factor: bool
 ) -> LogitGradient | None:
-    """As `steps.cross_entropy`. It raises NoKernelError before it writes any of `losses`."""
+    """As `steps.cross_entropy`. If it raises NoKernelError, `losses` are still to be written."""
+    is_ready = True
+
+    def run(call: Call) -> list[Tensor]:
+        """Go on past a step that is still being compiled, so that the later ones are too."""
+        nonlocal is_ready
+        try:
+            return cache.run(call)
+        except StandInError:
+            is_ready = False
+            return operators.uninitialised(call)
+
     input, weight, bias, targets = chunk[:4]
     target_logits, cap = torch.empty_like(losses), chunk.softcap or 0.0
     shared = {"targets": targets, "target_logits": target_logits}
-    cache.run(_TARGET_LOGITS.call({"input": input, "weight": weight, "bias": bias, **shared}))
+    run(_TARGET_LOGITS.call({"input": input, "weight": weight, "bias": bias, **shared}))
 
     is_capped, is_padded = chunk.softcap is not None, vocabulary < len(weight)
     product = _product(is_capped=is_capped, is_padded=is_padded, has_gradient=weights is not None)
     named = {"a": input, "b": weight, "bias": bias}
     named |= {name: x[:, None] for name, x in shared.items()}
     named["columns"] = torch.arange(len(weight), dtype=torch.float32, device=weight.device)
-    *powers, shifts, sums = cache.run(call_of(product, named, (cap, float(vocabulary))))
+    *powers, shifts, sums = run(call_of(product, named, (cap, float(vocabulary))))
 
     values = powers[0] if powers else None
     is_factored = may_factor and values is not None
     scales, at_targets = (torch.empty_like(losses) if is_factored else None for _ in range(2))
     tensors = {"shifts": shifts, "sums": sums, "values": values, **shared, "weights": weights}
     tensors |= {"losses": losses, "scales": scales, "at_targets": at_targets}
-    cache.run(_NORMALISE.call(tensors, (cap,), capped=is_capped))
+    run(_NORMALISE.call(tensors, (cap,), capped=is_capped))
+    if not is_ready:
+        raise StandInError
     return None if values is None else LogitGradient(values, scales, at_targets)
