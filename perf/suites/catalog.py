@@ -145,11 +145,20 @@ SUITES = {
     ),
     "epilogues": Suite(
         "Written epilogues, and a written bias and GELU against the built-in one",
-        shapes.written(
-            shapes.GELU_LAYERS + shapes.SWIGLU_LAYERS + shapes.RESIDUAL_LAYERS,
-            for_gelu=shapes.GELU_LAYERS,
-        ),
-        small=shapes.written([(32, 64, 48)], for_gelu=[(32, 64, 48)]),
+        [
+            *shapes.written(*shapes.GELU_LAYERS, *shapes.SWIGLU_LAYERS, *shapes.RESIDUAL_LAYERS),
+            *shapes.written_apart("GELU", *shapes.GELU_LAYERS),
+            *shapes.written_apart(
+                "SwiGLU's derivative", (8192, 4864, 896), (8192, 8192, 2048), (4096, 14336, 4096)
+            ),
+            *shapes.written_apart("residual", (8192, 768, 3072), (8192, 4096, 4096)),
+        ],
+        small=[
+            *shapes.written((32, 64, 48)),
+            *shapes.written_apart("GELU", (32, 64, 48)),
+            *shapes.written_apart("SwiGLU's derivative", (32, 64, 48)),
+            *shapes.written_apart("residual", (32, 64, 48)),
+        ],
         jobs="perf.suites.epilogues:jobs",
         is_fixed=True,
     ),

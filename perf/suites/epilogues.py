@@ -37,6 +37,16 @@ def bias_gelu(product: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(product + bias)
 
 
+def swiglu_derivative(change: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of a gated MLP's two projections, from that of their gated product."""
+    sigmoid = gate.sigmoid()
+    return change * up * sigmoid * (1 + gate * (1 - sigmoid)), change * gate * sigmoid
+
+
+def residual(product: Tensor, stream: Tensor) -> Tensor:
+    return product + stream
+
+
 def _layer(m: int, n: int, k: int, spread: float = 1) -> tuple[Tensor, ...]:
     """Draw inputs and a transposed weight whose product has the standard deviation `spread`."""
     return random(m, k), random(n, k, scale=spread * k**-0.5).T
@@ -48,6 +58,15 @@ def _with_bias(m: int, n: int, k: int, spread: float = 1) -> tuple[Tensor, ...]:
 
 def _with_scales(m: int, n: int, k: int) -> tuple[Tensor, ...]:
     return *_layer(m, n, k), random(m, 1), random(n)
+
+
+def _with_residual(m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    return *_layer(m, n, k), random(m, n)
+
+
+def _in_backward(m: int, n: int, k: int) -> tuple[Tensor, ...]:
+    """Draw a gradient, a weight that is not transposed, and the two saved projections."""
+    return random(m, k), random(k, n, scale=k**-0.5), random(m, n), random(m, n)
 
 
 def _points(m: int, n: int, k: int) -> tuple[Tensor, ...]:
@@ -74,6 +93,8 @@ WRITTEN = {
     "scales": Written(scales, _with_scales),
     "RBF": Written(rbf, _points, (0.75,)),
     "GELU": Written(bias_gelu, _with_bias),
+    "SwiGLU's derivative": Written(swiglu_derivative, _in_backward),
+    "residual": Written(residual, _with_residual),
 }
 
 

@@ -25,11 +25,15 @@ def fused(variant: str, *shapes: Shape) -> list[Case]:
     return [Case(shape, variant=variant) for shape in shapes]
 
 
-def written(shapes: Sequence[Shape], for_gelu: Sequence[Shape]) -> list[Case]:
-    """Return the cases of `epilogues`. GELU has a mode, to keep it out of the others' mean."""
+def written(*shapes: Shape) -> list[Case]:
+    """Return the cases of `epilogues` whose inputs are vectors. They share one mean."""
     variants = "soft cap", "squared ReLU", "scales", "RBF"
-    cases = [Case(shape, variant=x) for x in variants for shape in shapes]
-    return cases + [Case(x, variant="GELU", mode="GELU") for x in for_gelu]
+    return [Case(shape, variant=x) for x in variants for shape in shapes]
+
+
+def written_apart(variant: str, *shapes: Shape) -> list[Case]:
+    """Return cases of `epilogues` with a mode, which gives them a mean of their own."""
+    return [Case(shape, variant=variant, mode=variant) for shape in shapes]
 
 
 def reduced(mode: str, *shapes: Shape) -> list[Case]:
