@@ -134,4 +134,4 @@ def test_only_compat_overrides_private_methods_of_other_packages():
 def test_only_a_kernel_knows_its_name():
     for file, _, tree in sources():
         words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-        assert words & set(KERNELS) <= {file.stem}, file
+        assert words & set(KERNELS) <= {file.stem, file.parent.name}, file

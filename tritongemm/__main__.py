@@ -30,7 +30,7 @@ def report() -> Iterator[str]:
         gpu = devices.describe(device)
         memory = f"{gpu.shared_bytes // 1024} KB of shared memory"
         yield f"{device}: {gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs, {memory}"
-        usable = [x.name for x in KERNELS.values() if x.multiplies and gpu.arch >= x.min_arch]
+        usable = [x.name for x in KERNELS.values() if x.multiplies and x.runs_on(gpu)]
         yield f"  Kernels: {', '.join(usable)}; {'no ' * bool(devices.why_no_fp8(device))}fp8"
     why_python = native.why_not_in_use()
     yield f"Runner: Python, because {why_python}" if why_python else "Runner: C++"

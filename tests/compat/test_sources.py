@@ -15,7 +15,8 @@ def print_key(folder):
     from tests.kernels.compile_for import estimates, specialisations
     x = calls.meta(4096, 4096)
     case = calls.described(90, calls.fused(x, x.T, x[0], "gelu"))
-    print(specialisations(case, estimates.ranked(case)[0])[0].key())
+    config = next(x for x in estimates.ranked(case) if x.kernel == "persistent")
+    print(specialisations(case, config)[0].key())
 
 for folder in sys.argv[1:]:
     child = multiprocessing.get_context("fork").Process(target=print_key, args=[folder])

@@ -52,3 +52,8 @@ def capped(product, bias, cap):
 
 def rbf(product, x_squared, y_squared, gamma):
     return torch.exp(-gamma * (x_squared + y_squared - 2 * product))
+
+
+def swiglu_derivative(change, gate, up):
+    sigmoid = gate.sigmoid()
+    return change * up * sigmoid * (1 + gate * (1 - sigmoid)), change * gate * sigmoid

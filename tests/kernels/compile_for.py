@@ -11,7 +11,7 @@ import torch
 import tritongemm
 from tests import calls
 from tests.calls import described, meta, plain
-from tests.formulas.functions import everything
+from tests.formulas.functions import everything, swiglu_derivative
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
@@ -155,6 +155,24 @@ def other_problems(arch):
     for kernel in {config.kernel for config in candidates(awkward) if config.repack}:
         best = [c for c in candidates(awkward) if c.kernel == kernel and c.repack]
         yield awkward, dataclasses.replace(best[-1], splits=2)
+
+
+def specialised(arch):
+    """Each of that kernel's loops, with each kind of input and output."""
+    x, y, ids = meta(SIZE, SIZE), meta(SIZE, SIZE), meta(SIZE, 1, dtype=torch.int64)
+    for call in (
+        written(swiglu_derivative, x, x, x, y),
+        written(lambda p, row: (p, torch.ones_like(p), row.expand_as(p)), x.T, x, x[0]),
+        written(lambda p, ids, scale: p * scale * (ids > 0), x, x.T, ids, 2.0),
+        reducing(lambda p: (p.logsumexp(0), p.argmin(1)), x[:-3], x[:-8].T)[0],
+        calls.fused(x, x.T, x[0], residual=y.T),
+        calls.dense(x.T, x, out_dtype=F32),
+        *(scaled(byte(arch), scales) for scales in (LINES, BLOCKS)),
+    ):
+        case = described(arch, call)
+        configs = [x for x in candidates(case) if x.kernel == "specialised"]
+        assert bool(configs) == (arch == 90), case
+        yield from ((case, config) for config in configs[:1])
 
 
 def _decoding_in_the_loop(case):

@@ -14,7 +14,9 @@ import dataclasses
 import os
 import random
 import re
+import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ from tritongemm.spec.problem import Problem
 
 # The share of shared memory, by its kernel's own estimate, past which a tile may not really fit.
 NEARLY_FULL = 0.9
+# With more steps, or with reductions both ways, an epilogue may have too many values at once.
+LONG_FORMULA = 20
 DECODING_KERNELS = "packed", "unpack"
 
 
@@ -75,6 +79,8 @@ def all_jobs(arch):
         yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.other_problems(arch):
         yield from jobs(problem, config, variant=None)
+    for problem, config in compile_for.specialised(arch):
+        yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.decoders(arch):
         yield from (x for x in jobs(problem, config, variant=None) if x.kernel in DECODING_KERNELS)
     for launch in compile_loss.launches(gpu(arch)):
@@ -118,6 +124,21 @@ def check(job):
         assert "tanh.approx" in ptx, f"{name} has lost its activation"
     if job.kernel == "packed":
         check_decoding(binary.asm["ttgir"], ptx, problem, name)
+    if job.kernel == "specialised":
+        formula = problem.epilogue.formula
+        check_assembly(ptx, name, len(formula.steps) > LONG_FORMULA or len(formula.parts) > 1)
+
+
+def check_assembly(ptx, name, may_spill):
+    """Only the assembler's own report shows either fault."""
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
+        print(ptx, file=source, flush=True)
+        options = "--verbose", "--gpu-name=sm_90a", "--fmad=false", "--output-file", os.devnull
+        command = compiler.get_ptxas(90).path, *options, source.name
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "serialized" not in report, f"{name} runs its MMAs one at a time"
+    assert "setmaxnreg" not in report, f"{name} does not move registers to its warpgroups"
+    assert may_spill or " 0 bytes spill stores" in report, f"{name} spills: {report}"
 
 
 def check_decoding(ir, ptx, problem, name):

@@ -41,7 +41,13 @@ MODES = {
     8: [(torch.float64, None)],
     **{name: [(torch.float32, name)] for name in ("bf16x6", "fp16x3")},
 }
-TESTED_APART = "packed", "pointwise", "thin", "reducing"  # Three kernels, and a kind of tile.
+TESTED_APART = (
+    "packed",
+    "pointwise",
+    "specialised",
+    "thin",
+    "reducing",
+)  # The last is a kind of tile.
 NARROW_KERNELS = [name for name, kernel in KERNELS.items() if 2 in kernel.tiles]
 
 

@@ -24,11 +24,15 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import mangle_type
 
 from tritongemm.compat import sources
-from tritongemm.compat.interpreter import TRITON_VERSION
+from tritongemm.compat.interpreter import INTERPRETING, TRITON_VERSION
 
 HAS_BLOCK_POINTERS = TRITON_VERSION < (3, 9)
 # Before 3.9, a loop that chains MMAs through tensor memory reads the sum before the last ends.
 CHAINS_MMAS_IN_TENSOR_MEMORY = TRITON_VERSION >= (3, 9)
+# Gluon has no interpreter, and any release may change it. The tests compile it on these releases.
+HAS_GLUON = not INTERPRETING and TRITON_VERSION < (3, 10)
+if HAS_GLUON:
+    from tritongemm.compat import gluon
 _KNOWN_TO_EVERY_TRITON = (80, 86, 89, 90, 100, 120)
 # Left to itself, the compiler fuses different multiplies and adds for different tiles, and
 # its maths library takes a subnormal for zero.
@@ -79,6 +83,16 @@ def type_name(dtype: torch.dtype) -> str:
     return mangle_type(torch.empty(0, dtype=dtype, device="meta")).removeprefix("*")
 
 
+def _is_gluon(function: Any) -> bool:
+    return HAS_GLUON and function.is_gluon()
+
+
+def descriptor_type(function: Any, dtype: torch.dtype, block: tuple[int, ...]) -> str:
+    name = type_name(dtype)
+    layout = f",{gluon.descriptor_layout(name, block)}" if _is_gluon(function) else ""
+    return f"tensordesc<{name}{list(block)}{layout}>"
+
+
 class _Source(ASTSource):
     # Triton's front end edits the warning filters, and on Python 3.11 `ast.parse` can raise
     # SystemError if two threads are in it. The rest of compiling runs in parallel.
@@ -99,10 +113,20 @@ class _Source(ASTSource):
             return super().make_ir(*args, **kwargs)
 
 
+def _source(wanted: Specialisation) -> ASTSource:
+    if not _is_gluon(wanted.function):
+        return _Source(wanted)
+
+    class GluonSource(_Source, gluon.Source):
+        pass
+
+    return GluonSource(wanted)
+
+
 def compile_in_triton(wanted: Specialisation) -> CompiledKernel:
     options = {"num_warps": wanted.warps, "num_stages": wanted.stages, **_OPTIONS}
     try:
-        return triton.compile(_Source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
+        return triton.compile(_source(wanted), GPUTarget("cuda", wanted.arch, 32), options)
     except OSError as error:
         places = f"Triton's cache, {triton.knobs.cache.dir}, and to {tempfile.gettempdir()}"
         raise OSError(

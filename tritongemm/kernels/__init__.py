@@ -1,5 +1,6 @@
 """The kernels: one file for each main loop. `device/` has the Triton functions that they share."""
 
+from tritongemm.compat.compiler import HAS_GLUON
 from tritongemm.kernels.general import General
 from tritongemm.kernels.kernel import Kernel
 from tritongemm.kernels.packed import Packed
@@ -21,3 +22,7 @@ KERNELS: dict[str, Kernel] = {
         Pointwise(),
     )
 }
+if HAS_GLUON:
+    from tritongemm.kernels.specialised.kernel import Specialised
+
+    KERNELS[Specialised.name] = Specialised()

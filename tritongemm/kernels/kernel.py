@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.kernels.device import long_sums
 from tritongemm.spec.config import Config
-from tritongemm.spec.device import KernelCosts
+from tritongemm.spec.device import Device, KernelCosts
 from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
@@ -28,6 +29,8 @@ class Profile(NamedTuple):
     stays_resident: bool = False  # A block takes many tiles, so it cannot move to an idle SM.
     overlaps_tiles: bool = False  # The next tile loads while this one is stored.
     gains_head_start: bool = False  # Its prefetch covers the wait for its first loads.
+    fetches_inputs_early: bool = False  # The epilogue's whole inputs load during the main loop.
+    hides_epilogue: bool = False  # The next tile is multiplied during this one's epilogue.
 
 
 class Work(NamedTuple):
@@ -52,7 +55,7 @@ class Kernel(ABC):
     can_mirror = True  # Whether it can run a triangular problem.
     sums_symmetrically = True  # Whether a @ b and (bᵀ @ aᵀ)ᵀ have the same bits.
     has_erratic_splits = False  # The cost model cannot tell which is fastest, so all are timed.
-    blocks_to_fill_an_sm = 2  # K is split no further than gives so many.
+    blocks_to_fill_an_sm = 2  # K is split no further than gives so many. With 0 it never is.
 
     @abstractmethod
     def configs(self, problem: Problem) -> list[Config]:
@@ -67,6 +70,9 @@ class Kernel(ABC):
     @abstractmethod
     def program(self, problem: Problem, config: Config) -> Program: ...
 
+    def runs_on(self, device: Device) -> bool:
+        return device.arch >= self.min_arch
+
     def holds_parts(self, problem: Problem, config: Config) -> bool:
         """Whether a tile is one part tall and whole parts wide, where its formula reduces."""
         widths = problem.epilogue.formula.parts
@@ -79,6 +85,10 @@ class Kernel(ABC):
         Tensor cores go along K in the same way whatever the tile.
         """
         return problem.dtype != torch.float32 or problem.arithmetic == "tf32"
+
+    def spills(self, problem: Problem, config: Config) -> bool:
+        """Whether its sums would not fit in the registers."""
+        return long_sums.spills(problem, config)
 
     def tile_count(self, problem: Problem, config: Config) -> int:
         return config.tiles(problem)

@@ -185,7 +185,7 @@ def _widths(problem: Problem, config: Config) -> Widths:
         store = main
     else:
         store = MIN_STORE_WIDTH if extra else max(main // 2, MIN_STORE_WIDTH)
-    moved = *problem.epilogue.whole, *(x for x in problem.epilogue.inputs if x.is_full)
+    moved = *problem.epilogue.whole, *problem.epilogue.whole_inputs
     widest = STORE_BYTES // max((x.dtype.itemsize for x in moved), default=1)
     store = min(store, main // problem.products, widest)
     store = problem.epilogue.formula.parts.get(COLUMNS, store)  # A piece is then one part.
@@ -255,10 +255,10 @@ class Persistent(Kernel):
             staging += config.warps * widths.main * torch.int64.itemsize
         elif problem.epilogue.formula.parts:
             staging += config.block_m * torch.int64.itemsize
-        if inputs := problem.epilogue.inputs:
+        if problem.epilogue.inputs:
             # They change layout on their way to the accumulator: a float32 vector at once, a tile
             # 4 KB for each warp. Only a flattened loop cannot also use that memory for staging.
-            change = 4096 * config.warps if any(x.is_full for x in inputs) else 4 * longer_side
+            change = 4096 * config.warps if problem.epilogue.whole_inputs else 4 * longer_side
             staging = staging + change if _is_flattened(problem, config) else max(staging, change)
         pipeline, borrows = config.stages * stage, _stores_borrow_the_pipeline(config)
         return (max(pipeline, staging) if borrows else pipeline + staging) + BARRIER_BYTES

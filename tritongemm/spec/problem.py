@@ -16,6 +16,7 @@ from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import MMA_ROWS, ceil_div, dtype_name
 
 THIN = 8  # A side this short leaves most of the smallest MMA empty.
+LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "relu"}
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ class Epilogue:
         """The outputs that have a value for every element."""
         pairs = zip(self.outputs, self.formula.output_parts, strict=True)
         return tuple(x for x, parts in pairs if parts is None)
+
+    @cached_property
+    def whole_inputs(self) -> tuple[Layout, ...]:
+        return tuple(x for x in self.inputs if x.is_full)
+
+    @cached_property
+    def is_light(self) -> bool:
+        """Whether its arithmetic and its stores cost too little to change which tile wins."""
+        return len(self.outputs) == 1 and all(x.operator in LIGHT_STEPS for x in self.formula.steps)
 
 
 class Groups(NamedTuple):

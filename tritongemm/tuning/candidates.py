@@ -7,7 +7,6 @@ from functools import cache, partial
 
 from tritongemm import rewrites
 from tritongemm.kernels import KERNELS
-from tritongemm.kernels.device import long_sums
 from tritongemm.rewrites import peel, repack, split_k, swap
 from tritongemm.spec.config import Config
 from tritongemm.spec.layout import ROWS
@@ -73,7 +72,7 @@ def is_lean(problem: Problem, config: Config) -> bool:
         workspace += split_k.workspace_bytes(problem, config.splits)
     allowed = 2 * sum(x.layout.nbytes for x in problem.operands) + SPARE_WORKSPACE_BYTES
     allowed = allowed if problem.max_workspace_bytes is None else problem.max_workspace_bytes
-    return workspace <= allowed and not long_sums.spills(problem, config)
+    return workspace <= allowed and not KERNELS[config.kernel].spills(problem, config)
 
 
 def needs_workspace(problem: Problem, config: Config) -> bool:
@@ -103,7 +102,7 @@ def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[
     kernel = KERNELS.get(name)
     if not (
         kernel
-        and problem.device.arch >= kernel.min_arch
+        and kernel.runs_on(problem.device)
         and kernel.multiplies == problem.epilogue.formula.reads_product
         and swapped in swap.choices(problem)
         and (not repacked or (kernel.gains_from_repacking and repack.is_needed(problem)))
@@ -119,9 +118,8 @@ def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[
 
 def _meets_limits(problem: Problem, config: Config) -> bool:
     kernel = KERNELS[config.kernel]
-    if config.splits != 1 and (
-        problem.invariant or config.peel or not split_k.is_legal(problem, config.splits)
-    ):
+    may_split = kernel.blocks_to_fill_an_sm and not (problem.invariant or config.peel)
+    if config.splits != 1 and not (may_split and split_k.is_legal(problem, config.splits)):
         return False
     if problem.invariant and not kernel.keeps_order(problem, config):
         return False

@@ -18,8 +18,6 @@ FEW_TOKENS, SHORT_SIDE = 128, 64
 SMALL_PRODUCT = 512**3  # Multiply-adds. Up to so many, the time to start and to end decides.
 # With few tokens through a layer, the winner is nearly always within this of the best estimate.
 NEAR_TIE, NARROWEST_LAYER = 1.15, 512
-# An epilogue of only these steps costs too little to change which tile wins.
-LIGHT_STEPS = {"product", "input", "number", "constant", "add", "mul", "fma", "relu"}
 
 
 def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
@@ -77,8 +75,7 @@ def is_well_modelled(problem: Problem) -> bool:
 def _is_of_the_measured_kind(problem: Problem) -> bool:
     """Whether it is like the problems on which this GPU's tiles were measured, sizes aside."""
     is_plain = problem.batch == 1 and not (problem.groups or problem.second_b or problem.b.packing)
-    steps = {step.operator for step in problem.epilogue.formula.steps}
-    is_light = steps <= LIGHT_STEPS and len(problem.epilogue.outputs) == 1 and problem.out.regular
+    is_light = problem.epilogue.is_light and problem.out.regular
     is_measured = hopper.is_described(problem.device) and bool(problem.device.tile_costs)
     is_measured = is_measured and loop_time.has_measured_tiles(problem)
     return is_measured and is_plain and is_light and screening.applies(problem)

@@ -229,7 +229,7 @@ def quick_log(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """Of a float32 that is at least 1. A division would also guard against tiny ones."""
+    """Of a float32 that is not tiny. A division would also guard against those."""
     if INTERPRETING:
         y = 1 / x
     else:
@@ -246,6 +246,9 @@ def sigmoid(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
             "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, is_pure=True, pack=1
         )
         y = tl.fma(rough_tanh, 0.5, 0.5)
+    elif x.dtype == tl.float32 and not INTERPRETING:
+        # The quick instructions flush subnormals. Eight times the result never is one.
+        y = 0.125 * _reciprocal(tl.fma(quick_exp(-x), 0.125, 0.125))
     else:
         y = 1 / (1 + tl.exp(-x))
     return y

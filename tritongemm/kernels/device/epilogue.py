@@ -22,6 +22,7 @@ class Sharing(NamedTuple):
 
     rows: Any
     columns: Any
+    is_partial: bool
 
 
 class Epilogue(NamedTuple):
@@ -71,7 +72,8 @@ def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
 
 def _sharing(parts: Parts | None) -> Sharing:
     widths = dict([parts] if parts else [])
-    return Sharing(*(tl.constexpr(widths.get(dim, 1)) for dim in (ROWS, COLUMNS)))
+    rows, columns = (tl.constexpr(widths.get(dim, 1)) for dim in (ROWS, COLUMNS))
+    return Sharing(rows, columns, is_partial=parts is not None)
 
 
 def mirrored(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue | None:
@@ -135,7 +137,7 @@ def finish(
     # in the registers, so it is loaded a piece at a time.
     vectors = ()  # type: tuple
     for index in tl.static_range(len(epilogue.inputs)):
-        if epilogue.inputs[index].by_row and epilogue.inputs[index].by_column:
+        if epilogue.inputs[index].is_full:
             vectors += (column,)  # It only holds the place.
         else:
             vectors += (_load(epilogue.inputs[index], tile, column, ROWS, COLUMNS),)
@@ -144,17 +146,17 @@ def finish(
         start = column + piece * WIDTH
         parts, inputs = (), ()  # type: tuple, tuple
         for index in tl.static_range(len(products)):
-            parts += (_piece(products[index], piece, PIECES),)
+            parts += (piece_of(products[index], piece, PIECES),)
         for index in tl.static_range(len(epilogue.inputs)):
-            if epilogue.inputs[index].by_row and epilogue.inputs[index].by_column:
+            if epilogue.inputs[index].is_full:
                 inputs += (_load(epilogue.inputs[index], tile, start, ROWS, WIDTH),)
             else:
-                inputs += (_piece(vectors[index], piece, PIECES),)
+                inputs += (piece_of(vectors[index], piece, PIECES),)
         inside = epilogue.sizes[0] - tile.row, epilogue.sizes[1] - start
         outputs = epilogue.formula.late(parts, inputs, epilogue.numbers, inside)
         for index in tl.static_range(len(outputs)):
-            if epilogue.sharing[index].rows * epilogue.sharing[index].columns > 1:
-                _store_partial(
+            if epilogue.sharing[index].is_partial:
+                store_partial(
                     epilogue.outputs[index], epilogue.sharing[index], tile, start, outputs[index]
                 )
             else:
@@ -169,12 +171,12 @@ def halves(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _piece(values: tl.tensor, PIECE: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
+def piece_of(values: tl.tensor, PIECE: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
     if PIECES == 1 or values.shape[1] == 1:
         return values
     else:
         HALF: tl.constexpr = PIECES // 2
-        return _piece(halves(values)[PIECE // HALF], PIECE - PIECE // HALF * HALF, HALF)
+        return piece_of(halves(values)[PIECE // HALF], PIECE - PIECE // HALF * HALF, HALF)
 
 
 @triton.jit
@@ -208,7 +210,7 @@ def _store(
 
 
 @triton.jit
-def _store_partial(
+def store_partial(
     target: View, sharing: Sharing, tile: Tile, column: tl.tensor, values: tl.tensor
 ) -> None:
     """Store the one row or column of values that a piece was reduced to."""

@@ -54,10 +54,11 @@ class Broadcast(NamedTuple):
     view: View
     by_row: bool
     by_column: bool
+    is_full: bool  # It varies along both.
 
 
 def broadcast(layout: Layout) -> Broadcast:
-    return Broadcast(view(layout), layout.strides[-2] != 0, layout.strides[-1] != 0)
+    return Broadcast(view(layout), layout.strides[-2] != 0, layout.strides[-1] != 0, layout.is_full)
 
 
 @triton.jit

@@ -57,14 +57,14 @@ def scale(
     """What the step at `k` is multiplied by, in the tile `acc` at (row, column)."""
     factor = 1.0
     if a.scales is not None:
-        factor *= _load(a, row, tl.arange(0, acc.shape[0])[:, None], k)
+        factor *= load(a, row, tl.arange(0, acc.shape[0])[:, None], k)
     if b.scales is not None:
-        factor *= _load(b, column, tl.arange(0, acc.shape[1])[None, :], k)
+        factor *= load(b, column, tl.arange(0, acc.shape[1])[None, :], k)
     return factor
 
 
 @triton.jit
-def _load(source: Scales, first: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
+def load(source: Scales, first: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Positions are clamped, not masked: past any edge the product is zero or is not stored."""
     line = first + lines if source.scales_each_line else first // source.lines_per_scale
     line = tl.minimum(line, source.scales.shape[0] - 1).to(tl.int64)

@@ -46,23 +46,24 @@ def tiles(
 
 
 @triton.jit
-def _coordinates(
-    desc: tl.tensor_descriptor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, end: tl.tensor
+def coordinates(
+    x: Tiles, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, end: tl.tensor = 0
 ) -> tl.tuple:
-    if len(desc.block_shape) == 4:
+    """Return where the descriptor has the block that starts at this row and column."""
+    if x.column_major:
+        row, column = column, row
+    if len(x.base.block_shape) == 4:
         rows = tl.full((), MAX_GROUPED, tl.int32)
         return rows, end, rows - end + row, column
     else:
-        return tl.minimum(matrix, desc.shape[0] - desc.block_shape[0]), row, column
+        return tl.minimum(matrix, x.base.shape[0] - x.base.block_shape[0]), row, column
 
 
 @triton.jit
 def load(
     source: Tiles, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, end: tl.tensor = 0
 ) -> tl.tensor:
-    if source.column_major:
-        row, column = column, row
-    values = source.base.load(_coordinates(source.base, matrix, row, column, end))
+    values = source.base.load(coordinates(source, matrix, row, column, end))
     if INTERPRETING and values.dtype == tl.float32:  # As `Descriptor.tf32` does on a GPU.
         values = round_to_tf32(values)
     values = values.reshape(values.numel // values.shape[-1], values.shape[-1])
@@ -79,6 +80,6 @@ def store(
     values: tl.tensor,
 ) -> None:
     if target.column_major:
-        row, column, values = column, row, values.T
-    coordinates = _coordinates(target.base, matrix, row, column, end)
-    target.base.store(coordinates, values.reshape(target.base.block_shape))
+        values = values.T
+    place = coordinates(target, matrix, row, column, end)
+    target.base.store(place, values.reshape(target.base.block_shape))

@@ -43,7 +43,7 @@ def specialise(launch: Launch, arch: int) -> Specialisation:
                 divisors[path] = VECTOR_BYTES if x.aligned else 1
                 return f"*{compiler.type_name(x.dtype)}"
             case Descriptor():
-                return f"tensordesc<{compiler.type_name(x.dtype)}{list(x.block)}>"
+                return compiler.descriptor_type(launch.function, x.dtype, x.block)
             case Number():
                 return "fp64"
             case IsBelow():

@@ -21,6 +21,8 @@ SCHEDULERS = 4  # Of an SM. A block with fewer warps cannot use all of it.
 REGISTERS, MAX_THREAD_REGISTERS, MAX_RESIDENT = 2**16, 255, 32  # Of an SM.
 BASE_REGISTERS = 40  # Of a thread, besides what grows with its tile.
 UNHIDDEN_SHARE = 0.6  # Of an epilogue's arithmetic, which the MMAs of other blocks do not overlap.
+# Of an epilogue that one warpgroup runs: each scheduler has one warp, and waits for its results.
+LONE_GROUP_SLOWDOWN = 3.2
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
 
 
@@ -144,13 +146,17 @@ def _tiled(
     measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None
     slowdown = measured or TileCosts()
     ending = (opening + storing) * slowdown.ending
-    computing = epilogue_time.seconds(problem, config)
+    computing = epilogue_time.seconds(problem, config, profile)
+    exposed = starting + ending + computing
+    if profile.hides_epilogue:  # Only what outlasts the other warpgroup's main loop shows.
+        alone_seconds = LONE_GROUP_SLOWDOWN * (ending + computing)
+        ending, computing = max(alone_seconds - config.steps(problem) * busy, 0) / 2, 0
     return Pace(
         step=busy * slowdown.step,
         lone_step=alone * slowdown.lone_step,
         gap=ending + computing * (UNHIDDEN_SHARE if resident > 1 else 1),
         lone_gap=refilling + ending + computing,
-        exposed=starting + ending + computing,
+        exposed=exposed,
         resident=resident,
         stays_resident=profile.stays_resident,
         softness=own.softness,

@@ -1,0 +1,211 @@
+"""The kernel, the loop of its loading warp, and the three loops that its warpgroups can run."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from tritongemm.compat import gluon
+from tritongemm.compat.gluon import Running, Shared, hopper, mbarrier
+from tritongemm.compat.gluon import language as gl
+from tritongemm.kernels.device import long_sums, overlap, scaling, tiles
+from tritongemm.kernels.device.epilogue import halves
+from tritongemm.kernels.specialised import ending, stages
+from tritongemm.kernels.specialised.ending import Buffers
+from tritongemm.kernels.specialised.stages import GROUP_WARPS, Operands, Ring, mma_layout
+
+# For each thread. They add up to what 128 threads of each of three warpgroups can have.
+MULTIPLYING_REGISTERS, LOADING_REGISTERS = tl.constexpr(240), tl.constexpr(24)
+
+
+class Work(NamedTuple):
+    """What every warp is told."""
+
+    operands: Operands
+    a_scales: scaling.Scales
+    b_scales: scaling.Scales
+    ending: ending.Ending
+    schedule: tiles.Schedule
+    block: tuple[Any, Any, Any]  # A tile's rows, columns and step along K.
+    carry: Any  # The steps between two carries of a long sum.
+
+
+@gluon.jit
+def tritongemm_specialised(
+    work: Work,
+    LOOP: tl.constexpr,
+    STAGES: tl.constexpr,
+    GROUPS_FOR_A_TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    ring = stages.make_ring(work.operands, STAGES, GROUPS_FOR_A_TILE)
+    overlap.await_inputs(PDL)
+    gl.warp_specialize(
+        [
+            (_multiply, (work, ring, LOOP, tl.constexpr(0))),
+            (_multiply, (work, ring, LOOP, tl.constexpr(1))),
+            (_load, (work, ring)),
+        ],
+        [GROUP_WARPS, 1],  # Of the second and the third. The first has the launch's own warps.
+        [MULTIPLYING_REGISTERS, LOADING_REGISTERS],
+    )
+    overlap.release(PDL)
+
+
+@gluon.jit
+def _count(work: Work) -> tl.tensor:
+    """Return how many tiles this block has."""
+    return gl.cdiv(work.schedule.tiles - gl.program_id(0), gl.num_programs(0))
+
+
+@gluon.jit
+def _place(work: Work, number: tl.tensor, first_row: tl.constexpr = 0) -> tiles.Tile:
+    """Return the block's tile of this number, from `first_row` on."""
+    index = gl.program_id(0) + number * gl.num_programs(0)
+    tile = tiles.place(index, (0, 0), work.schedule, work.block)
+    return tiles.at_row(tile, tile.row + first_row)
+
+
+@gluon.jit
+def _load(work: Work, ring: Ring) -> None:
+    for number in range(_count(work)):
+        tile = _place(work, number)
+        for step in range(tile.steps):
+            k = tile.k + step * work.block[2]
+            stages.fill(ring, number * tile.steps + step, work.operands, tile, k)
+
+
+@gluon.jit
+def _multiply(work: Work, ring: Ring, LOOP: tl.constexpr, GROUP: tl.constexpr) -> None:
+    LOOP(work, ring, ending.open_buffers(work.ending), GROUP)
+    hopper.tma.store_wait(0)  # The block must not end while TMA still reads its shared memory.
+
+
+@gluon.jit
+def _zeros(work: Work, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    LAYOUT: tl.constexpr = mma_layout(COLUMNS, work.operands.a.base.dtype.primitive_bitwidth)
+    return gl.zeros((ROWS, COLUMNS), gl.float32, LAYOUT)
+
+
+@gluon.jit
+def _start_steps(
+    work: Work, ring: Ring, acc: tl.tensor, start: tl.tensor, stop: tl.tensor, ROW: tl.constexpr
+) -> Running:
+    """Issue the MMAs of these positions, for the rows from ROW on. The last is left running."""
+    running = hopper.warpgroup_mma_init(acc)
+    for position in range(start, stop):
+        stages.wait(ring, position)
+        x, y = stages.tiles_at(ring, position, work.operands)
+        running = hopper.warpgroup_mma(x.slice(ROW, acc.shape[0].value), y, running, is_async=True)
+        hopper.warpgroup_mma_wait(1, (running,))
+        stages.release(ring, gl.maximum(position - 1, 0), position > start)
+    return running
+
+
+@gluon.jit
+def _end_steps(ring: Ring, running: Running, stop: tl.tensor) -> tl.tensor:
+    acc = hopper.warpgroup_mma_wait(0, (running,))
+    stages.release(ring, stop - 1)
+    return acc
+
+
+@gluon.jit
+def take_turns(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
+    """Take every other tile of the block's. Its epilogue runs while the other group multiplies."""
+    for number in range(GROUP, _count(work), 2):
+        tile, done = _place(work, number), number // 2
+        vectors = ending.start(work.ending, buffers, tile)
+        acc, start = _zeros(work, work.block[0], work.block[1]), number * tile.steps
+        mbarrier.wait(ring.turns.index(GROUP), (done + 1 - GROUP) & 1)  # Group 0 starts at once.
+        running = _start_steps(work, ring, acc, start, start + tile.steps, 0)
+        mbarrier.arrive(ring.turns.index(1 - GROUP))
+        acc = _end_steps(ring, running, start + tile.steps)
+        ending.finish(acc, vectors, work.ending, buffers, tile, done)
+
+
+@gluon.jit
+def carry_long_sums(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
+    """Take half the rows of each tile. The groups carry at different steps, so one multiplies."""
+    ROWS: tl.constexpr = work.block[0] // 2
+    for done in range(_count(work)):
+        tile = _place(work, done, GROUP * ROWS)
+        vectors = ending.start(work.ending, buffers, tile)
+        acc = _zeros(work, ROWS, work.block[1])
+        first, end = done * tile.steps, (done + 1) * tile.steps
+        totals = halves(acc)[0].to(gl.int32, bitcast=True)
+        for start in range(first - GROUP * work.carry // 2, end, work.carry):
+            stop = gl.minimum(start + work.carry, end)
+            running = _start_steps(work, ring, acc, gl.maximum(start, first), stop, GROUP * ROWS)
+            acc = _end_steps(ring, running, stop)
+            if stop < end:
+                totals, left, right = long_sums.carry_narrowly(totals, *halves(acc))
+                acc = _side_by_side(left, right, acc)
+        acc += _side_by_side(*long_sums.widened(totals), acc)
+        ending.finish(acc, vectors, work.ending, buffers, tile, done)
+
+
+@gluon.jit
+def _side_by_side(left: tl.tensor, right: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Undo `halves`."""
+    joined = gl.join(left, right).permute(0, 2, 1).reshape(like.shape)
+    return gl.convert_layout(joined, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
+    """Take half the rows of each tile, and add each step's product outside the tensor cores.
+
+    The other group's MMA runs during that addition. A whole step's product would not fit in the
+    registers, so the left and the right half go one after the other. All else is done while one of
+    the two runs: the last stage is released, and the next step's scales and stage are fetched.
+    """
+    ROWS: tl.constexpr = work.block[0] // 2
+    HALF: tl.constexpr = work.block[1] // 2
+    for done in range(_count(work)):
+        tile = _place(work, done, GROUP * ROWS)
+        vectors = ending.start(work.ending, buffers, tile)
+        part = _zeros(work, ROWS, HALF)
+        left, right, scales = part, part, _scales(work, tile, 0, part)
+        first, end = done * tile.steps, (done + 1) * tile.steps
+        stages.wait(ring, first)
+        for position in range(first, end):
+            x, y = stages.tiles_at(ring, position, work.operands)
+            rows = x.slice(GROUP * ROWS, ROWS)
+            running = _start_product(rows, y.slice(0, HALF, dim=1), part)
+            stages.release(ring, gl.maximum(position - 1, 0), position > first)
+            of_left, of_right = scales[0] * scales[1], scales[0] * scales[2]
+            scales = _scales(work, tile, position + 1 - first, part)
+            part = hopper.warpgroup_mma_wait(0, (running,))
+            left = _added(left, part, of_left)
+            running = _start_product(rows, y.slice(HALF, HALF, dim=1), part)
+            stages.wait(ring, position + 1, position + 1 < end)
+            part = hopper.warpgroup_mma_wait(0, (running,))
+            right = _added(right, part, of_right)
+        stages.release(ring, end - 1)
+        ending.finish(left, vectors, work.ending, buffers, tile, done)
+        ending.finish(right, vectors, work.ending, buffers, tile, done, HALF)
+
+
+@gluon.jit
+def _scales(work: Work, tile: tiles.Tile, step: tl.tensor, part: tl.tensor) -> tl.tuple:
+    """Return a step's scales for a's rows, and for the left and the right half of b's columns."""
+    of_rows, of_left, of_right, k = 1.0, 1.0, 1.0, tile.k + step * work.block[2]
+    if work.a_scales.scales is not None:
+        rows = gl.arange(0, part.shape[0], gl.SliceLayout(1, part.type.layout))[:, None]
+        of_rows = scaling.load(work.a_scales, tile.row, rows, k)
+    if work.b_scales.scales is not None:
+        of_left = scaling.load(work.b_scales, tile.column, 0, k)
+        of_right = scaling.load(work.b_scales, tile.column + part.shape[1], 0, k)
+    return of_rows, of_left, of_right
+
+
+@gluon.jit
+def _start_product(x: Shared, y: Shared, registers: tl.tensor) -> Running:
+    return hopper.warpgroup_mma(x, y, registers, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _added(total: tl.tensor, part: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """An instruction with side effects stays before the next MMA, which then reuses `part`."""
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, total], gl.float32, False, 1
+    )

@@ -1,0 +1,107 @@
+"""The ring of stages in shared memory, which the loading warp fills and the warpgroups empty.
+
+A `position` counts the steps of all the block's tiles. An mbarrier's phase flips at each use, so
+the position also tells which phase to wait for.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from tritongemm.compat import gluon
+from tritongemm.compat.gluon import Shared, mbarrier
+from tritongemm.compat.gluon import language as gl
+from tritongemm.kernels.device import tma
+from tritongemm.kernels.device.tiles import Tile
+
+GROUP_WARPS = tl.constexpr(4)
+MMA_DEPTH_BITS = 256  # What one MMA instruction takes of each line of its operands.
+
+
+class Operands(NamedTuple):
+    a: tma.Tiles
+    b: tma.Tiles
+
+
+class Ring(NamedTuple):
+    """Each field has an entry for each stage, but `turns` has one for each warpgroup."""
+
+    a: Shared
+    b: Shared
+    filled: Shared
+    emptied: Shared
+    turns: Shared
+
+
+@gluon.constexpr_function
+def mma_layout(width: int, operand_bits: int = 16) -> Any:
+    """Return how a warpgroup's threads hold the result of MMAs that are so wide."""
+    instruction = [16, width, MMA_DEPTH_BITS // operand_bits]  # For one warp.
+    return gl.NVMMADistributedLayout([3, 0], [GROUP_WARPS.value, 1], instruction)
+
+
+@gluon.jit
+def make_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr = 1) -> Shared:
+    """Each of them opens after so many arrivals."""
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(made.index(index), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def make_buffers(x: tma.Tiles, COUNT: tl.constexpr) -> Shared:
+    """Make room for so many blocks of a tensor."""
+    SHAPE: tl.constexpr = [COUNT, 1, x.base.block_shape[1], x.base.block_shape[2]]
+    return gl.allocate_shared_memory(x.base.dtype, SHAPE, x.base.layout)
+
+
+@gluon.jit
+def make_ring(operands: Operands, STAGES: tl.constexpr, READERS: tl.constexpr) -> Ring:
+    a, b = make_buffers(operands.a, STAGES), make_buffers(operands.b, STAGES)
+    return Ring(a, b, make_barriers(STAGES), make_barriers(STAGES, READERS), make_barriers(2))
+
+
+@gluon.jit
+def as_matrix(x: tma.Tiles, buffer: Shared) -> Shared:
+    """View one block by its rows and columns, whichever way TMA has laid it out."""
+    gl.static_assert(x.column_major is not None, "Triton has lost a constant")
+    matrix = buffer.reshape([buffer.shape[1], buffer.shape[2]])
+    if x.column_major:
+        return matrix.permute((1, 0))
+    else:
+        return matrix
+
+
+@gluon.jit
+def fill(ring: Ring, position: tl.tensor, operands: Operands, tile: Tile, k: tl.tensor) -> None:
+    STAGES: tl.constexpr = ring.a.shape[0]
+    stage = position % STAGES
+    # A new barrier counts as having passed the odd phase, so the first lap does not wait.
+    mbarrier.wait(ring.emptied.index(stage), (position // STAGES + 1) & 1)
+    filled = ring.filled.index(stage)
+    mbarrier.expect(filled, operands.a.base.block_type.nbytes + operands.b.base.block_type.nbytes)
+    of_a = tma.coordinates(operands.a, tile.source, tile.row, k)
+    of_b = tma.coordinates(operands.b, tile.source, k, tile.column)
+    gluon.start_load(operands.a.base, of_a, filled, ring.a.index(stage))
+    gluon.start_load(operands.b.base, of_b, filled, ring.b.index(stage))
+
+
+@gluon.jit
+def wait(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
+    STAGES: tl.constexpr = ring.a.shape[0]
+    mbarrier.wait(ring.filled.index(position % STAGES), position // STAGES & 1, pred=is_due)
+
+
+@gluon.jit
+def tiles_at(ring: Ring, position: tl.tensor, operands: Operands) -> tl.tuple:
+    stage = position % ring.a.shape[0]
+    return as_matrix(operands.a, ring.a.index(stage)), as_matrix(operands.b, ring.b.index(stage))
+
+
+@gluon.jit
+def release(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
+    """Hand a stage back. One thread tells the loader, once all four warps have finished with it."""
+    gluon.barrier()
+    mbarrier.arrive(ring.emptied.index(position % ring.a.shape[0]), pred=is_due)
+    gluon.barrier()  # Gluon would add one anyway, and just before the next MMA.
