@@ -173,6 +173,8 @@ def specialised(arch):
         configs = [x for x in candidates(case) if x.kernel == "specialised"]
         assert bool(configs) == (arch == 90), case
         yield from ((case, config) for config in configs[:1])
+    integers = described(arch, scaled(torch.int8, BLOCKS))
+    assert all(config.kernel != "specialised" for config in candidates(integers))
 
 
 def _decoding_in_the_loop(case):

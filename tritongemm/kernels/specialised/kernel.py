@@ -39,8 +39,8 @@ def _loop(config: Config) -> str:
 
 def _wanted_loop(problem: Problem, config: Config) -> str | None:
     """Return the loop that the problem needs. A product that stalls nowhere gains from none."""
-    if problem.promotes:
-        return "sum_each_step"
+    if problem.promotes:  # int8 does too, with scales in blocks, but its MMAs give integers.
+        return "sum_each_step" if problem.dtype.is_floating_point else None
     if problem.dtype.itemsize != 2:
         return None
     if period := long_sums.period(problem, config):
