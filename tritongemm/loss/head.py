@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.dispatch import routing
+from tritongemm.dispatch import description, routing
 from tritongemm.dispatch.product import Product
 from tritongemm.formulas.expression import Expression, apply
 from tritongemm.runtime.call import Call
@@ -29,12 +29,12 @@ class Head(NamedTuple):
     @property
     def wide(self) -> torch.dtype:
         """The dtype of the losses, and of all sums."""
-        return torch.promote_types(self.input.dtype, torch.float32)
+        return description.wide(self.input.dtype)
 
 
 def widened_and_capped(logits: Tensor, softcap: float | None) -> Tensor:
     """Return the logits as the softmax sees them."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits.to(description.wide(logits.dtype))
     return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 
 

@@ -52,18 +52,15 @@ def linear_log_probs(
     checks.check_target_shape(NAME, input, weight, target)
 
     # As a tensor, a temperature that changes at each step needs no new graph of a compiler.
-    is_plain = not isinstance(temperature, Tensor) and dynamo.decided(temperature == 1)
-    scale = None if is_plain else _one(input) / temperature
+    scale = None
+    if isinstance(temperature, Tensor) or dynamo.decided(temperature != 1):
+        scale = torch.ones((), dtype=wide(input.dtype), device=input.device) / temperature
     both = functools.partial(_both, scale, softcap and _known(softcap), int(ignore_index))
     tensors = input, weight, bias, target.long()
     if sharding.is_distributed(*tensors):
         stacked = distributed.on_each_rank(lambda *x: torch.stack(both(*x), -1), *tensors, False)
         return stacked[..., 0], stacked[..., 1]
     return both(*tensors)
-
-
-def _one(input: Tensor) -> Tensor:
-    return torch.ones((), dtype=wide(input.dtype), device=input.device)
 
 
 def _known(number: Any) -> float:
