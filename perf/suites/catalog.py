@@ -171,6 +171,13 @@ SUITES = {
         jobs="perf.suites.layers:quantized_jobs",
         is_fixed=True,
     ),
+    "widened": Suite(
+        "16-bit operands with a float32 result: squares, and Llama-3-8B's weight gradients (TN)",
+        [*cubes(2048, 4096, 8192), *(Case((n, k, 4096), "TN") for n, k in LLAMA)],
+        small=cubes(32),
+        jobs="perf.suites.layers:widened_jobs",
+        allowed_dtypes=("bfloat16", "float16"),
+    ),
     "weights": Suite(
         "Quantised weights, against bf16 torch",
         [

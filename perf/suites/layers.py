@@ -1,4 +1,4 @@
-"""The `fused`, `quantized` and `grouped` suites: our built-in layers beside torch's."""
+"""The `fused`, `quantized`, `widened` and `grouped` suites: our built-in layers beside torch's."""
 
 from functools import partial
 from itertools import pairwise
@@ -15,6 +15,7 @@ from perf.measuring.inputs import random
 from perf.measuring.layers import Function, Workload, compiled, with_backward
 from perf.measuring.rows import EAGER, OURS
 from perf.measuring.runner import Jobs, Run
+from perf.suites import operands
 
 
 def fused_jobs(suite: Suite, _: Run) -> Jobs:
@@ -23,6 +24,10 @@ def fused_jobs(suite: Suite, _: Run) -> Jobs:
 
 def quantized_jobs(suite: Suite, _: Run) -> Jobs:
     return layers.jobs(suite, _quantized)
+
+
+def widened_jobs(suite: Suite, _: Run) -> Jobs:
+    return layers.jobs(suite, _widened)
 
 
 def grouped_jobs(suite: Suite, _: Run) -> Jobs:
@@ -104,6 +109,15 @@ def _quantized(case: Case) -> Workload:
     providers = {"torch": theirs if ON_GPU else dequantized}
     providers[OURS] = partial(tritongemm.scaled_mm, fast_accum=fast)
     return Workload(inputs, exact, providers)
+
+
+def _widened(case: Case) -> Workload:
+    def theirs(a: Tensor, b: Tensor) -> Tensor:
+        return torch.mm(a, b, torch.float32) if ON_GPU else a.float() @ b.float()
+
+    providers: dict[str, Function] = {"torch": theirs}
+    providers[OURS] = partial(tritongemm.mm, out_dtype=torch.float32)
+    return Workload(partial(operands.draw, case), torch.mm, providers)
 
 
 def _grouped(case: Case) -> Workload:

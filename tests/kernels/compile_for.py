@@ -25,7 +25,7 @@ from tritongemm.rewrites import triangle
 from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.compiling import binaries
-from tritongemm.tuning.candidates import candidates, is_legal
+from tritongemm.tuning.candidates import candidates, every_tile, is_legal
 from tritongemm.tuning.cost import estimates
 from tritongemm.weights.formats import FORMATS
 
@@ -166,6 +166,7 @@ def specialised(arch):
         written(lambda p, ids, scale: p * scale * (ids > 0), x, x.T, ids, 2.0),
         reducing(lambda p: (p.logsumexp(0), p.argmin(1)), x[:-3], x[:-8].T)[0],
         calls.fused(x, x.T, x[0], residual=y.T),
+        calls.fused(x, x.T, None, "silu", up=y.T, saves=True),
         calls.dense(x.T, x, out_dtype=F32),
         *(scaled(byte(arch), scales) for scales in (LINES, BLOCKS)),
     ):
@@ -173,6 +174,9 @@ def specialised(arch):
         configs = [x for x in candidates(case) if x.kernel == "specialised"]
         assert bool(configs) == (arch == 90), case
         yield from ((case, config) for config in configs[:1])
+    case = described(arch, calls.fused(x.T, x, x[0], residual=y))
+    shared = [x for x in every_tile(case) if x.kernel == "specialised" and x.warps == 8]
+    yield from ((case, config) for config in shared if config.swap == (config.block_n > 256))
     integers = described(arch, scaled(torch.int8, BLOCKS))
     assert all(config.kernel != "specialised" for config in candidates(integers))
 

@@ -31,9 +31,10 @@ SIZES = {
 EACH_SIZE = pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 
 
-def on_each_tile(call, launches):
-    """Yield the call's results on each of the kernel's configs."""
-    configs = [c for c in every_tile(calls.problem_of(call)) if c.kernel == "specialised"]
+def on_each_tile(call, launches, **kind):
+    """Yield the call's results on each of the kernel's configs that has these fields."""
+    wanted = {"kernel": "specialised", **kind}.items()
+    configs = [c for c in every_tile(calls.problem_of(call)) if wanted <= vars(c).items()]
     assert configs
     for config in configs:
         results = calls.run(call, config=config)
@@ -41,22 +42,43 @@ def on_each_tile(call, launches):
         yield results
 
 
-def assert_same_bits_as_another_kernel(call, launches):
+def assert_same_bits_as_another_kernel(call, launches, **kind):
     ranked = estimates.ranked(calls.problem_of(call))
     other = next(c for c in ranked if c.kernel == "persistent" and c.splits == 1)
     expected = calls.run(call, config=other)
-    for results in on_each_tile(call, launches):
+    for results in on_each_tile(call, launches, **kind):
         assert_close(results, expected, rtol=0, atol=0)
     return expected
 
 
 @EACH_SIZE
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_taking_turns_with_a_residual(sizes, layout, launches):
+@pytest.mark.parametrize("width", [128, 224], ids=["taking turns", "sharing tiles"])
+def test_a_residual(sizes, layout, width, launches):
     (a, b), (m, n, _) = operands(*sizes, layout=layout), sizes
     residual = Guarded(m, n, dtype=BF16, transposed=layout == "TT").tensor
     call = calls.fused(a, b, randn(n, dtype=BF16), residual=residual)
-    assert_same_bits_as_another_kernel(call, launches)
+    assert_same_bits_as_another_kernel(call, launches, block_n=width, swap=layout == "NN")
+
+
+@pytest.mark.parametrize("width", [96, 128, 224, 256, 272, 288, 320, 352])
+def test_each_width_with_its_last_tiles_moved_back(width, launches):
+    for m, n, k in *SIZES.values(), (701, 360, 72):
+        out = Guarded(m, n, dtype=BF16, fill=False)
+        call = calls.dense(*operands(m, n, k, layout="NT"))
+        expected = assert_same_bits_as_another_kernel(call, launches, block_n=width)
+        for result in on_each_tile(call._replace(out=out.tensor), launches, block_n=width):
+            assert result.equal(expected)
+        out.assert_intact()
+
+
+@EACH_SIZE
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_gated_pair_in_either_order(sizes, saves, launches):
+    (a, gate), (_, up) = (operands(*sizes, layout="NT") for _ in range(2))
+    for first, second in (gate, up), (up, gate):
+        call = calls.fused(a, first, None, "silu", second, saves=saves)
+        assert_same_bits_as_another_kernel(call, launches)
 
 
 @EACH_SIZE
@@ -87,8 +109,10 @@ def test_an_addend_that_is_the_output(launches):
     a, b = operands(2056, 2312, 200)
     total = randn(2056, 2312, dtype=BF16)
     expected = tritongemm.addmm(total, a, b)
-    call = calls.dense(a, b, total)._replace(out=total)
-    assert next(on_each_tile(call, launches)).equal(expected)
+    for width in 128, 288:
+        addend = total.clone()
+        call = calls.dense(a, b, addend)._replace(out=addend)
+        assert next(on_each_tile(call, launches, block_n=width)).equal(expected)
 
 
 @EACH_SIZE

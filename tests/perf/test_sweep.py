@@ -101,6 +101,7 @@ def test_accelerated_programs(tmp_path):
         "epilogues",
         "quantized",
         "weights",
+        "widened",
         "grouped",
         "loss",
         "reductions",

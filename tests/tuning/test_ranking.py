@@ -13,10 +13,11 @@ from tests.calls import described, meta
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
+from tritongemm.compat.compiler import HAS_GLUON
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Costs
 from tritongemm.tuning import candidates, evidence, ranking, store
-from tritongemm.tuning.cost import estimates, hopper, screening
+from tritongemm.tuning.cost import estimates, fitted, hopper, screening
 from tritongemm.tuning.evidence import Evidence
 
 H100 = replace(calls.gpu(90), sms=132, tile_costs=tuple(hopper.TILES.items()))
@@ -149,7 +150,9 @@ def test_only_large_plain_products_on_a_measured_gpu_go_untimed():
 
 
 def test_the_measured_tiles_are_the_kernels_own():
-    assert set(hopper.TILES) <= {x.tile_name for x in candidates.every_tile(layer(4096))}
+    measured = {x for x in hopper.TILES if HAS_GLUON or not x.startswith("specialised")}
+    assert measured <= {x.tile_name for x in candidates.every_tile(layer(4096))}
+    assert measured <= set(fitted.TILE_NAMES)
 
 
 def test_faster_memory_shortens_only_what_it_bounds():

@@ -17,10 +17,6 @@ FLOAT32_ERROR = 2**-17  # What a float32 result may lose: under 1e-5.
 MAX_ROUNDED_ADDITIONS = 512  # Outside the tensor cores, so many stay under that on equal terms.
 FLOAT32_STEP = 32  # Terms that the FMA loop sums apart, and then adds as one.
 MAX_VALUES_FOR_A_THREAD = 64  # With more, the total and the carry overflow its 255 registers.
-UPPER_HALF = tl.constexpr(-(1 << 16))  # The bits of a float32 that a narrow total keeps.
-# A narrow total leaves up to 2⁻⁷ of the sum in the accumulator. Over so many periods, that loses
-# as much as all the periods' own terms do.
-MAX_NARROW_PERIODS = 64
 
 
 def _longest(problem: Problem) -> int | None:
@@ -55,30 +51,8 @@ def is_due(step: tl.tensor, steps: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def carry(total: tl.tensor, acc: tl.tensor, NARROW: tl.constexpr = False) -> tl.tuple:
+def carry(total: tl.tensor, acc: tl.tensor) -> tl.tuple:
     """The new total and accumulator. As in Kahan's sum, what the total cannot hold stays behind."""
     new = total + acc
-    if NARROW:
-        new = (new.to(tl.int32, bitcast=True) & UPPER_HALF).to(tl.float32, bitcast=True)
     rest = acc - (new - total)
     return new, tl.where(tl.abs(rest) < float("inf"), rest, 0.0)
-
-
-@triton.jit
-def widened(totals: tl.tensor) -> tl.tuple:
-    """Return the two narrow totals that each int32 holds."""
-    left, right = totals & UPPER_HALF, totals << 16
-    return left.to(tl.float32, bitcast=True), right.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def carry_narrowly(totals: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tuple:
-    """Carry two accumulators into totals of 16 bits, which take half the registers.
-
-    Nothing is lost, since all the other bits stay in the accumulators.
-    """
-    of_left, of_right = widened(totals)
-    of_left, left = carry(of_left, left, NARROW=True)
-    of_right, right = carry(of_right, right, NARROW=True)
-    lower = (of_right.to(tl.uint32, bitcast=True) >> 16).to(tl.int32, bitcast=True)
-    return of_left.to(tl.int32, bitcast=True) | lower, left, right

@@ -35,6 +35,8 @@ class Ending(NamedTuple):
     piece_bytes: Any  # Of one piece of all the whole inputs.
     pieces: Any  # Across a tile.
     pieces_ahead: Any  # Of the whole inputs, that their buffers hold.
+    pieces_behind: Any  # Of the whole outputs, that may be on their way out.
+    whole_outputs: Any  # How many there are.
 
 
 class Buffers(NamedTuple):
@@ -58,15 +60,15 @@ def open_buffers(ending: Ending) -> Buffers:
         if ending.epilogue.sharing[index].is_partial:
             outputs += (arrived,)
         else:
-            outputs += (stages.make_buffers(ending.epilogue.outputs[index], 1),)
+            outputs += (stages.make_buffers(ending.epilogue.outputs[index], ending.pieces_behind),)
     return Buffers(inputs, outputs, arrived)
 
 
 @gluon.jit
-def start(ending: Ending, buffers: Buffers, tile: Tile) -> tl.tuple:
+def start(ending: Ending, buffers: Buffers, tile: Tile, tiles_done: tl.tensor) -> tl.tuple:
     """Start loading a tile's inputs, and return each piece's vectors."""
     for piece in gl.static_range(ending.pieces_ahead):
-        _fetch(ending, buffers, tile, piece)
+        _fetch(ending, buffers, tile, tiles_done, piece)
     vectors = ()  # type: tuple
     for piece in gl.static_range(ending.pieces):
         vectors += (_load_vectors(ending, tile, tile.column + piece * ending.piece_width),)
@@ -74,16 +76,25 @@ def start(ending: Ending, buffers: Buffers, tile: Tile) -> tl.tuple:
 
 
 @gluon.jit
-def _fetch(ending: Ending, buffers: Buffers, tile: Tile, PIECE: tl.constexpr) -> None:
+def _number(ending: Ending, tiles_done: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    """Count a piece among all the warpgroup's. That gives its buffers, and its barrier's phase."""
+    gl.assume(tiles_done >= 0)
+    return tiles_done * ending.pieces + PIECE
+
+
+@gluon.jit
+def _fetch(
+    ending: Ending, buffers: Buffers, tile: Tile, tiles_done: tl.tensor, PIECE: tl.constexpr
+) -> None:
     if ending.piece_bytes > 0 and ending.pieces > PIECE:
-        SLOT: tl.constexpr = PIECE % ending.pieces_ahead
-        arrived, column = buffers.arrived.index(SLOT), tile.column + PIECE * ending.piece_width
+        slot = _number(ending, tiles_done, PIECE) % ending.pieces_ahead
+        arrived, column = buffers.arrived.index(slot), tile.column + PIECE * ending.piece_width
         gluon.barrier()  # Every warp has passed this barrier's last phase.
         mbarrier.expect(arrived, ending.piece_bytes)
         for index in gl.static_range(len(ending.epilogue.inputs)):
             if ending.epilogue.inputs[index].is_full:
                 place = tma.coordinates(ending.wholes[index], tile.matrix, tile.row, column)
-                buffer = buffers.inputs[index].index(SLOT)
+                buffer = buffers.inputs[index].index(slot)
                 gluon.start_load(ending.wholes[index].base, place, arrived, buffer)
 
 
@@ -109,7 +120,7 @@ def _load_vectors(ending: Ending, tile: Tile, column: tl.tensor) -> tl.tuple:
 
 @gluon.jit
 def finish(
-    acc: tl.tensor,
+    products: tl.tuple,
     vectors: tl.tuple,
     ending: Ending,
     buffers: Buffers,
@@ -117,51 +128,64 @@ def finish(
     tiles_done: tl.tensor,
     FIRST_COLUMN: tl.constexpr = 0,
 ) -> None:
-    """Store an accumulator, which covers the tile's columns from FIRST_COLUMN on."""
+    """Store the results of products that cover the tile's columns from FIRST_COLUMN on."""
     FIRST: tl.constexpr = FIRST_COLUMN // ending.piece_width
-    PIECES: tl.constexpr = acc.shape[1] // ending.piece_width
+    PIECES: tl.constexpr = products[0].shape[1] // ending.piece_width
     AHEAD: tl.constexpr = ending.pieces_ahead
     LAYOUT: tl.constexpr = mma_layout(ending.piece_width)
     for piece in gl.static_range(FIRST, FIRST + PIECES):
+        number = _number(ending, tiles_done, piece)
         if ending.piece_bytes > 0:
-            lap = tiles_done * (ending.pieces // AHEAD) + piece // AHEAD
-            mbarrier.wait(buffers.arrived.index(piece % AHEAD), lap & 1)
-        inputs = ()  # type: tuple
+            mbarrier.wait(buffers.arrived.index(number % AHEAD), number // AHEAD & 1)
+        inputs, parts = (), ()  # type: tuple, tuple
         for index in gl.static_range(len(ending.epilogue.inputs)):
             if ending.epilogue.inputs[index].is_full:
-                buffer = buffers.inputs[index].index(piece % AHEAD)
+                buffer = buffers.inputs[index].index(number % AHEAD)
                 inputs += (stages.as_matrix(ending.wholes[index], buffer).load(LAYOUT),)
             else:
                 inputs += (gl.convert_layout(vectors[piece][index], LAYOUT),)
-        _fetch(ending, buffers, tile, piece + AHEAD)
-        product = gl.convert_layout(piece_of(acc, piece - FIRST, PIECES), LAYOUT, True)
+        _fetch(ending, buffers, tile, tiles_done, piece + AHEAD)
+        for index in gl.static_range(len(products)):
+            part = piece_of(products[index], piece - FIRST, PIECES)
+            parts += (gl.convert_layout(part, LAYOUT, assert_trivial=True),)
         column = tile.column + piece * ending.piece_width
-        _finish_piece(product, inputs, ending.epilogue, buffers, tile, column)
+        outputs = _evaluate(ending.epilogue, parts, inputs, tile, column)
+        if ending.whole_outputs > 0:  # The oldest piece that is behind has then left its buffers.
+            hopper.tma.store_wait((ending.pieces_behind - 1) * ending.whole_outputs)
+        slot = number % ending.pieces_behind
+        _store(ending.epilogue, outputs, parts[0], buffers, slot, tile, column)
 
 
 @gluon.jit
-def _finish_piece(
-    product: tl.tensor,
-    inputs: tl.tuple,
+def _evaluate(
+    epilogue: Epilogue, products: tl.tuple, inputs: tl.tuple, tile: Tile, column: tl.tensor
+) -> tl.tuple:
+    inside = epilogue.sizes[0] - tile.row, epilogue.sizes[1] - column
+    early = epilogue.formula.early(products, inputs, epilogue.numbers, ())
+    return epilogue.formula.late(early, inputs, epilogue.numbers, inside)
+
+
+@gluon.jit
+def _store(
     epilogue: Epilogue,
+    outputs: tl.tuple,
+    like: tl.tensor,
     buffers: Buffers,
+    slot: tl.tensor,
     tile: Tile,
     column: tl.tensor,
 ) -> None:
-    inside = epilogue.sizes[0] - tile.row, epilogue.sizes[1] - column
-    products = epilogue.formula.early((product,), inputs, epilogue.numbers, ())
-    outputs = epilogue.formula.late(products, inputs, epilogue.numbers, inside)
     for index in gl.static_range(len(outputs)):
         if epilogue.sharing[index].is_partial:
             values = gl.convert_layout(outputs[index], NARROWEST)
             store_partial(epilogue.outputs[index], epilogue.sharing[index], tile, column, values)
         else:
             values = narrow(outputs[index], epilogue.outputs[index].base.dtype)
-            buffer = stages.as_matrix(epilogue.outputs[index], buffers.outputs[index].index(0))
-            hopper.tma.store_wait(0)  # The piece before has left the buffer.
-            buffer.store(gl.broadcast(values, product)[0])
+            buffer = stages.as_matrix(epilogue.outputs[index], buffers.outputs[index].index(slot))
+            buffer.store(gl.broadcast(values, like)[0])
     for index in gl.static_range(len(outputs)):
         if not epilogue.sharing[index].is_partial:
             hopper.fence_async_shared()
             place = tma.coordinates(epilogue.outputs[index], tile.matrix, tile.row, column)
-            gluon.start_store(epilogue.outputs[index].base, place, buffers.outputs[index].index(0))
+            buffer = buffers.outputs[index].index(slot)
+            gluon.start_store(epilogue.outputs[index].base, place, buffer)

@@ -1,14 +1,11 @@
 """Which problems the specialised kernel takes, and its launch."""
 
-from typing import Any
-
-import torch
 import triton.language as tl
 
-from tritongemm.kernels import copies
-from tritongemm.kernels.device import epilogue, long_sums, overlap, scaling, tiles, tma
+from tritongemm.kernels import copies, edges
+from tritongemm.kernels.device import epilogue, long_sums, overlap, paired, scaling, tiles, tma
 from tritongemm.kernels.kernel import Kernel, Profile, stage_bytes
-from tritongemm.kernels.specialised import loops
+from tritongemm.kernels.specialised import loops, narrow_totals, room
 from tritongemm.kernels.specialised.ending import Ending
 from tritongemm.kernels.specialised.stages import GROUP_WARPS, Operands
 from tritongemm.spec.config import Config
@@ -20,76 +17,91 @@ from tritongemm.spec.program import Launch, Program
 # By loop: block_m, block_n, block_k, stages, and the warps that share a tile. Fewer stages leave
 # room for the epilogue's buffers.
 TILES = {
-    "take_turns": [(128, 128, 64, 5, 4), (128, 128, 64, 4, 4)],
+    "take_turns": [(128, 128, 64, 6, 4), (128, 128, 64, 5, 4), (128, 128, 64, 4, 4)],
+    "share_tiles": [
+        (128, 352, 64, 3, 8),
+        (128, 320, 64, 3, 8),
+        (128, 288, 64, 4, 8),
+        (128, 272, 64, 4, 8),
+        (128, 256, 64, 4, 8),
+        (128, 224, 64, 4, 8),
+        (128, 96, 64, 7, 8),
+    ],
     "sum_each_step": [(128, 256, 128, 4, 8), (128, 256, 128, 3, 8)],
     "carry_long_sums": [(128, 256, 64, 4, 8), (128, 256, 64, 3, 8)],
 }
-PIECE_WIDTHS = 128, 64, 32
-PIECES_AHEAD = 2  # Of the whole inputs. One is in use while the next arrives.
-OTHER_SHARED_BYTES = 1024  # More than the barriers take, with the arguments that the warps get.
-GROUPS = 2
 MAX_STEPS = 64  # Of a formula. Each warpgroup has its own copy, and more overflow the code cache.
 NEVER = 2**20  # Steps between carries, for a sample that is timed with too short a K to need any.
+# The MMAs of a narrower tile end before the other group has read its rows of a into registers.
+MIN_HOLDING_WIDTH = 208
 
 
-def _loop(config: Config) -> str:
-    tile = config.block_m, config.block_n, config.block_k, config.stages, config.warps
-    return next(name for name in TILES if tile in TILES[name])
+def _loop(problem: Problem, config: Config) -> str:
+    if problem.promotes:
+        return "sum_each_step"
+    if room.groups_for_a_tile(config) == 1:
+        return "take_turns"
+    return "carry_long_sums" if long_sums.period(problem, config) else "share_tiles"
 
 
-def _wanted_loop(problem: Problem, config: Config) -> str | None:
-    """Return the loop that the problem needs. A product that stalls nowhere gains from none."""
-    if problem.promotes:  # int8 does too, with scales in blocks, but its MMAs give integers.
-        return "sum_each_step" if problem.dtype.is_floating_point else None
-    if problem.dtype.itemsize != 2:
-        return None
-    if period := long_sums.period(problem, config):
-        is_accurate = config.steps(problem) <= long_sums.MAX_NARROW_PERIODS * period
-        # Rows carry at different steps, so an element and its mirror image would differ.
-        return "carry_long_sums" if is_accurate and not problem.is_symmetric else None
-    ending = problem.epilogue
-    return None if ending.is_light and not ending.whole_inputs else "take_turns"
-
-
-def _groups_for_a_tile(config: Config) -> int:
-    return config.warps // GROUP_WARPS.value
-
-
-def _pieces_ahead(config: Config, width: int) -> int:
-    return min(PIECES_AHEAD, config.block_n // width)
-
-
-def _shared_bytes(problem: Problem, config: Config, width: int) -> int:
-    """Return what a block needs if its epilogue's pieces are so wide."""
-    ending, rows = problem.epilogue, config.block_m // _groups_for_a_tile(config)
-    moved = *ending.whole_inputs * _pieces_ahead(config, width), *ending.whole
-    buffers = rows * width * sum(x.dtype.itemsize for x in moved)
-    # A row of an input goes to all the warps, and a column's partial results come from them all.
-    exchanged = GROUP_WARPS.value if ROWS in ending.formula.parts else 1
-    of_group = buffers + exchanged * width * torch.int64.itemsize
-    return config.stages * stage_bytes(problem, config) + GROUPS * of_group + OTHER_SHARED_BYTES
-
-
-def _piece_width(problem: Problem, config: Config) -> int:
-    """Return the widest that fits, or that of a part where the formula reduces along rows."""
-    room = problem.device.shared_bytes
-    fitting = (x for x in PIECE_WIDTHS if _shared_bytes(problem, config, x) <= room)
-    return problem.epilogue.formula.parts.get(COLUMNS) or next(fitting, PIECE_WIDTHS[-1])
+def _suits(loop: str, problem: Problem, config: Config) -> bool:
+    """Say whether a loop can run the problem, with a tile from its list."""
+    period, is_16_bit = long_sums.period(problem, config), problem.dtype.itemsize == 2
+    if loop == "take_turns":
+        return is_16_bit and not (period or problem.promotes)
+    if problem.second_b or loop != _loop(problem, config):
+        return False
+    if loop == "sum_each_step":  # int8 promotes too, with scales in blocks, but into integers.
+        return problem.dtype.itemsize == 1 and problem.dtype.is_floating_point
+    if period:
+        is_accurate = config.steps(problem) <= narrow_totals.MAX_CARRIES * period
+        # Elements carry at different steps, so one and its mirror image would differ.
+        return is_16_bit and is_accurate and not problem.is_symmetric
+    return is_16_bit and problem.epilogue.is_light  # Nothing multiplies during its epilogue.
 
 
 def _ending(problem: Problem, config: Config) -> Ending:
-    rows, width = config.block_m // _groups_for_a_tile(config), _piece_width(problem, config)
-    element_bytes = sum(x.dtype.itemsize for x in problem.epilogue.whole_inputs)
+    ending, (rows, width, ahead, behind) = problem.epilogue, room.pieces(problem, config)
+    element_bytes = sum(x.dtype.itemsize for x in ending.whole_inputs)
     return Ending(
         epilogue.argument(problem, tma_block=(rows, width)),
-        wholes=tuple(
-            tma.tiles(x, rows, width) if x.is_full else () for x in problem.epilogue.inputs
-        ),
+        wholes=tuple(tma.tiles(x, rows, width) if x.is_full else () for x in ending.inputs),
         piece_rows=tl.constexpr(rows),
         piece_width=tl.constexpr(width),
         piece_bytes=tl.constexpr(rows * width * element_bytes),
-        pieces=tl.constexpr(config.block_n // width),
-        pieces_ahead=tl.constexpr(_pieces_ahead(config, width)),
+        pieces=tl.constexpr(config.block_n // problem.products // width),
+        pieces_ahead=tl.constexpr(ahead),
+        pieces_behind=tl.constexpr(behind),
+        whole_outputs=tl.constexpr(len(ending.whole)),
+    )
+
+
+def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
+    """With `may_overlap`, the last tiles move back from the edges, and share some lines."""
+    rows, columns, depth = config.block_m, config.block_n // problem.products, config.block_k
+    spans, scales = room.spans(config), scaling.arguments(problem, config)
+    b, flipped = [tma.tiles(problem.b.layout, depth, width) for width in spans], None
+    if problem.second_b:
+        b[0], flipped = paired.join(b[0], problem.second_b.layout)
+    operands = Operands(
+        tma.tiles(problem.a.layout, rows, depth),
+        tuple(b),
+        starts=tuple(tl.constexpr(sum(spans[:span])) for span in range(len(spans))),
+        widths=tuple(map(tl.constexpr, spans)),
+        stage_bytes=tl.constexpr(stage_bytes(problem, config)),
+    )
+    return loops.Work(
+        operands,
+        scales["a_scales"],
+        scales["b_scales"],
+        _ending(problem, config),
+        tiles.schedule(problem, config),
+        block=(tl.constexpr(rows), tl.constexpr(columns), tl.constexpr(depth)),
+        carry=tl.constexpr(long_sums.period(problem, config) or NEVER),
+        row_end=edges.end(problem, ROWS, rows, rows) if may_overlap else None,
+        column_end=edges.end(problem, COLUMNS, columns, columns) if may_overlap else None,
+        flipped=flipped,
+        holds_a=tl.constexpr(len(spans) > 1 and columns >= MIN_HOLDING_WIDTH),
     )
 
 
@@ -112,7 +124,7 @@ class Specialised(Kernel):
         is_legal = (
             len(problem.a.layout.shape) == 3
             and len(ending.formula.steps) <= MAX_STEPS
-            and not (problem.groups or problem.second_b or any(copies.badly_laid_out(problem)))
+            and not (problem.groups or any(copies.badly_laid_out(problem)))
             and all(
                 x.regular and x.dtype.is_floating_point for x in ending.whole_inputs + ending.whole
             )
@@ -121,55 +133,47 @@ class Specialised(Kernel):
             and problem.b.scaling.lines_per_scale != 1
             and not (problem.invariant and ending.formula.sums_parts)
         )
-        listed = [config for loop in TILES for config in self.listed(loop)] * is_legal
-        return [config for config in listed if _loop(config) == _wanted_loop(problem, config)]
+        usable = TILES if is_legal else ()
+        return [x for loop in usable for x in self.listed(loop) if _suits(loop, problem, x)]
+
+    def plain_16_bit(self) -> list[Config]:
+        return self.listed("take_turns") + self.listed("share_tiles")
 
     def holds_parts(self, problem: Problem, config: Config) -> bool:
         """A warpgroup that has half a tile's rows has no whole part of a column."""
-        is_cut = ROWS in problem.epilogue.formula.parts and _groups_for_a_tile(config) > 1
+        is_cut = ROWS in problem.epilogue.formula.parts and room.groups_for_a_tile(config) > 1
         return super().holds_parts(problem, config) and not is_cut
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
-        return _loop(config) != "carry_long_sums"
+        return _loop(problem, config) != "carry_long_sums"
 
     def spills(self, problem: Problem, config: Config) -> bool:
         return False
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
-        return _shared_bytes(problem, config, _piece_width(problem, config))
+        return room.shared_bytes(problem, config, room.pieces(problem, config))
 
     def profile(self, problem: Problem, config: Config) -> Profile:
+        may_overlap = self.keeps_order(problem, config)
         return Profile(
             problem.a.layout,
             problem.b.layout,
             problem.device.costs.mma_rate * 2 / problem.dtype.itemsize,
             uses_tma=True,
+            moves_last_row=may_overlap and edges.can_move(problem, ROWS),
+            moves_last_column=may_overlap and edges.can_move(problem, COLUMNS),
             stays_resident=True,
             overlaps_tiles=True,
             fetches_inputs_early=True,
-            hides_epilogue=_loop(config) == "take_turns",
+            hides_epilogue=_loop(problem, config) == "take_turns",
         )
 
     def program(self, problem: Problem, config: Config) -> Program:
-        scales = scaling.arguments(problem, config)
-        block: Any = config.block_m, config.block_n, config.block_k
-        work = loops.Work(
-            Operands(
-                tma.tiles(problem.a.layout, config.block_m, config.block_k),
-                tma.tiles(problem.b.layout, config.block_k, config.block_n),
-            ),
-            scales["a_scales"],
-            scales["b_scales"],
-            _ending(problem, config),
-            tiles.schedule(problem, config),
-            block=tuple(map(tl.constexpr, block)),
-            carry=tl.constexpr(long_sums.period(problem, config) or NEVER),
-        )
         arguments = {
-            "work": work,
-            "LOOP": getattr(loops, _loop(config)),
+            "work": _work(problem, config, may_overlap=self.keeps_order(problem, config)),
+            "LOOP": getattr(loops, _loop(problem, config)),
             "STAGES": config.stages,
-            "GROUPS_FOR_A_TILE": _groups_for_a_tile(config),
+            "GROUPS_FOR_A_TILE": room.groups_for_a_tile(config),
             "PDL": overlap.is_available(problem.device),
         }
         blocks = min(config.most_tiles(problem), problem.device.sms)

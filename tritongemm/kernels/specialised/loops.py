@@ -1,4 +1,4 @@
-"""The kernel, the loop of its loading warp, and the three loops that its warpgroups can run."""
+"""The kernel, the loop of its loading warp, and the loops that its warpgroups can run."""
 
 from typing import Any, NamedTuple
 
@@ -7,11 +7,17 @@ import triton.language as tl
 from tritongemm.compat import gluon
 from tritongemm.compat.gluon import Running, Shared, hopper, mbarrier
 from tritongemm.compat.gluon import language as gl
-from tritongemm.kernels.device import long_sums, overlap, scaling, tiles
+from tritongemm.kernels.device import overlap, paired, scaling, tiles
 from tritongemm.kernels.device.epilogue import halves
-from tritongemm.kernels.specialised import ending, stages
+from tritongemm.kernels.specialised import ending, narrow_totals, stages
 from tritongemm.kernels.specialised.ending import Buffers
-from tritongemm.kernels.specialised.stages import GROUP_WARPS, Operands, Ring, mma_layout
+from tritongemm.kernels.specialised.stages import (
+    GROUP_WARPS,
+    Operands,
+    Ring,
+    mma_layout,
+    operand_layout,
+)
 
 # For each thread. They add up to what 128 threads of each of three warpgroups can have.
 MULTIPLYING_REGISTERS, LOADING_REGISTERS = tl.constexpr(240), tl.constexpr(24)
@@ -27,6 +33,10 @@ class Work(NamedTuple):
     schedule: tiles.Schedule
     block: tuple[Any, Any, Any]  # A tile's rows, columns and step along K.
     carry: Any  # The steps between two carries of a long sum.
+    row_end: Any  # These two are None, or the lines that no tile reaches past.
+    column_end: Any
+    flipped: Any  # None, or whether the second weight of a gated pair comes first.
+    holds_a: Any  # Whether the MMAs of a step share one read of a, through the registers.
 
 
 @gluon.jit
@@ -62,7 +72,14 @@ def _place(work: Work, number: tl.tensor, first_row: tl.constexpr = 0) -> tiles.
     """Return the block's tile of this number, from `first_row` on."""
     index = gl.program_id(0) + number * gl.num_programs(0)
     tile = tiles.place(index, (0, 0), work.schedule, work.block)
-    return tiles.at_row(tile, tile.row + first_row)
+    row, column = tile.row, tile.column
+    if work.row_end is not None:
+        row = gl.minimum(row, work.row_end - work.block[0])
+    if work.column_end is not None:
+        column = gl.minimum(column, work.column_end - work.block[1])
+    return tiles.Tile(
+        tile.matrix, tile.source, row + first_row, column, tile.k, tile.steps, tile.end
+    )
 
 
 @gluon.jit
@@ -81,6 +98,14 @@ def _multiply(work: Work, ring: Ring, LOOP: tl.constexpr, GROUP: tl.constexpr) -
 
 
 @gluon.jit
+def _products(work: Work, acc: tl.tensor) -> tl.tuple:
+    if work.flipped is not None:
+        return paired.separate(acc, work.flipped)
+    else:
+        return (acc,)
+
+
+@gluon.jit
 def _zeros(work: Work, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     LAYOUT: tl.constexpr = mma_layout(COLUMNS, work.operands.a.base.dtype.primitive_bitwidth)
     return gl.zeros((ROWS, COLUMNS), gl.float32, LAYOUT)
@@ -94,8 +119,9 @@ def _start_steps(
     running = hopper.warpgroup_mma_init(acc)
     for position in range(start, stop):
         stages.wait(ring, position)
-        x, y = stages.tiles_at(ring, position, work.operands)
-        running = hopper.warpgroup_mma(x.slice(ROW, acc.shape[0].value), y, running, is_async=True)
+        x = stages.a_at(ring, position, work.operands).slice(ROW, acc.shape[0].value)
+        y = stages.b_at(ring, position, work.operands)
+        running = hopper.warpgroup_mma(x, y, running, is_async=True)
         hopper.warpgroup_mma_wait(1, (running,))
         stages.release(ring, gl.maximum(position - 1, 0), position > start)
     return running
@@ -113,41 +139,88 @@ def take_turns(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) ->
     """Take every other tile of the block's. Its epilogue runs while the other group multiplies."""
     for number in range(GROUP, _count(work), 2):
         tile, done = _place(work, number), number // 2
-        vectors = ending.start(work.ending, buffers, tile)
-        acc, start = _zeros(work, work.block[0], work.block[1]), number * tile.steps
+        vectors = ending.start(work.ending, buffers, tile, done)
+        acc = _zeros(work, work.block[0], work.operands.widths[0])
+        start = number * tile.steps
         mbarrier.wait(ring.turns.index(GROUP), (done + 1 - GROUP) & 1)  # Group 0 starts at once.
         running = _start_steps(work, ring, acc, start, start + tile.steps, 0)
         mbarrier.arrive(ring.turns.index(1 - GROUP))
         acc = _end_steps(ring, running, start + tile.steps)
-        ending.finish(acc, vectors, work.ending, buffers, tile, done)
+        ending.finish(_products(work, acc), vectors, work.ending, buffers, tile, done)
+
+
+@gluon.jit
+def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
+    """Take half the rows of each tile, which has one MMA for each span.
+
+    The other group multiplies while this one waits for a stage, and reads its rows of a.
+    """
+    ROWS: tl.constexpr = work.block[0] // 2
+    SPANS: tl.constexpr = len(work.operands.b)
+    for done in range(_count(work)):
+        tile = _place(work, done, GROUP * ROWS)
+        vectors = ending.start(work.ending, buffers, tile, done)
+        accs = ()  # type: tuple
+        for span in gl.static_range(SPANS):
+            accs += (_zeros(work, ROWS, work.operands.widths[span]),)
+        for position in range(done * tile.steps, (done + 1) * tile.steps):
+            stages.wait(ring, position)
+            x = stages.a_at(ring, position, work.operands).slice(GROUP * ROWS, ROWS)
+            if work.holds_a:
+                x = x.load(operand_layout(accs[0].type.layout))
+            running = ()  # type: tuple
+            for span in gl.static_range(SPANS):
+                if work.holds_a:
+                    x = gl.convert_layout(x, operand_layout(accs[span].type.layout), True)
+                y = stages.b_at(ring, position, work.operands, span)
+                running += (hopper.warpgroup_mma(x, y, accs[span], is_async=True),)
+            accs = _results(running)
+            stages.release(ring, position)
+        for span in gl.static_range(SPANS):
+            ending.finish(
+                (accs[span],), vectors, work.ending, buffers, tile, done, work.operands.starts[span]
+            )
+
+
+@gluon.jit
+def _results(running: tl.tuple) -> tl.tuple:
+    if len(running) == 1:  # Gluon then returns no tuple.
+        return (hopper.warpgroup_mma_wait(0, running),)
+    else:
+        return hopper.warpgroup_mma_wait(0, running)
 
 
 @gluon.jit
 def carry_long_sums(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
-    """Take half the rows of each tile. The groups carry at different steps, so one multiplies."""
+    """Take half the rows of each tile, and carry its left and its right half in turn.
+
+    Such a carry is over within the other group's MMA, since the two carry at different steps.
+    """
     ROWS: tl.constexpr = work.block[0] // 2
     for done in range(_count(work)):
         tile = _place(work, done, GROUP * ROWS)
-        vectors = ending.start(work.ending, buffers, tile)
+        vectors = ending.start(work.ending, buffers, tile, done)
         acc = _zeros(work, ROWS, work.block[1])
+        of_left = narrow_totals.zeros(halves(acc)[0])
+        of_right = of_left
         first, end = done * tile.steps, (done + 1) * tile.steps
-        totals = halves(acc)[0].to(gl.int32, bitcast=True)
-        for start in range(first - GROUP * work.carry // 2, end, work.carry):
-            stop = gl.minimum(start + work.carry, end)
+        offset = GROUP * work.carry // 4
+        for start in range(first - offset, end, work.carry // 2):
+            stop = gl.minimum(start + work.carry // 2, end)
             running = _start_steps(work, ring, acc, gl.maximum(start, first), stop, GROUP * ROWS)
             acc = _end_steps(ring, running, stop)
+            left, right = halves(acc)
             if stop < end:
-                totals, left, right = long_sums.carry_narrowly(totals, *halves(acc))
-                acc = _side_by_side(left, right, acc)
-        acc += _side_by_side(*long_sums.widened(totals), acc)
-        ending.finish(acc, vectors, work.ending, buffers, tile, done)
-
-
-@gluon.jit
-def _side_by_side(left: tl.tensor, right: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """Undo `halves`."""
-    joined = gl.join(left, right).permute(0, 2, 1).reshape(like.shape)
-    return gl.convert_layout(joined, like.type.layout, assert_trivial=True)
+                if (start - first + offset) % work.carry == 0:
+                    of_left, left = narrow_totals.carry(of_left, left)
+                else:
+                    of_right, right = narrow_totals.carry(of_right, right)
+            acc = narrow_totals.side_by_side(left, right, acc)
+        left, right = halves(acc)
+        left += narrow_totals.widened(of_left, left)
+        right += narrow_totals.widened(of_right, right)
+        acc = narrow_totals.side_by_side(left, right, acc)
+        ending.finish((acc,), vectors, work.ending, buffers, tile, done)
 
 
 @gluon.jit
@@ -162,14 +235,14 @@ def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr)
     HALF: tl.constexpr = work.block[1] // 2
     for done in range(_count(work)):
         tile = _place(work, done, GROUP * ROWS)
-        vectors = ending.start(work.ending, buffers, tile)
+        vectors = ending.start(work.ending, buffers, tile, done)
         part = _zeros(work, ROWS, HALF)
         left, right, scales = part, part, _scales(work, tile, 0, part)
         first, end = done * tile.steps, (done + 1) * tile.steps
         stages.wait(ring, first)
         for position in range(first, end):
-            x, y = stages.tiles_at(ring, position, work.operands)
-            rows = x.slice(GROUP * ROWS, ROWS)
+            rows = stages.a_at(ring, position, work.operands).slice(GROUP * ROWS, ROWS)
+            y = stages.b_at(ring, position, work.operands)
             running = _start_product(rows, y.slice(0, HALF, dim=1), part)
             stages.release(ring, gl.maximum(position - 1, 0), position > first)
             of_left, of_right = scales[0] * scales[1], scales[0] * scales[2]
@@ -181,8 +254,8 @@ def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr)
             part = hopper.warpgroup_mma_wait(0, (running,))
             right = _added(right, part, of_right)
         stages.release(ring, end - 1)
-        ending.finish(left, vectors, work.ending, buffers, tile, done)
-        ending.finish(right, vectors, work.ending, buffers, tile, done, HALF)
+        ending.finish((left,), vectors, work.ending, buffers, tile, done)
+        ending.finish((right,), vectors, work.ending, buffers, tile, done, HALF)
 
 
 @gluon.jit

@@ -19,15 +19,20 @@ MMA_DEPTH_BITS = 256  # What one MMA instruction takes of each line of its opera
 
 
 class Operands(NamedTuple):
+    """Gluon's tensors come only in powers of two, so a tile's width is cut into such **spans**."""
+
     a: tma.Tiles
-    b: tma.Tiles
+    b: tuple[tma.Tiles, ...]  # For each span, from left to right.
+    starts: tuple[Any, ...]  # The column of the tile at which each span starts.
+    widths: tuple[Any, ...]
+    stage_bytes: Any
 
 
 class Ring(NamedTuple):
     """Each field has an entry for each stage, but `turns` has one for each warpgroup."""
 
     a: Shared
-    b: Shared
+    b: tuple[Shared, ...]  # For each span.
     filled: Shared
     emptied: Shared
     turns: Shared
@@ -38,6 +43,12 @@ def mma_layout(width: int, operand_bits: int = 16) -> Any:
     """Return how a warpgroup's threads hold the result of MMAs that are so wide."""
     instruction = [16, width, MMA_DEPTH_BITS // operand_bits]  # For one warp.
     return gl.NVMMADistributedLayout([3, 0], [GROUP_WARPS.value, 1], instruction)
+
+
+@gluon.constexpr_function
+def operand_layout(result_layout: Any) -> Any:
+    """Return how the threads hold an MMA's left operand: two 16-bit values in each register."""
+    return gl.DotOperandLayout(0, result_layout, 2)
 
 
 @gluon.jit
@@ -52,13 +63,16 @@ def make_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr = 1) -> Shared:
 @gluon.jit
 def make_buffers(x: tma.Tiles, COUNT: tl.constexpr) -> Shared:
     """Make room for so many blocks of a tensor."""
-    SHAPE: tl.constexpr = [COUNT, 1, x.base.block_shape[1], x.base.block_shape[2]]
+    BLOCK: tl.constexpr = x.base.block_shape
+    SHAPE: tl.constexpr = [COUNT, BLOCK[0], BLOCK[1], BLOCK[2]]
     return gl.allocate_shared_memory(x.base.dtype, SHAPE, x.base.layout)
 
 
 @gluon.jit
 def make_ring(operands: Operands, STAGES: tl.constexpr, READERS: tl.constexpr) -> Ring:
-    a, b = make_buffers(operands.a, STAGES), make_buffers(operands.b, STAGES)
+    a, b = make_buffers(operands.a, STAGES), ()  # type: Shared, tuple
+    for span in gl.static_range(len(operands.b)):
+        b += (make_buffers(operands.b[span], STAGES),)
     return Ring(a, b, make_barriers(STAGES), make_barriers(STAGES, READERS), make_barriers(2))
 
 
@@ -66,7 +80,7 @@ def make_ring(operands: Operands, STAGES: tl.constexpr, READERS: tl.constexpr) -
 def as_matrix(x: tma.Tiles, buffer: Shared) -> Shared:
     """View one block by its rows and columns, whichever way TMA has laid it out."""
     gl.static_assert(x.column_major is not None, "Triton has lost a constant")
-    matrix = buffer.reshape([buffer.shape[1], buffer.shape[2]])
+    matrix = buffer.reshape([buffer.shape[0] * buffer.shape[1], buffer.shape[2]])
     if x.column_major:
         return matrix.permute((1, 0))
     else:
@@ -80,11 +94,14 @@ def fill(ring: Ring, position: tl.tensor, operands: Operands, tile: Tile, k: tl.
     # A new barrier counts as having passed the odd phase, so the first lap does not wait.
     mbarrier.wait(ring.emptied.index(stage), (position // STAGES + 1) & 1)
     filled = ring.filled.index(stage)
-    mbarrier.expect(filled, operands.a.base.block_type.nbytes + operands.b.base.block_type.nbytes)
+    mbarrier.expect(filled, operands.stage_bytes)
     of_a = tma.coordinates(operands.a, tile.source, tile.row, k)
-    of_b = tma.coordinates(operands.b, tile.source, k, tile.column)
     gluon.start_load(operands.a.base, of_a, filled, ring.a.index(stage))
-    gluon.start_load(operands.b.base, of_b, filled, ring.b.index(stage))
+    for span in gl.static_range(len(operands.b)):
+        of_b = tma.coordinates(
+            operands.b[span], tile.source, k, tile.column + operands.starts[span]
+        )
+        gluon.start_load(operands.b[span].base, of_b, filled, ring.b[span].index(stage))
 
 
 @gluon.jit
@@ -94,9 +111,13 @@ def wait(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
 
 
 @gluon.jit
-def tiles_at(ring: Ring, position: tl.tensor, operands: Operands) -> tl.tuple:
-    stage = position % ring.a.shape[0]
-    return as_matrix(operands.a, ring.a.index(stage)), as_matrix(operands.b, ring.b.index(stage))
+def a_at(ring: Ring, position: tl.tensor, operands: Operands) -> Shared:
+    return as_matrix(operands.a, ring.a.index(position % ring.a.shape[0]))
+
+
+@gluon.jit
+def b_at(ring: Ring, position: tl.tensor, operands: Operands, SPAN: tl.constexpr = 0) -> Shared:
+    return as_matrix(operands.b[SPAN], ring.b[SPAN].index(position % ring.a.shape[0]))
 
 
 @gluon.jit

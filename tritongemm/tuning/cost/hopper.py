@@ -17,9 +17,6 @@ TILES = {
     "general 64×16×128, 3 stages, 4 warps": TileCosts(0.74, 1.13, 3.06),
     "general 64×128×64, 4 stages, 4 warps": TileCosts(0.66, 0.95, 2.04),
     "general 16×32×64, 3 stages, 4 warps": TileCosts(0.82, 1.14, 1.1),
-    "persistent 128×320×64, 4 stages, 8 warps": TileCosts(0.88, 0.97, 1.73),
-    "persistent 128×288×64, 4 stages, 8 warps": TileCosts(0.55, 1.04, 1.74),
-    "persistent 128×272×64, 4 stages, 8 warps": TileCosts(0.59, 1.05, 1.84),
     "persistent 128×256×64, 4 stages, 8 warps": TileCosts(0.57, 0.99, 1.14),
     "persistent 128×256×64, 3 stages, 8 warps": TileCosts(0.73, 0.98, 1.19),
     "persistent 128×192×64, 5 stages, 4 warps": TileCosts(0.78, 0.98, 1.79),
@@ -42,6 +39,14 @@ TILES = {
     "persistent 64×32×128, 4 stages, 4 warps": TileCosts(0.73, 0.97, 0.28),
     "persistent 64×16×128, 5 stages, 4 warps": TileCosts(0.81, 1.07, 0.75),
     "persistent 64×16×256, 5 stages, 4 warps": TileCosts(0.89, 0.87, 0.91),
+    "specialised 128×352×64, 3 stages, 8 warps": TileCosts(0.78, 1.06, 1.2),
+    "specialised 128×320×64, 3 stages, 8 warps": TileCosts(0.82, 1.02, 1.16),
+    "specialised 128×288×64, 4 stages, 8 warps": TileCosts(0.9, 0.98, 1.15),
+    "specialised 128×272×64, 4 stages, 8 warps": TileCosts(0.88, 1.02, 1.48),
+    "specialised 128×256×64, 4 stages, 8 warps": TileCosts(0.69, 1.04, 0.93),
+    "specialised 128×224×64, 4 stages, 8 warps": TileCosts(0.73, 0.94, 1.41),
+    "specialised 128×128×64, 6 stages, 4 warps": TileCosts(0.98, 0.98, 1.02),
+    "specialised 128×96×64, 7 stages, 8 warps": TileCosts(0.81, 0.65, 1.16),
 }
 
 
