@@ -14,11 +14,15 @@ from perf.suites.programs.serving import Response
 
 
 def with_empty_caches(folder: Path) -> Executor:
-    """Return a process whose tuning store and Triton cache are new, and lie in `folder`."""
-    ours, triton = folder / "ours", folder / "triton"
-    ours.mkdir(parents=True)
-    triton.mkdir()
-    return new_process(TRITONGEMM_CACHE_DIR=str(ours), TRITON_CACHE_DIR=str(triton))
+    """Return a process whose tuning store and compilers' caches are new, and lie in `folder`."""
+    caches = {
+        "TRITONGEMM_CACHE_DIR": folder / "ours",
+        "TRITON_CACHE_DIR": folder / "triton",
+        "TORCHINDUCTOR_CACHE_DIR": folder / "inductor",
+    }
+    for cache in caches.values():
+        cache.mkdir(parents=True)
+    return new_process(**{variable: str(cache) for variable, cache in caches.items()})
 
 
 def serve(process: Executor, lengths: Sequence[int]) -> list[Response]:

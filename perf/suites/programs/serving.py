@@ -67,18 +67,12 @@ _program: Program
 def build(name: str, task: str, *, provider: str = "torch", batch: int = TRAINING_BATCH) -> None:
     """Make the model on the device, with the same random weights in every process."""
     global _program
-    import transformers
-
     # cuDNN's attention makes a plan for each new length, which would swamp the times we are after.
     torch.backends.cuda.enable_cudnn_sdp(False)
     shape = ARCHITECTURES[name]
     shape = shape if ON_GPU else Architecture(shape.model_type, 32, 48, 1, 2, 1, 64)
-    config = transformers.AutoConfig.for_model(
-        **shape._asdict(), bos_token_id=None, eos_token_id=None
-    )
-    torch.manual_seed(0)
+    model = language_model(shape)
     with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model = _with_lora(model) if task == "lora" else model
     _speed_up(model, task, provider)
     if task == "generate":
@@ -86,6 +80,21 @@ def build(name: str, task: str, *, provider: str = "torch", batch: int = TRAININ
     else:
         _program = Program(_trainer(model.train()), batch, shape.vocab_size)
     synchronize()
+
+
+def language_model(shape: Architecture, **settings: Any) -> Any:
+    """Build a bf16 model on the device from a fixed seed. `settings` are added to its config.
+
+    It has no token that ends a text, so `generate()` always runs for as long as it is asked to.
+    """
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        **shape._asdict(), **settings, bos_token_id=None, eos_token_id=None
+    )
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def _speed_up(model: Any, task: str, provider: str) -> None:
@@ -170,16 +179,25 @@ def serve(length: int, pinned: bool = False) -> Response:
 
     Pin only a warm request: a compiler that it started would inherit the one core.
     """
-    seeded = torch.Generator().manual_seed(length)
-    tokens = torch.randint(_program.vocabulary, (_program.batch, length), generator=seeded)
-    tokens = tokens.to(DEVICE)
+    tokens = random_tokens(_program.vocabulary, _program.batch, length)
     with on_one_core() if pinned else nullcontext():
-        synchronize()
-        start = time.perf_counter()
-        output = _program.run(tokens)
-        synchronize()
-        seconds = time.perf_counter() - start
+        seconds, output = timed(partial(_program.run, tokens))
     return Response(seconds, output.flatten()[:SAMPLE_SIZE].float().cpu().numpy())
+
+
+def random_tokens(vocabulary: int, batch: int, length: int) -> Tensor:
+    """Return a batch of tokens on the device, which is the same in every process."""
+    seeded = torch.Generator().manual_seed(length)
+    return torch.randint(vocabulary, (batch, length), generator=seeded).to(DEVICE)
+
+
+def timed(call: Callable[[], Tensor]) -> tuple[float, Tensor]:
+    """Make a call, and return the seconds until the device had finished it, and its result."""
+    synchronize()
+    start = time.perf_counter()
+    result = call()
+    synchronize()
+    return time.perf_counter() - start, result
 
 
 def warm(length: int) -> None:
