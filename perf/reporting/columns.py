@@ -41,9 +41,14 @@ COLUMNS = {
     "GFLOP/s": Column("Billions of operations a second. One product is 2·M·N·K.", _amount),
     "GB/s": Column("Gigabytes a second, with each input and the result counted once.", _amount),
     "calls/ms": Column("Calls in a millisecond, with the host's time included.", _amount),
-    "steps/s": Column("Training, prefill or decode steps in a second.", _amount),
+    "steps/s": Column(
+        "Steps in a second: of training, prefill or decoding, or whole forwards or generations.",
+        _amount,
+    ),
     "requests/s": Column("Calls of generate(), or training steps, in a second.", _amount),
     "ratio": Column("The baseline's time over this row's. Above 1, this row is faster.", ratio),
+    "first call s": Column("Seconds that the first step took, with empty caches.", _amount),
+    "peer first call s": Column("The baseline's seconds for its first step.", _amount),
     "lost s": Column("Seconds more than torch took, in all. Below 0, time was saved.", _seconds),
     "most lost s": Column("The most seconds that one request took longer than torch's.", _seconds),
     f"× {CPU}": Column("Times as fast as the C++ loop on one thread.", notation.ratio),
@@ -75,7 +80,7 @@ COLUMNS = {
     "check": Column("pass if the result is within its error bound. A FAIL fails the run."),
     "detail": Column(
         "The kernel and config that ran, a rung's grid and block, the seconds lost on each "
-        "request, or why there is no time."
+        "request, the output that differs most, or why there is no time."
     ),
 }
 CSV_ONLY = {

@@ -20,7 +20,7 @@ def ours_beside_peers(rows: pd.DataFrame) -> pd.DataFrame:
     # Errors differ from torch's only in float32, where the arithmetic may.
     if not any(rows["dtype"].str.startswith(("float32", "complex"))):
         ours = ours.drop(columns="rel. error", errors="ignore")
-    for column in {"µs", "s", "peak MB", "rel. error"} & set(ours):
+    for column in {"µs", "s", "first call s", "peak MB", "rel. error"} & set(ours):
         ours[f"peer {column}"] = baseline[column]
     for name, table in others:
         time = "µs" if "µs" in ours else "s"

@@ -263,6 +263,14 @@ SUITES = {
         jobs="perf.suites.programs.overridden:jobs",
         is_fixed=True,
     ),
+    "compiled": Suite(
+        "Training steps, forwards and generate() under our torch.compile backend and Inductor",
+        [],
+        small=[],
+        metric="steps/s",
+        jobs="perf.suites.compiled.comparing:jobs",
+        is_fixed=True,
+    ),
 }
 DEFAULT = ("square", "train", "decode", "prefill", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])  # What --shape runs by itself.
