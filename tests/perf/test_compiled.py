@@ -17,12 +17,11 @@ INT4 = "Llama-3-8B, 12 layers, int4"
 
 
 @pytest.mark.parametrize("case", [case for case in cases.CASES if case != INT4])
-def test_each_region_is_compiled_once(case, monkeypatch):
+def test_each_region_is_compiled_once(case):
     pytest.importorskip(cases.CASES[case].needs)
     torch.compiler.reset()
     counter = CompileCounter()
-    monkeypatch.setitem(cases.BACKENDS, COMPILED, lambda graph, inputs, **_: counter(graph, inputs))
-    program = cases.build(case, COMPILED, small=True)
+    program = cases.CASES[case].build(lambda graph, inputs, **_: counter(graph, inputs), True)
     program.step()
     first, second = (agreement.sample(program.outputs()) for _ in range(2))
     assert agreement.check(first, second)["check"] == "pass"
@@ -57,8 +56,6 @@ def test_the_verdict(loss, logits, problems, check, monkeypatch):
 def test_the_sweep(tmp_path, monkeypatch):
     """Compiling is turned off, since Inductor takes minutes on a CPU with empty caches."""
     pytest.importorskip("transformers")
-    if cases.BACKENDS[OURS] not in torch.compiler.list_backends():
-        pytest.skip("the backend is not registered")
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     monkeypatch.setattr(comparing, "CASES", {INT4: cases.CASES[INT4]})
     assert sweep.main(["--suite", "compiled", "--out", str(tmp_path)]) == 0

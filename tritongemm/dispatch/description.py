@@ -15,6 +15,8 @@ from tritongemm.spec.formula import Formula
 from tritongemm.weights.packing import Scheme
 
 SECOND_PRODUCT = "second_product"  # The input of a formula that is a @ second_b.
+# The name of the compile backend's products. Their graph already has autocast's casts.
+COMPILED = "compiled"
 
 WEIGHTS = "b", "second_b"
 SCALES = "scale_a", "scale_b"  # Of operands in 8 bits.

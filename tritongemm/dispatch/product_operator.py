@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.dispatch import chunks, derivative, operators, serializing
-from tritongemm.dispatch.description import SCALES
+from tritongemm.dispatch.description import COMPILED, SCALES
 from tritongemm.dispatch.reducing import forward, gradients
 from tritongemm.formulas.parsing import parse
 from tritongemm.runtime.call import Call
@@ -46,7 +46,7 @@ def autocast(call: Call) -> Call:
     """Cast the operands and the bias, as autocast does for torch's products."""
     product = call.operation
     # A reduction's gradient must find the very product that its forward pass did.
-    if product.is_scaled or product.quantization or product.wanted:
+    if product.is_scaled or product.quantization or product.wanted or product.name == COMPILED:
         return call
     a, b, bias, *others = call.tensors
     pairs = zip(product.others, others, strict=True)

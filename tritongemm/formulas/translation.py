@@ -7,7 +7,7 @@ A node with `meta["no_grad"]` stops gradients. `_to_copy` rounds to its dtype, a
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,19 +43,22 @@ def translate(
     leaves: Mapping[Node, str | Expression],
     outputs: Sequence[Node],
     lift: Callable[[float], Value] = lambda number: number,
+    reshapes: Container[Any] = (),
 ) -> Formula:
     """Make the formula that computes `outputs` from `leaves`, or raise CannotFuseError.
 
     A leaf is an input's name, such as PRODUCT, or an expression. `lift` may replace each number
-    that an operator is given, so that the formula does not hold its value.
+    that an operator is given, so that the formula does not hold its value. `reshapes` are the
+    operators that leave every element where it is, as far as the caller is concerned.
     """
     nodes, pending = set(), list(outputs)
     while pending:
         if (node := pending.pop()) not in leaves and node not in nodes:
             nodes.add(node)
-            pending += [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, Node)]
+            arguments = node.args[:1] if node.target in reshapes else node.args
+            pending += [x for x in (*arguments, *node.kwargs.values()) if isinstance(x, Node)]
 
-    translator = _Translator(leaves, sorted(nodes), lift)
+    translator = _Translator(leaves, sorted(nodes), lift, reshapes)
     result = formula(*map(translator.output, outputs))
     if len(result.steps) > MAX_STEPS:
         raise CannotFuseError(f"more than {MAX_STEPS} steps")
@@ -69,7 +72,13 @@ def translate(
 class _Translator:
     """Works out the expression of each of `nodes`, which are in the graph's order."""
 
-    def __init__(self, leaves: Mapping[Node, Any], nodes: list[Node], lift: Callable) -> None:
+    def __init__(
+        self,
+        leaves: Mapping[Node, Any],
+        nodes: list[Node],
+        lift: Callable,
+        reshapes: Container[Any],
+    ) -> None:
         self._lift = lift
         self._is_double = any(
             leaves[x] == PRODUCT and _val(x).dtype == torch.double for x in leaves
@@ -83,6 +92,8 @@ class _Translator:
             name = operator_name(node.target)
             if node.target is operator.getitem:
                 self._values[node] = self._values[node.args[0]][node.args[1]]
+            elif node.target in reshapes:
+                self._values[node] = self._values[node.args[0]]
             elif name in LOWERINGS:
                 self._values[node] = self._elementwise(name, node)
             elif name in REDUCTION_LOWERINGS and len(node.all_input_nodes) == 1:

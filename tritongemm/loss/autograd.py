@@ -53,12 +53,23 @@ class CrossEntropy(dispatcher.OperatorFunction):
                 common = _common_factor(grad, chunks.lift(head))
                 weights, grad = grad / common, common
                 _, *parts = accumulate(*head, ctx.wanted, weights)
-            grad_input, grad_weight, grad_bias = finish(*parts, grad / chunks.lift(head))
+            grad_input, grad_weight, grad_bias = _finished(
+                Unfinished(*parts), grad / chunks.lift(head)
+            )
             if ctx.summed and ctx.wanted.input:
                 grad_input.masked_fill_(is_ignored[:, None], 0)
             gradients = [grad_input, grad_weight[: len(weight)], grad_bias[: len(weight)]]
         pairs = zip(gradients, ctx.wanted, strict=True)
         return *(x if is_wanted else None for x, is_wanted in pairs), None, None, None, None, None
+
+
+def _finished(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A compiler finishes the input's gradient itself, and can free it before the last product."""
+    if not torch.compiler.is_compiling():
+        return finish(*parts, factor)
+    nothing = parts.grad_input.new_empty(0, parts.grad_input.shape[1])
+    grad_input = (parts.grad_input * factor).to(parts.last_input.dtype)
+    return grad_input, *finish(*parts._replace(grad_input=nothing), factor)[1:]
 
 
 def _common_factor(grad: Tensor, lift: float) -> Tensor:

@@ -12,7 +12,7 @@ from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem, Sizes
 from tritongemm.spec.sizes import round_up
 from tritongemm.tuning import evidence, ranking, sample, store
-from tritongemm.tuning.cost import loop_time, screening
+from tritongemm.tuning.cost import estimates, loop_time, screening
 
 LENGTHS = 8  # How many of a bucket's lengths are tried. The best tile seldom changes more often.
 MIN_STEP = 8  # The fewest rows between two lengths that are tried. No tile is narrower.
@@ -66,12 +66,19 @@ def compile_for_gradients(problem: Problem) -> None:
     for left, right in (grad, weight), (grad.transposed(), input):
         out = Layout.new((left.shape[ROWS], problem.k), problem.dtype, 2)
         other = Problem(problem.device, Operand(left), Operand(right), Epilogue((out,)))
-        other = fold.folded(replace(other, invariant=problem.invariant))
-        known = evidence.of(other)
-        best = ranking.best(other, known)
-        is_timed = not known.is_settled and ranking.needs_timing(other, best)
-        configs = ranking.short_list(other) if is_timed else [best]
-        workers.hurry(loading.start_compiling(other, configs))
+        compile_for_first_call(fold.folded(replace(other, invariant=problem.invariant)))
+
+
+def compile_for_first_call(problem: Problem, *, is_tuned: bool = True) -> None:
+    """Start compiling all that a call which is sure to come would wait for."""
+    if is_tuned:
+        known = evidence.of(problem)
+        best = ranking.best(problem, known)
+        is_timed = not known.is_settled and ranking.needs_timing(problem, best)
+        configs = ranking.short_list(problem) if is_timed else [best]
+    else:
+        configs = estimates.ranked(problem)[:1]
+    workers.hurry(loading.start_compiling(problem, configs))
 
 
 def compile_for_family(problem: Problem, short_list: list[Config]) -> None:

@@ -83,13 +83,20 @@ def find(call: Call, out: Tensor | None = None) -> Any:
 
 
 def _tuned(call: Call, mode: Mode, results: list[Result], out: Tensor | None) -> Tuned:
-    described = _describe(call, mode, results, out)
+    described = _describe(call, mode, results, out, call.tensors[0].device)
     problem = _rewritten(described, call, out)
     _check_limits(call.operation.name, problem)
     if call.config and not candidates.is_legal(problem, call.config):
         limits = "these strides and batch invariance" if problem.invariant else "these strides"
         raise IllegalConfigError(f"plan: [{call.config}] cannot run {problem} with {limits}")
     return Tuned(call, mode, results, problem, sample.inputs(described))
+
+
+def problem_of(call: Call, device: torch.device, options: settings.Settings) -> Problem:
+    """Return the problem that a call on meta tensors would be on this device. Nothing is kept."""
+    mode = Mode(options, settings.allows_tf32(), dispatcher.is_deterministic())
+    described = _describe(call, mode, call.operation.results(call.tensors), None, device)
+    return _rewritten(described, call, None)
 
 
 def clear() -> None:
@@ -111,12 +118,14 @@ def _shares_memory(tensors: tuple[Any, ...]) -> bool:
     return len(tensors) > 1 and 0 != tensors[0].data_ptr() == tensors[1].data_ptr()
 
 
-def _describe(call: Call, mode: Mode, results: list[Result], out: Tensor | None) -> Problem:
+def _describe(
+    call: Call, mode: Mode, results: list[Result], out: Tensor | None, device: torch.device
+) -> Problem:
     layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
     for shape, dtype in results:
         new = Layout.new(shape, dtype, len(layouts))
         layouts.append(new if out is None else Layout.of(out, len(layouts)))
-    problem = call.operation.problem(devices.describe(call.tensors[0].device), layouts)
+    problem = call.operation.problem(devices.describe(device), layouts)
     if problem.dtype in _HAVE_PRECISIONS:
         precision = call.operation.precision or mode.float32_precision
         problem = replace(problem, arithmetic=precision)

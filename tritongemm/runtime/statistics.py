@@ -2,11 +2,13 @@
 
 from dataclasses import astuple, dataclass, replace
 
+from tritongemm.compat import compile_notes
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import store
 
 MAX_ROWS = 4096  # Far more kinds than a program has. It only bounds the memory.
 TORCH = "torch"
+FUSED, INDUCTOR = "fused", "Inductor"  # What the compile backend did with a product.
 NOT_YET_TIMED = "not yet timed"  # The end of a reason that a later one replaces.
 
 
@@ -15,7 +17,7 @@ class Row:
     """One line of `stats()`."""
 
     problem: str  # The first of its kind.
-    ran_by: str  # A config, or "torch".
+    ran_by: str  # A config, "torch", or for the compile backend "fused" or "Inductor".
     why: str
     compile_seconds: float = 0.0
 
@@ -60,6 +62,7 @@ def stats() -> Stats:
     """Each kind of problem so far: who ran it, why, and the time spent compiling for it.
 
     It prints as a table. It is a list of rows with the fields `problem`, `ran_by`, `why` and
-    `compile_seconds`.
+    `compile_seconds`. The compile backend's rows come first, and say what it fused or left.
     """
-    return Stats(replace(row) for row in list(_rows.values()))
+    compiled = [Row(*fields) for fields in compile_notes.read()]
+    return Stats([*compiled, *(replace(row) for row in list(_rows.values()))])

@@ -9,13 +9,13 @@ from perf.measuring.rows import COMPILED, OURS
 from perf.suites.compiled import generating, training, vision
 from perf.suites.compiled.program import Program
 
-BACKENDS = {COMPILED: "inductor", OURS: "tritongemm"}  # By provider. The first is the baseline.
+PROVIDERS = COMPILED, OURS  # The first is the baseline.
 
 
 class Recipe(NamedTuple):
     """The way to build a case."""
 
-    build: Callable[..., Program]  # It takes the backend's name, and whether to be small.
+    build: Callable[..., Program]  # It takes the backend, and whether to be small.
     task: str  # The cases of one task share a mean.
     needs: str = "transformers"  # The optional package that the model comes from.
     weights: str | None = None  # The format that ours are quantised to. The baseline's stay bf16.
@@ -37,10 +37,9 @@ def build(case: str, provider: str, *, small: bool = not ON_GPU) -> Program:
 
     Nothing is compiled until its first step. A `small` one is tiny enough for the interpreter.
     """
-    recipe, backend = CASES[case], BACKENDS[provider]
-    if provider == OURS:
-        import tritongemm  # noqa: F401  This registers the backend, even if we are not installed.
+    recipe = CASES[case]
+    if provider == COMPILED:
+        return recipe.build("inductor", small)
+    from tritongemm.models.inductor.backend import backend  # Its name needs the package installed.
 
-        if recipe.weights:
-            return recipe.build(backend, small, weights=recipe.weights)
-    return recipe.build(backend, small)
+    return recipe.build(backend, small, **({"weights": recipe.weights} if recipe.weights else {}))

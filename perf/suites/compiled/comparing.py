@@ -19,7 +19,7 @@ from perf.measuring.device import ON_GPU
 from perf.measuring.rows import COMPILED, OURS, Row, verdict
 from perf.measuring.runner import Jobs, Run
 from perf.suites.compiled import agreement, running
-from perf.suites.compiled.cases import BACKENDS, CASES
+from perf.suites.compiled.cases import CASES, PROVIDERS
 from perf.suites.compiled.running import Start
 from perf.suites.programs.comparing import with_empty_caches
 
@@ -39,7 +39,9 @@ def compare(case: str) -> list[Row]:
     """Measure a case, and return Inductor's row and ours."""
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        processes = {name: stack.enter_context(with_empty_caches(root / name)) for name in BACKENDS}
+        processes = {
+            name: stack.enter_context(with_empty_caches(root / name)) for name in PROVIDERS
+        }
         for built in [process.submit(running.build, case, x) for x, process in processes.items()]:
             built.result()
         # Ours goes first, so that any wait for libraries to be read from disk counts against us.

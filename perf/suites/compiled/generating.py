@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perf.suites.compiled.program import Program
+from perf.suites.compiled.program import Backend, Program
 from perf.suites.programs import serving
 from perf.suites.programs.serving import Architecture
 
@@ -23,7 +23,7 @@ SMALL_PROMPT, SMALL_NEW_TOKENS = 3, 3  # The compiled step runs twice.
 LEVEL_SPACING = 2**-8
 
 
-def llama(backend: str, small: bool, weights: str | None = None) -> Program:
+def llama(backend: Backend, small: bool, weights: str | None = None) -> Program:
     """Build the program. If `weights` names a format, the layers are quantised to it."""
     from transformers import CompileConfig
 

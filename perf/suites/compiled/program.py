@@ -1,9 +1,11 @@
 """What every case of the suite is built into."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+Backend = str | Callable[..., Any]  # As `torch.compile` takes it.
 
 
 class Program(NamedTuple):

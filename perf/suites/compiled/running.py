@@ -10,7 +10,7 @@ from perf.suites.compiled.program import Program
 from perf.suites.programs import serving
 
 WARM_STEPS = 2 if ON_GPU else 0  # To record any CUDA graph, and to replay it.
-NOT_OUR_KERNELS = ("torch", "inductor")  # Who else `stats()` may say has run a product.
+NOT_OUR_KERNELS = ("torch", "inductor", "fused")  # Who else `stats()` may say has run a product.
 
 
 class Start(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perf.suites.compiled.program import Program
+from perf.suites.compiled.program import Backend, Program
 from perf.suites.programs import serving
 from perf.suites.programs.serving import Architecture
 
@@ -22,13 +22,13 @@ SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_s
 UPSET_BY_ROUTING = ("q_proj", "k_proj")
 
 
-def dense(name: str, backend: str, small: bool) -> Program:
+def dense(name: str, backend: Backend, small: bool) -> Program:
     """Build the step of the model that has this name in `serving.ARCHITECTURES`."""
     shape = serving.ARCHITECTURES[name]
     return _program(serving.language_model(_shrunk(shape) if small else shape), backend, small)
 
 
-def with_experts(backend: str, small: bool) -> Program:
+def with_experts(backend: Backend, small: bool) -> Program:
     """Build the step of Qwen3-30B-A3B's layers, whose experts run as grouped products."""
     model = serving.language_model(
         _shrunk(QWEN_MOE) if small else QWEN_MOE,
@@ -45,7 +45,7 @@ def _shrunk(shape: Architecture) -> Architecture:
     return Architecture(shape.model_type, 32, 48, 2, 2, 1, 64, shape.tie_word_embeddings)
 
 
-def _program(model: Any, backend: str, small: bool, unchecked: tuple[str, ...] = ()) -> Program:
+def _program(model: Any, backend: Backend, small: bool, unchecked: tuple[str, ...] = ()) -> Program:
     """Compile the model as two graphs: one that all the layers share, and one for the loss."""
     decoder, vocabulary = model.train().model, model.config.vocab_size
     batch, length = (SMALL_BATCH, SMALL_LENGTH) if small else (BATCH, LENGTH)

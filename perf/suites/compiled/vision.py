@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from perf.measuring.device import DEVICE
-from perf.suites.compiled.program import Program
+from perf.suites.compiled.program import Backend, Program
 
 BATCH = 64  # Enough images to keep the GPU busier than the host.
 SMALL_BATCH = 2  # Few enough for the interpreter.
@@ -27,7 +27,7 @@ DIT_XL = Size(image=32, patch=2, width=1152, layers=28, heads=16)  # A latent of
 SMALL = Size(image=4, patch=2, width=32, layers=2, heads=2)  # Two layers, to share a graph.
 
 
-def vit(backend: str, small: bool) -> Program:
+def vit(backend: Backend, small: bool) -> Program:
     """Build ViT-L/16's classification of a batch of images."""
     from timm.models.vision_transformer import VisionTransformer
 
@@ -52,7 +52,7 @@ def vit(backend: str, small: bool) -> Program:
     return Program(torch.no_grad()(lambda: model(images)), outputs)
 
 
-def dit(backend: str, small: bool) -> Program:
+def dit(backend: Backend, small: bool) -> Program:
     """Build one step of DiT-XL/2's denoising of a batch of latent images."""
     from perf.suites.compiled.dit import CHANNELS, CLASSES, TIMESTEPS, DiT
 
@@ -71,7 +71,7 @@ def dit(backend: str, small: bool) -> Program:
     return Program(step, outputs=lambda: {"noise": step()})
 
 
-def _prepare(model: Any, backend: str) -> None:
+def _prepare(model: Any, backend: Backend) -> None:
     """Put the model in bf16 for inference, and compile its blocks, which all share one graph."""
     for block in model.to(torch.bfloat16).eval().blocks:
         block.compile(backend=backend, fullgraph=True)

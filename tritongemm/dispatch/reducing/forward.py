@@ -83,20 +83,26 @@ def compute(call: Call) -> list[Tensor]:
     return _in_chunks(call, operators.below_autograd, MAX_ELEMENTS_IN_TORCH)
 
 
+def kernel_call(call: Call) -> Call:
+    """Return the call of the kernel, whose results are the whole ones and the partial ones."""
+    product = call.operation
+    plan = _plan(product.tail({}), product.dtypes, call.tensors[0].dtype)
+    return call._replace(operation=product._replace(formula=plan.kernel, dtypes=plan.dtypes))
+
+
 def _in_chunks(call: Call, run: Run, max_elements: float) -> list[Tensor]:
     """Chunks never part a row's columns, so that its bits do not depend on the number of rows."""
     product, shape = call.operation, chunks.shape_of(call)
     plan = _plan(product.tail({}), product.dtypes, call.tensors[0].dtype)
     dim = chunks.longest(shape, without=[COLUMNS])
     spans = chunks.spans(shape, dim, math.inf if plan.whole else max_elements)
-    kernel = product._replace(formula=plan.kernel, dtypes=plan.dtypes)
 
     # Each chunk gives some of a reduction's lines, or one more part of all of them.
     pieces: dict[int, list[Tensor]] = {index: [] for index in plan.reductions}
     running: dict[int, list[Tensor]] = {}
     for span in spans:
         chunk = chunks.chunk(call, dim, span)
-        outputs = run(chunk._replace(operation=kernel))
+        outputs = run(kernel_call(chunk))
         first_row = span.start if dim == ROWS else 0
         selections: dict[object, top_k.Selection] = {}
         for index, x in plan.reductions.items():

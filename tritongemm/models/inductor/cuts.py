@@ -1,0 +1,149 @@
+"""Where an epilogue ends, and the passes that are then left to Inductor.
+
+Fusing more is not always better. A step that feeds a norm would be stored in float32, and Inductor
+would read that in place of the product.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from tritongemm.models.inductor import nodes, regions
+from tritongemm.models.inductor.heads import Head
+from tritongemm.models.inductor.nodes import RESHAPES, value
+from tritongemm.models.inductor.regions import Needs
+
+MAX_WHOLE_INPUTS = 3  # Shared memory has buffers for no more, beside enough stages.
+# What a byte that an epilogue moves costs, against one of a pass. It mostly hides behind the MMAs.
+EPILOGUE_SHARE = 0.25
+
+
+class Passes(NamedTuple):
+    """The work of Inductor's that directly follows a launch."""
+
+    nbytes: int
+    is_launched: bool  # Whether it takes a kernel before the next library call can start.
+
+
+class Cut(NamedTuple):
+    head: Head
+    members: dict[Node, Needs]
+    outputs: list[Node]  # The results and members that anything else reads.
+    inputs: dict[Node, Any]  # With the shape that each broadcasts to.
+    passes: Passes
+
+    @property
+    def whole_inputs(self) -> list[Node]:
+        size = nodes.elements(next(iter(self.head.results)))
+        read = *self.inputs, *self.head.inputs.values()
+        return [x for x in read if nodes.elements(x) == size and regions.varies_by_row(x)]
+
+    @property
+    def steps(self) -> list[Node]:
+        """The members and the repeated steps, in the graph's order, without their reshapes."""
+        every = set(self.members).union(*(needs.repeated for needs in self.members.values()))
+        return sorted(x for x in every if x.target not in RESHAPES)
+
+    @property
+    def traffic(self) -> float:
+        own = sum(map(nodes.nbytes, (*self.outputs, *self.inputs)))
+        return self.passes.nbytes + EPILOGUE_SHARE * own
+
+
+def bare(head: Head) -> Cut:
+    """Return the cut that fuses no step."""
+    return _cut(head, {}, _waiting_test(head))
+
+
+def promising(head: Head) -> list[Cut]:
+    """Return the cuts that move fewer bytes than the bare one, with the fewest first."""
+    waits = _waiting_test(head)
+    nothing = _cut(head, {}, waits)
+    found = [_cut(head, members, waits) for members in _shrinking(regions.grow(head))]
+    found = [x for x in found if x.traffic < nothing.traffic and _is_harmless(x)]
+    return sorted(found, key=lambda x: (x.traffic, len(x.members)))
+
+
+def _shrinking(members: dict[Node, Needs]) -> Iterator[dict[Node, Needs]]:
+    """Yield the members, and then ever fewer. The last step that a pass could take over goes."""
+    while members:
+        ends = [x for x in members if not any(user in members for user in x.users)]
+        if not any(x.target in RESHAPES for x in ends):
+            yield members
+        loose = [
+            x for x in ends if x.target in (*RESHAPES, *nodes.REDUCTIONS) or not nodes.is_stored(x)
+        ]
+        if not loose:
+            return
+        last = max(loose, key=lambda x: (x.target in RESHAPES, x))
+        members = {x: needs for x, needs in members.items() if x is not last}
+
+
+def _cut(head: Head, members: dict[Node, Needs], waits: Callable[[Node], bool]) -> Cut:
+    def is_read_elsewhere(node: Node) -> bool:
+        return any(
+            x not in members or (x.target in RESHAPES and is_read_elsewhere(x)) for x in node.users
+        )
+
+    values = [*head.results, *(x for x in members if x.target not in RESHAPES)]
+    outputs = list(filter(is_read_elsewhere, values))
+    inputs = {x: shape for needs in members.values() for x, shape in needs.inputs.items()}
+    return Cut(head, members, outputs, inputs, _passes(outputs, set(values), waits))
+
+
+def _waiting_test(head: Head) -> Callable[[Node], bool]:
+    """Return a test of whether a node has to wait for a later library call."""
+
+    @functools.cache
+    def waits(node: Node) -> bool:
+        if node < head.place or node in head.results or node.op != "call_function":
+            return False
+        is_call = not (nodes.is_in_a_pass(node) or nodes.is_view(node))
+        return (is_call and nodes.is_tensor(node)) or any(map(waits, node.all_input_nodes))
+
+    return waits
+
+
+def _passes(outputs: list[Node], fused: set[Node], waits: Callable[[Node], bool]) -> Passes:
+    """Count what the steps that follow the outputs read and write, as if they were one pass."""
+    steps: set[Node] = set()
+    pending = [reader for x in outputs for reader in nodes.readers(x)]
+    while pending:
+        node = pending.pop()
+        if node not in steps and node not in fused and nodes.is_in_a_pass(node):
+            steps.add(node)
+            pending += [] if waits(node) else nodes.readers(node)
+
+    read: set[Node] = set()
+    seen, pending = set(steps), [x for step in steps for x in step.all_input_nodes]
+    while pending:
+        if (node := nodes.base(pending.pop())) not in seen:
+            seen.add(node)
+            if node in fused or nodes.is_stored(node) or not nodes.is_elementwise(node):
+                read.add(node)
+            else:
+                pending += node.all_input_nodes
+    written = list(filter(nodes.is_stored, steps))
+    return Passes(sum(map(nodes.nbytes, (*read, *written))), not all(map(waits, written)))
+
+
+def _is_harmless(cut: Cut) -> bool:
+    """Say whether it takes no more memory than Inductor would, and is about as accurate."""
+    results, wholes = cut.head.results, cut.whole_inputs
+    if len(wholes) > MAX_WHOLE_INPUTS:
+        return False
+    # A value that Inductor would have kept in registers may only take the place of a product.
+    new = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS and not nodes.is_stored(x)]
+    widest = max(map(nodes.nbytes, (*results, *wholes)))
+    if len(new) > len(results.keys() - set(cut.outputs)) or any(
+        nodes.nbytes(x) > widest for x in new
+    ):
+        return False
+    # Storing a residual stream rounds it, which costs more than the product's own rounding did.
+    # Inductor does that too, but only after several additions.
+    is_rounded = any(value(x).element_size() == 2 for x in new)
+    known = set(cut.steps)
+    is_stream = len(wholes) == 1 and not known.issuperset(nodes.readers(nodes.base(wholes[0])))
+    return not (is_rounded and is_stream)

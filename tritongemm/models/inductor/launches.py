@@ -1,0 +1,206 @@
+"""From a cut to the call of our operator that runs it, and that call into the graph."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from tritongemm.compat import inductor
+from tritongemm.dispatch import derivative, operators, product_operator
+from tritongemm.dispatch.description import COMPILED
+from tritongemm.dispatch.product import Product, call_of
+from tritongemm.formulas import reductions
+from tritongemm.formulas.expression import (
+    Expression,
+    expressions,
+    formula,
+    kind_of,
+    substituted,
+    tensor,
+)
+from tritongemm.formulas.lowering import CannotFuseError
+from tritongemm.formulas.operators import through
+from tritongemm.formulas.recognising import with_sigmoids
+from tritongemm.formulas.translation import operator_name, translate
+from tritongemm.models.inductor import heads, nodes, regions
+from tritongemm.models.inductor.cuts import Cut
+from tritongemm.models.inductor.nodes import aten, value
+from tritongemm.runtime.call import Call
+from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS, Formula
+from tritongemm.spec.layout import COLUMNS, ROWS
+
+
+class Reshaped(NamedTuple):
+    """One of a launch's tensors."""
+
+    node: Node
+    shape: tuple[Any, ...]
+
+
+class Launch(NamedTuple):
+    cut: Cut
+    product: Product  # Its `others` are not filled in.
+    tensors: dict[str, Reshaped]
+    results: dict[Node, int]  # For each of the cut's outputs, its position among the operator's.
+
+    def call(self, make: Callable[[Reshaped], Any]) -> Call:
+        """Return the call, with what `make` gives for each tensor."""
+        return call_of(self.product, {name: make(x) for name, x in self.tensors.items()})
+
+    def fake_call(self) -> Call:
+        return self.call(lambda x: _fake_reshape(value(x.node), x.shape))
+
+
+def of(cut: Cut) -> Launch:
+    """Raise CannotFuseError if no call can run the cut."""
+    head = cut.head
+    if not cut.members and len(head.calls) == 1:
+        tensors = {name: Reshaped(x, value(x).shape) for name, x in head.tensors.items()}
+        return Launch(cut, head.product, tensors, dict.fromkeys(head.results, 0))
+
+    read = {name: (x, head.shape) for name, x in head.inputs.items()}
+    names = {x: f"x{position}" for position, x in enumerate(cut.inputs)}
+    read |= {names[x]: (x, shape) for x, shape in cut.inputs.items()}
+    frame = _frame(cut, list(read.values()))
+    fused, positions = _formula(cut, names)
+    if len(fused.outputs) > MAX_OUTPUTS or len(read) > MAX_TENSORS:
+        raise CannotFuseError("more tensors than a kernel takes")
+
+    # Inputs are named by their order in the formula, so that equal epilogues share their tuning.
+    renamed = {x: f"x{i}" for i, x in enumerate(x for x in fused.inputs if x in read)}
+    kinds = {x: kind_of(value(read[x][0]).dtype) for x in renamed}
+    fused = formula(*substituted(fused, **{x: tensor(renamed[x], kinds[x]) for x in renamed}))
+    tensors = {name: Reshaped(x, value(x).shape) for name, x in head.operands.items()}
+    if heads.has_one_weight(head):
+        tensors["a"] = Reshaped(head.tensors["a"], (*frame[:-1], tensors["a"].shape[-1]))
+    tensors |= {new: _in_frame(*read[old], frame) for old, new in renamed.items()}
+
+    dtypes = {position: value(x).dtype for x, position in positions.items()}
+    wide = value(head.tensors["a"]).dtype
+    product = head.product._replace(
+        name=COMPILED,
+        formula=fused.text,
+        dtypes=tuple(dtypes.get(position, wide) for position in range(len(fused.outputs))),
+        activation=None,
+        saves=False,
+        sums_like_operands=value(next(iter(head.results))).dtype == wide,
+    )
+    return Launch(cut, product, tensors, positions)
+
+
+def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
+    head = cut.head
+    fixed = [shape for x, shape in inputs if not regions.fits_any_frame(x, shape)]
+    fixed += [] if heads.has_one_weight(head) else [head.shape]
+    frame = tuple(fixed[0]) if fixed else (regions.count(head.shape[:-1]), head.shape[-1])
+    if not all(inductor.are_equal(frame, tuple(shape)) for shape in fixed):
+        raise CannotFuseError("inputs that broadcast over different shapes of the rows")
+    ends = [x for x in cut.outputs if x.target in nodes.REDUCTIONS]
+    if len(frame) > 2 and ROWS in map(regions.reduced_dim, ends):
+        raise CannotFuseError("a reduction over a batch")
+    return frame
+
+
+def _in_frame(node: Node, shape: Any, frame: tuple[Any, ...]) -> Reshaped:
+    """Return an input that broadcasts to `shape` as one that broadcasts to the frame."""
+    own = value(node).shape
+    if not regions.fits_any_frame(node, shape):
+        return Reshaped(node, own)
+    return Reshaped(node, (*frame[:-1], own[-1]) if regions.varies_by_row(node) else own[-1:])
+
+
+def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]]:
+    """Return the formula, and the position of each of the cut's outputs among its own."""
+    # Where a product is stored too, its steps start from the stored value, as Inductor's do.
+    # Otherwise a backward pass might compare that value with a maximum that was not rounded.
+    leaves: dict[Node, Any] = dict(names)
+    for node, x in cut.head.results.items():
+        is_rounded = node in cut.outputs and value(node).element_size() == 2
+        leaves[node] = through(value(node).dtype, x) if is_rounded else x
+
+    def of_values(node: Node) -> Expression:
+        steps = with_sigmoids(translate(leaves, [node], reshapes=nodes.RESHAPES))
+        return expressions(steps)[steps.outputs[0]]
+
+    wholes = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS]
+    outputs, positions = list(map(of_values, wholes)), {x: i for i, x in enumerate(wholes)}
+    for node in (x for x in cut.outputs if x not in wholes):
+        name, dim, x = (
+            operator_name(node.target),
+            regions.reduced_dim(node),
+            of_values(nodes.source(node)),
+        )
+        assert dim in (ROWS, COLUMNS)
+        if name == "mean":
+            count = value(nodes.source(node)).numel() // value(node).numel()
+            if not isinstance(count, int):
+                raise CannotFuseError("a mean over a dynamic size")
+            name, x = "sum", x * (1 / count)
+        positions[node] = len(outputs)
+        for each in filter(None, (name, reductions.COMPANIONS.get(name))):
+            outputs.append(reductions.reduce(each, x, reductions.Extent((dim,), keepdim=True)))
+    fused = formula(*outputs)
+    if reductions.has_reductions(fused) and reductions.split(fused).fused != fused:
+        raise CannotFuseError("one reduction twice")
+    return fused, positions
+
+
+def insert(launch: Launch) -> None:
+    """Put the launch in the graph, and take out the nodes that it replaces."""
+    cut, place = launch.cut, launch.cut.head.place
+    graph = place.graph
+    for x in launch.tensors.values():
+        nodes.move_before(x.node, place)
+    sized = [*(x.node for x in launch.tensors.values()), *graph.find_nodes(op="placeholder")]
+    with graph.inserting_before(place):
+        call = launch.call(lambda x: _reshaped(graph, x.node, x.shape, sized))
+        node = graph.call_function(product_operator.product, derivative.arguments_of(call))
+        fakes = launch.fake_call()
+        node.meta["val"] = inductor.on_fakes(fakes.tensors[0], operators.uninitialised, fakes)
+        replacements = {}
+        for old, position in launch.results.items():
+            result = graph.call_function(operator.getitem, (node, position))
+            result.meta["val"] = node.meta["val"][position]
+            replacements[old] = _reshaped(graph, result, value(old).shape, sized)
+
+    for old, new in replacements.items():
+        old.replace_all_uses_with(new)
+    replaced = {*cut.head.calls, *cut.head.results, *cut.members}
+    for old in sorted(replaced.union(*(x.repeated for x in cut.members.values())), reverse=True):
+        if not old.users:
+            graph.erase_node(old)
+
+
+def _reshaped(graph: fx.Graph, node: Node, shape: Any, sized: list[Node]) -> Node:
+    """Add a reshape, if it takes one. A dynamic size is read from one of the `sized` nodes."""
+    if inductor.are_equal(tuple(value(node).shape), tuple(shape)):
+        return node
+    sizes = [_size(graph, size, sized) for size in shape]
+    if sizes.count(-1) > 1:
+        raise CannotFuseError("a shape whose dynamic sizes no input has")
+    result = graph.call_function(aten.reshape.default, (node, sizes))
+    result.meta["val"] = _fake_reshape(value(node), shape)
+    return result
+
+
+def _size(graph: fx.Graph, size: Any, sized: list[Node]) -> Any:
+    """Return a size as an argument of `reshape`, which can work out one that is -1."""
+    if inductor.are_equal(size, inductor.example(size)):
+        return inductor.example(size)
+    for node in sized:
+        x = value(node)
+        if type(x) is type(size) and inductor.are_equal(x, size):
+            return node
+        for dim, own in enumerate(x.shape if isinstance(x, Tensor) else ()):
+            if inductor.are_equal(own, size):
+                result = graph.call_function(aten.sym_size.int, (node, dim))
+                result.meta["val"] = own
+                return result
+    return -1
+
+
+def _fake_reshape(x: Tensor, shape: Any) -> Tensor:
+    is_same = inductor.are_equal(tuple(x.shape), tuple(shape))
+    return x if is_same else inductor.on_fakes(x, aten.reshape.default, x, list(shape))

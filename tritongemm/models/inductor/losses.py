@@ -1,0 +1,234 @@
+"""Finds a head with its cross-entropy in Dynamo's graph, and calls the fused loss in their place.
+
+This graph is as the user wrote it: it has torch's public functions, and it may change tensors in
+place. The head stays in it, and is dropped later once nothing reads its logits.
+"""
+
+import inspect
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx import Node
+
+from tritongemm.compat import compile_notes, inductor, isolation
+from tritongemm.dispatch import checks, product_operator, serializing
+from tritongemm.dispatch.product import PLAIN
+from tritongemm.formulas.lowering import CannotFuseError
+from tritongemm.loss import chunks
+from tritongemm.loss.head import Head
+from tritongemm.ops.loss import linear_cross_entropy
+from tritongemm.runtime import devices
+from tritongemm.runtime.statistics import FUSED, INDUCTOR
+
+LABEL = "cross_entropy"
+# By the name of a method or a function. These keep the logits' values and their order.
+_RESHAPES = "view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"
+_CASTS = "float", "to"
+_SIZES = "size", "getattr", "dim"
+
+
+class Logits(NamedTuple):
+    """How the loss's input comes from a head."""
+
+    input: Node
+    weight: Node
+    bias: Node | None
+    is_transposed: bool  # The weight is width by vocabulary.
+    index: Any  # Which of the input's rows are kept, as when the last token is left out.
+    softcap: float | None
+    steps: list[Node]  # From the head on.
+
+
+def head_with_loss(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    *,
+    is_transposed: bool,
+    index: Any,
+    dtype: torch.dtype,
+    **options: Any,
+) -> Tensor:
+    """The function that the graph calls. `options` are those of `linear_cross_entropy`."""
+    rows = input if index is None else input[index]
+    rows = rows.reshape(*target.shape, rows.shape[-1])
+    weight = weight.T if is_transposed else weight
+    return linear_cross_entropy(rows, weight, target, linear_bias=bias, **options).to(dtype)
+
+
+def fuse(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
+        try:
+            _replace(node)
+        except CannotFuseError as error:
+            compile_notes.add(LABEL, INDUCTOR, str(error))
+        else:
+            module.recompile()
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def _name(node: Node) -> str | None:
+    """Return the name of a tensor's method, or of torch's or Python's function."""
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    functions = (getattr(module, str(name), None) for module in (torch, F, operator))
+    is_known = node.op == "call_method" or node.target is getattr or node.target in functions
+    return str(name) if is_known and "out" not in node.kwargs else None
+
+
+def _replace(node: Node) -> None:
+    bound = inspect.signature(F.cross_entropy).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
+    others = given["weight"], given["size_average"], given["reduce"]
+    if others != (None,) * 3 or any(isinstance(x, Node) for x in options.values()):
+        raise CannotFuseError("it has weights for its classes, or an option that is not constant")
+    target = _example(given["target"])
+    if target.dtype != torch.int64 or target.dim() != 1 or _example(given["input"]).dim() != 2:
+        raise CannotFuseError("its logits are not a matrix with one class for each row")
+
+    logits = _trace_back(given["input"])
+    _check_that_nothing_else_happens(logits, node)
+    _check_tensors(logits, target)
+    with node.graph.inserting_before(node):
+        arguments = logits.input, logits.weight, logits.bias, given["target"]
+        options |= {"is_transposed": logits.is_transposed, "index": logits.index}
+        options |= {"softcap": logits.softcap, "dtype": _example(node).dtype}
+        fused = node.graph.call_function(head_with_loss, arguments, options)
+    fused.meta.update(node.meta)
+    node.replace_all_uses_with(fused)
+    node.graph.erase_node(node)
+    compile_notes.add(LABEL, FUSED, "with its head")
+
+
+def _trace_back(node: Any) -> Logits:
+    """Follow the logits back to their head, through the steps that the fused loss can take over."""
+    classes, steps = _example(node).shape[-1], list[Node]()
+    index = softcap = None
+    while isinstance(node, Node) and isinstance(_example(node), Tensor):
+        if not inductor.are_equal(_example(node).shape[-1:], torch.Size([classes])):
+            break
+        if head := _as_head(node):
+            *tensors, calls = head
+            return Logits(*tensors, index, softcap, [*calls, *reversed(steps)])
+        name, source = _name(node), _example(next(iter(node.args), None))
+        if not isinstance(source, Tensor):
+            break
+        if softcap is None and (capping := _as_soft_cap(node)):
+            softcap, steps = capping[0], steps + capping[1]
+        elif name == "getitem" and index is None and _keeps_whole_rows(node.args[1], source.dim()):
+            index, steps = node.args[1], [*steps, node]
+        # A slice is taken of the head's input, so no reshape may come before it.
+        elif (name in _RESHAPES and (index is None or name == "contiguous")) or name in _CASTS:
+            result = _example(node)
+            if result.device != source.device or result.dtype not in (source.dtype, torch.float32):
+                break
+            steps.append(node)
+        else:
+            break
+        node = steps[-1].args[0]
+    raise CannotFuseError("its logits do not come straight from a linear layer")
+
+
+def _as_head(node: Node) -> tuple[Any, ...] | None:
+    """Return the first four fields of `Logits`, and the nodes of the product."""
+    if _name(node) == "linear":
+        named = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | node.kwargs
+        return named["input"], named["weight"], named.get("bias"), False, [node]
+    if _name(node) in ("matmul", "mm") and not node.kwargs:
+        return *node.args, None, True, [node]
+    call = node.args[0] if _name(node) == "getitem" else None
+    if isinstance(call, Node) and call.target is product_operator.product:
+        input, weight, bias, *_, description = call.args
+        if description == serializing.text(*PLAIN):
+            return input, weight, bias, True, [call, node]
+    return None
+
+
+def _as_soft_cap(node: Node) -> tuple[float, list[Node]] | None:
+    """Return c and the nodes, from the last, if the node is `tanh(x / c) * c` in either order."""
+    if _name(node) != "mul" or len(node.args) != 2:
+        return None
+    for tanh, cap in node.args, node.args[::-1]:
+        if isinstance(tanh, Node) and _name(tanh) == "tanh" and isinstance(cap, float | int):
+            quotient: Any = tanh.args[0]
+            is_division = _name(quotient) in ("truediv", "div") and not quotient.kwargs
+            if is_division and quotient.args[1:] == (cap,) and 0 < cap < float("inf"):
+                return float(cap), [node, tanh, quotient]
+    return None
+
+
+def _keeps_whole_rows(index: Any, rank: int) -> bool:
+    """Say whether an index has only constant slices, and takes all of the last dimension."""
+    parts = index if isinstance(index, tuple) else (index,)
+    slices = [x for x in parts if x is not Ellipsis]
+    if not all(isinstance(x, slice) for x in slices):
+        return False
+    is_constant = not any(isinstance(y, Node) for x in slices for y in (x.start, x.stop, x.step))
+    reaches_the_end = len(parts) == rank or len(slices) < len(parts)
+    return is_constant and (not reaches_the_end or parts[-1] in (slice(None), Ellipsis))
+
+
+def _check_that_nothing_else_happens(logits: Logits, loss: Node) -> None:
+    """The fused loss reads the head's tensors later than the head did, and makes no logits."""
+    steps = {*logits.steps, loss}
+    for user in (user for step in logits.steps for user in step.users.keys() - steps):
+        if _name(user) not in _SIZES or isinstance(_example(user), Tensor):
+            is_returned = user.op == "output"
+            advice = " (return only the loss)" * is_returned
+            raise CannotFuseError(
+                f"its logits are also {'returned' if is_returned else 'read'}{advice}"
+            )
+    node = logits.steps[0]
+    while (node := node.next) is not loss:
+        if node in steps or node.op == "placeholder" or _name(node) in _SIZES:
+            continue
+        # What reads only labels and sizes changes no float, and what has no value sets a mode.
+        examples = [_example(x) for x in node.all_input_nodes]
+        reads_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in examples)
+        if reads_floats or _example(node) is None:
+            raise CannotFuseError("other work comes between the head and the loss")
+
+
+def _check_tensors(logits: Logits, target: Tensor) -> None:
+    tensors = [_example(x) for x in (logits.input, logits.weight, logits.bias) if x is not None]
+    input, weight, *bias = tensors
+    if reason := devices.why_unsupported(input.device):
+        raise CannotFuseError(f"no kernel for {reason}")
+    dtype = _example(logits.steps[0])
+    dtype = (
+        dtype if isinstance(dtype, Tensor) else dtype[0]
+    ).dtype  # Autocast may have changed it.
+    is_plain = all(inductor.is_plain(x) for x in (*tensors, target)) and dtype in checks.FLOATS
+    if not (is_plain and weight.dim() == 2 and all(x.dim() == 1 for x in bias)):
+        raise CannotFuseError("its head is quantised, sharded or not a matrix of floats")
+    sizes = target.shape[0], *(weight.shape[::-1] if logits.is_transposed else weight.shape)
+    tokens, vocabulary, width = map(inductor.example, sizes)
+    if tokens is None or vocabulary is None or width is None:
+        raise CannotFuseError("its number of tokens depends on data")
+    needs_grad = _example(logits.steps[-1]).requires_grad
+    wanted = chunks.Wanted(*(needs_grad and x.requires_grad for x in tensors))
+    with isolation.unobserved():
+        rows, matrix = (
+            torch.empty(x, width, dtype=dtype, device="meta") for x in (tokens, vocabulary)
+        )
+        _check_gain(Head(rows, matrix, None, rows, 0, 0.0, None), wanted)
+
+
+def _check_gain(head: Head, wanted: chunks.Wanted) -> None:
+    """Inductor's peak is the logits, which turn into their gradient, and the head's gradients."""
+    logits = len(head.input) * len(head.weight) * head.input.itemsize
+    if logits <= chunks.SMALL_BYTES:
+        raise CannotFuseError("its logits are too small to gain")
+    _, held = chunks.uninitialised(head, wanted)
+    chunk = min(chunks.divide(head, wanted).size / len(head.input), 1) * logits
+    spare = logits - chunk - held.grad_weight.nbytes
+    if spare < 0 or held.grad_input.nbytes > spare + head.weight.nbytes * wanted.weight:
+        raise CannotFuseError("at this size the fused loss would take more memory")

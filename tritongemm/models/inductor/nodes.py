@@ -1,0 +1,167 @@
+"""What kind of step a node of Inductor's graph is, and what Inductor would do with it.
+
+A **library call** is a product, an attention or anything else that Inductor does not generate.
+All other steps are fused into **passes** over memory. A value is **stored** if it is an input or
+an output of the graph or of a library call. Other values may never leave the registers.
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from tritongemm.compat import inductor
+from tritongemm.formulas import lowering
+from tritongemm.formulas.translation import translate
+
+aten = torch.ops.aten
+# These keep the order of the elements.
+RESHAPES = (
+    *(aten.reshape.default, aten.view.default, inductor.UNSAFE_VIEW),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
+REDUCTIONS = (
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
+    *(aten.argmax.default, aten.argmin.default),
+)
+# torch does not tag these as elementwise.
+_UNTAGGED = (
+    torch.ops.prims.convert_element_type.default,
+    *(aten.full.default, aten.scalar_tensor.default, aten.expand.default),
+)
+# A cast to any other dtype rounds or wraps, in Inductor's passes too.
+_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.bool
+
+
+def value(node: Any) -> Any:
+    """Return a node's fake tensor, or whatever else it stands for."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Node) -> bool:
+    """Say whether it is a tensor whose sizes are known before the graph runs."""
+    x = value(node)
+    if not (isinstance(x, Tensor) and x.layout == torch.strided):
+        return False
+    return None not in map(inductor.example, (*x.shape, *x.stride(), x.storage_offset()))
+
+
+def elements(node: Node) -> int:
+    """Return how many there are in the call that is being compiled. Broadcast ones count once."""
+    if not is_tensor(node):
+        return 0
+    dims = zip(value(node).shape, value(node).stride(), strict=True)
+    return math.prod(inductor.example(size) for size, stride in dims if inductor.example(stride))
+
+
+def nbytes(node: Node) -> int:
+    return elements(node) * value(node).element_size() if is_tensor(node) else 0
+
+
+def is_contiguous(x: Tensor) -> bool:
+    """Unlike the tensor's own method, this adds no guard on a dynamic size."""
+    expected: Any = 1
+    for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+        if not (inductor.are_equal(size, 1) or inductor.are_equal(stride, expected)):
+            return False
+        expected = expected * size
+    return True
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:  # Of a split.
+        return is_view(source(node))
+    return node.target in RESHAPES or (inductor.is_operator(node.target) and node.target.is_view)  # type: ignore[union-attr]
+
+
+def source(node: Node) -> Node:
+    """Return the first argument, such as the tensor that a view is of."""
+    first = node.args[0]
+    assert isinstance(first, Node)
+    return first
+
+
+def base(node: Node) -> Node:
+    """Return the node that has a view's memory."""
+    while is_view(node):
+        node = source(node)
+    return node
+
+
+def is_in_a_pass(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_in_a_pass(source(node))
+    return node.op == "call_function" and inductor.generates_code_for(node.target)
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """Yield the nodes that read a value, directly or through views."""
+    for user in node.users:
+        if is_view(user):
+            yield from readers(user)
+        elif user.target is not aten.sym_size.int:
+            yield user
+
+
+def is_stored(node: Node) -> bool:
+    node = base(node)
+    return not is_in_a_pass(node) or any(
+        not is_in_a_pass(x) or inductor.mutates(x.target) for x in readers(node)
+    )
+
+
+def is_elementwise(node: Node) -> bool:
+    """Say whether it is a step that a formula can have."""
+    tags = node.target.tags if inductor.is_operator(node.target) else ()  # type: ignore[union-attr]
+    if not (torch.Tag.pointwise in tags or node.target in _UNTAGGED) or inductor.mutates(
+        node.target
+    ):
+        return False
+    operands = tensor_arguments(node)
+    if not all(map(is_tensor, (node, *operands))) or value(node).dtype not in _DTYPES:
+        return False
+    if any(value(x).device != value(node).device for x in operands):  # A number, on the CPU.
+        return False
+    try:
+        translate({x: x.name for x in operands}, [node])
+    except (lowering.CannotFuseError, TypeError):  # The second is for an argument that it lacks.
+        return False
+    return True
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    """Return the nodes among its arguments, but for the sizes in a shape."""
+    return list(
+        dict.fromkeys(x for x in (*node.args, *node.kwargs.values()) if isinstance(x, Node))
+    )
+
+
+def are_same(x: Any, y: Any) -> bool:
+    """Say whether two arguments have one value. A graph for inference repeats its views."""
+    if isinstance(x, list | tuple) and isinstance(y, list | tuple):
+        return len(x) == len(y) and all(map(are_same, x, y))
+    if x is y or not (isinstance(x, Node) and isinstance(y, Node)):
+        return x == y
+    is_repeatable = x.target in RESHAPES or x.target in _UNTAGGED
+    return (
+        is_repeatable and (x.target, x.kwargs) == (y.target, y.kwargs) and are_same(x.args, y.args)
+    )
+
+
+def can_move_before(node: Node, place: Node) -> bool:
+    """Say whether a value is there before `place`, or is a few simple steps from ones that are."""
+    if node < place or node.op == "placeholder":
+        return True
+    is_simple = is_view(node) or node.target is aten.sym_size.int or is_elementwise(node)
+    return is_simple and all(can_move_before(x, place) for x in node.all_input_nodes)
+
+
+def move_before(node: Node, place: Node) -> None:
+    if node > place:
+        for argument in node.all_input_nodes:
+            move_before(argument, place)
+        place.prepend(node)

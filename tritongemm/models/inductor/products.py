@@ -1,0 +1,127 @@
+"""The pass over a forward or backward graph: it gives each product to us, or leaves it."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import fx
+from torch.fx import Node
+
+from tritongemm.compat import compile_notes, inductor
+from tritongemm.formulas.lowering import CannotFuseError
+from tritongemm.formulas.translation import operator_name
+from tritongemm.models.inductor import cuts, estimates, heads, launches, nodes
+from tritongemm.models.inductor.cuts import Cut
+from tritongemm.models.inductor.heads import Head
+from tritongemm.models.inductor.launches import Launch
+from tritongemm.models.inductor.nodes import value
+from tritongemm.runtime import ahead, devices
+from tritongemm.runtime.call import NoKernelError
+from tritongemm.runtime.settings import Settings
+from tritongemm.runtime.statistics import FUSED, INDUCTOR
+from tritongemm.spec.problem import Problem
+from tritongemm.spec.sizes import dtype_name
+
+log = logging.getLogger("tritongemm")
+
+CUTS_TO_ESTIMATE = 2  # Of the best by their bytes. The second may have a much cheaper formula.
+FAILED = "the pass failed on it"
+
+
+class Option(NamedTuple):
+    launch: Launch
+    problem: Problem
+    saving: float  # Seconds, against leaving the same nodes as they are.
+
+
+class Pass(NamedTuple):
+    settings: Settings
+
+    def __call__(self, graph: fx.Graph) -> None:
+        taken: set[Node] = set()  # By an earlier product, as the second of its pair.
+        for node in list(filter(heads.is_product, graph.nodes)):
+            if node in taken:
+                continue
+            label = _label(node)
+            try:
+                taken.update(self._take(node))
+            except NoKernelError as error:
+                if self.settings.strict:
+                    raise NoKernelError(f"{error}, and strict=True forbids calling torch") from None
+                compile_notes.add(label, INDUCTOR, str(error).partition(": ")[2])
+            except CannotFuseError as error:
+                compile_notes.add(label, INDUCTOR, str(error))
+            except Exception as error:  # The graph changes only once nothing more can fail.
+                log.debug("%s: %s", label, FAILED, exc_info=True)
+                compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
+
+    def _take(self, node: Node) -> tuple[Node, ...]:
+        """Replace a product, and return the calls that went. Raise an error to leave it as it is."""
+        label, head = _label(node), heads.find(node)
+        if head is None and node.target not in heads.TORCHS:
+            return ()
+        if head is None:
+            raise CannotFuseError("it has a factor, padded rows, or a size that depends on data")
+        if reason := devices.why_unsupported(value(head.tensors["a"]).device):
+            raise NoKernelError(f"{label}: no kernel for {reason}")
+        if not all(map(nodes.elements, (*head.results, *head.operands.values()))):
+            raise CannotFuseError("it is empty")
+
+        plain = launches.of(cuts.bare(head))
+        problem = estimates.problem_of(plain, self.settings)
+        is_required = head.is_ours or self.settings.strict or self.settings.batch_invariant
+        lead = 1 if is_required else estimates.lead(problem, _has_fixed_rows(head))
+        ours = estimates.seconds(problem)
+        options = [Option(plain, problem, (lead - 1) * ours)]
+        if head.takes_an_epilogue and not inductor.keeps_every_rounding():
+            options += self._fusions(head, lead * ours, max(lead - 1, 0) * ours)
+        best = max(options, key=lambda x: x.saving)
+        if best.saving <= 0 and not is_required:
+            has_steps = len(options) > 1
+            raise CannotFuseError(
+                "fusing the steps after it would gain nothing"
+                if has_steps
+                else "no step after it can be fused, and cuBLAS is as fast as we are"
+            )
+        if not (head.is_ours and best.launch is plain):
+            launches.insert(best.launch)
+        if description := _description(best.launch.cut):
+            compile_notes.add(label, FUSED, description)
+        ahead.compile_for_first_call(best.problem, is_tuned=self.settings.tuning != "off")
+        return best.launch.cut.head.calls
+
+    def _fusions(self, single: Head, theirs: float, lead_saving: float) -> Iterator[Option]:
+        """`theirs` is the time of one product as it is, and `lead_saving` what our plain one saves."""
+        for head in filter(None, (single, heads.paired(single))):
+            nothing, count = cuts.bare(head), len(head.calls)
+            for cut in cuts.promising(head)[:CUTS_TO_ESTIMATE] + [nothing] * (count > 1):
+                try:
+                    launch = launches.of(cut)
+                    problem = estimates.problem_of(launch, self.settings)
+                except (CannotFuseError, NoKernelError):
+                    continue
+                before = count * theirs + estimates.passes_seconds(nothing.passes, problem.device)
+                after = estimates.seconds(problem) + estimates.passes_seconds(
+                    cut.passes, problem.device
+                )
+                # The second of a pair could have been ours by itself.
+                yield Option(launch, problem, before - after - (count - 1) * lead_saving)
+
+
+def _has_fixed_rows(head: Head) -> bool:
+    return all(inductor.are_equal(x, inductor.example(x)) for x in head.shape[:-1])
+
+
+def _label(node: Node) -> str:
+    """Name a product by its operator and its tensors, such as `mm of 8×64 and 64×32, bfloat16`."""
+    tensors = [value(x) for x in nodes.tensor_arguments(node)]
+    shapes = ["×".join(str(inductor.example(size) or size) for size in x.shape) for x in tensors]
+    name = operator_name(node.target) if node.target in heads.TORCHS else "product"
+    return f"{name} of {' and '.join(shapes)}, {dtype_name(tensors[0].dtype)}"
+
+
+def _description(cut: Cut) -> str:
+    names = [operator_name(x.target) for x in cut.steps]
+    steps = ", ".join(dict.fromkeys(x.replace("convert_element_type", "cast") for x in names))
+    parts = ["the next product of its input"] * (len(cut.head.calls) > 1) + [steps] * bool(steps)
+    return f"with {', and '.join(parts)}" if parts else ""

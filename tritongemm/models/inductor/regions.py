@@ -1,0 +1,148 @@
+"""The steps of a graph that could be a product's epilogue.
+
+A region's **members** follow from the product, an element at a time, or reduce such a value. They
+may read other tensors. Where Inductor would compute one of those on the fly, the epilogue repeats
+those steps, and reads what they read. What is left to read are the region's **inputs**.
+
+All members have the product's columns, but their rows may be reshaped. An input that varies along
+only some of the rows, such as a factor for each image of a batch, makes sense in just one of those
+shapes. The product then takes that shape, which is the region's **frame**.
+"""
+
+import heapq
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from tritongemm.compat import inductor
+from tritongemm.models.inductor import heads, nodes
+from tritongemm.models.inductor.heads import Head
+from tritongemm.models.inductor.nodes import RESHAPES, value
+from tritongemm.spec.layout import COLUMNS, ROWS
+
+MAX_MEMBERS = 100  # A formula with more steps runs slowly in any kernel.
+
+
+@dataclass
+class Needs:
+    """What one member needs besides other members."""
+
+    repeated: set[Node] = field(default_factory=set)
+    inputs: dict[Node, Any] = field(default_factory=dict)  # With the shape that each broadcasts to.
+
+    def frames(self) -> list[Any]:
+        return [shape for x, shape in self.inputs.items() if not fits_any_frame(x, shape)]
+
+
+def grow(head: Head) -> dict[Node, Needs]:
+    """Return every step that could join the product, in the graph's order."""
+    members: dict[Node, Needs] = {}
+    reached = set(head.results)  # Those from which the region may grow further.
+    pending = sorted({user for result in head.results for user in result.users})
+    seen, frame = set(pending), None if heads.has_one_weight(head) else head.shape
+    while pending and len(members) < MAX_MEMBERS:
+        node = heapq.heappop(pending)
+        if (needs := _needs(head, node, reached)) is None or _is_after_a_mutation(head, node):
+            continue
+        frames = needs.frames() + [frame] * (frame is not None)
+        if not all(inductor.are_equal(frames[0], other) for other in frames):
+            continue
+        members[node], frame = needs, next(iter(frames), None)
+        if node.target not in nodes.REDUCTIONS:
+            reached.add(node)
+            for user in node.users.keys() - seen:
+                seen.add(user)
+                heapq.heappush(pending, user)
+    return members
+
+
+def _is_after_a_mutation(head: Head, node: Node) -> bool:
+    while node is not head.place:
+        if inductor.mutates((node := node.prev).target):
+            return True
+    return False
+
+
+def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
+    """Return None if the node cannot be a member."""
+    if node.target in nodes.REDUCTIONS:
+        return Needs() if nodes.source(node) in reached and reduced_dim(node) else None
+    if not _is_like_the_product(head, node):
+        return None
+    if node.target in RESHAPES:
+        return Needs() if nodes.source(node) in reached else None
+    needs = Needs()
+    if not nodes.is_elementwise(node) or node.target is nodes.aten.expand.default:
+        return None
+    arguments = [x for x in nodes.tensor_arguments(node) if x not in reached]
+    return (
+        needs
+        if all(_supply(head, x, value(node).shape, needs, reached) for x in arguments)
+        else None
+    )
+
+
+def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]) -> bool:
+    """Add what it takes to have a value that broadcasts to `shape`. Return whether it can be had."""
+    if node in reached or len(needs.repeated) > MAX_MEMBERS:
+        return False
+    is_whole = nodes.elements(node) == nodes.elements(next(iter(head.results)))
+    is_expanded = node.target is nodes.aten.expand.default
+    if is_expanded or not nodes.is_stored(node):
+        # A reshape of a whole value changes only the shape that its own arguments broadcast to.
+        if node.target in RESHAPES and all(
+            _is_like_the_product(head, x) for x in (node, nodes.source(node))
+        ):
+            needs.repeated.add(node)
+            source = nodes.source(node)
+            return _supply(head, source, value(source).shape, needs, reached)
+        if nodes.is_elementwise(node):
+            needs.repeated.add(node)
+            return all(
+                _supply(head, x, shape, needs, reached) for x in nodes.tensor_arguments(node)
+            )
+        if is_whole and varies_by_row(node):
+            return False  # Inductor would have to store it, only for us. Random values end here.
+    if node in needs.inputs and not inductor.are_equal(needs.inputs[node], shape):
+        return False
+    needs.inputs[node] = shape
+    return nodes.is_tensor(node) and nodes.can_move_before(node, head.place)
+
+
+def _is_like_the_product(head: Head, node: Node) -> bool:
+    """Say whether a value has the product's columns, and as many rows, and is contiguous."""
+    x = value(node)
+    if not (nodes.is_tensor(node) and x.dim() >= 2 and nodes.is_contiguous(x)):
+        return False
+    return inductor.are_equal((x.shape[-1], x.numel()), (head.shape[-1], count(head.shape)))
+
+
+def count(shape: Any) -> Any:
+    """Return the product of sizes. A shape's own `numel` would fix the dynamic ones."""
+    total = 1
+    for size in shape:
+        total = total * size
+    return total
+
+
+def varies_by_row(node: Node) -> bool:
+    return not inductor.are_equal(count(value(node).shape[:-1]), 1)
+
+
+def fits_any_frame(node: Node, shape: Any) -> bool:
+    """Say whether an input that broadcasts to `shape` has a view for any shape of the rows."""
+    x = value(node)
+    has_all_rows = inductor.are_equal(count(x.shape[:-1]), count(shape[:-1]))
+    return not varies_by_row(node) or (has_all_rows and nodes.is_contiguous(x))
+
+
+def reduced_dim(node: Node) -> int | None:
+    """Return whether a reduction is of the columns or of all the rows. None is for any other."""
+    rank, (_, dims, *_rest) = value(nodes.source(node)).dim(), (*node.args, None)
+    if dims is None or node.kwargs or not nodes.is_tensor(node):
+        return None
+    reduced = {x % rank for x in ([dims] if isinstance(dims, int) else dims)}  # type: ignore[union-attr, operator]
+    if reduced == {rank - 1}:
+        return COLUMNS
+    return ROWS if reduced == set(range(rank - 1)) else None
