@@ -19,7 +19,7 @@ def connect() -> None:
     stored_operators.define()
 
     # What is called once the C++ runner is loaded, and after the options have changed.
-    native.listeners += [_describe_derivatives, aten.update]
+    native.listeners += [_describe_derivatives, _take_over_the_operator, aten.update]
     settings.listeners += [native.note_settings, aten.update]
 
     # What a quantised weight does in our functions, in torch's, and in torch's operators.
@@ -39,3 +39,8 @@ def _describe_derivatives() -> None:
         rank, _ = RANKS.get(name, (0, 0))
         native.module.track(native.number(product), rank, False)
     native.module.track(native.number(linear.USUAL), 0, True)
+
+
+def _take_over_the_operator() -> None:
+    """Have the C++ runner repeat the calls of `torch.ops.tritongemm.product`."""
+    native.module.register_product()

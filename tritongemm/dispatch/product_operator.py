@@ -12,6 +12,7 @@ from tritongemm.dispatch.description import SCALES
 from tritongemm.dispatch.reducing import forward, gradients
 from tritongemm.formulas.parsing import parse
 from tritongemm.runtime.call import Call
+from tritongemm.runtime.launching import native
 
 
 def call_from(
@@ -34,6 +35,15 @@ def compute(call: Call) -> list[Tensor]:
     if product.quantization and product.quantization.quantizes_input:
         return chunks.with_bounded_input(call, operators.below_autograd)
     return operators.below_autograd(call)
+
+
+def _kernel(*args: Any) -> list[Tensor]:
+    """Run a call that the C++ runner's kernel, which stands in front of this one, does not know."""
+    call = call_from(*args)
+    results = compute(call)
+    if not call.operation.reduces:  # A reduction is several calls, with Python between them.
+        native.describe(args[-1], call.operation)
+    return results
 
 
 def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
@@ -104,7 +114,7 @@ def _mapped_in_front(size: int, dims: list[Any], tensors: tuple[Any, ...]) -> li
 product = operators.define(
     "product(Tensor a, Tensor b, Tensor? bias, Tensor[] others, float[] numbers, str description)"
     " -> Tensor[]",
-    kernel=lambda *args: compute(call_from(*args)),
+    kernel=_kernel,
     fake=lambda *args: operators.uninitialised(call_from(*args)),
     derivative=_derivative,
     flops=_flops,

@@ -112,6 +112,12 @@ def remember(call: Call, executable: Executable) -> None:
     )
 
 
+def describe(description: str, operation: Hashable) -> None:
+    """Tell the runner which operation the product's operator means by this text."""
+    if module and len(_numbers) < MAX_OPERATIONS:
+        module.describe(description, number(operation))
+
+
 def clear() -> None:
     if module:
         module.clear()

@@ -7,6 +7,7 @@
 
 #include "autograd.h"
 #include "override.h"
+#include "product_operator.h"
 
 namespace py = pybind11;
 
@@ -157,6 +158,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("set_plain", [](int64_t operation) { plain_operation = operation; });
   module.def("track", [](int64_t operation, int64_t rank, bool b_is_weight) {
     signatures[operation] = {rank, b_is_weight};
+  });
+  module.def("register_product", register_product);
+  module.def("describe", [](const std::string& text, int64_t operation) {
+    descriptions.add(text, operation);
   });
   module.def("register_aten", register_aten);
   module.def("set_overriding", [](bool on) { is_overriding = on; });

@@ -2,10 +2,8 @@
 // call on while the override is off, and leave the rest to Python.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
-
 #include "cache.h"
+#include "registration.h"
 
 namespace tritongemm {
 
@@ -58,20 +56,12 @@ class AtenKernel : public c10::OperatorKernel {
   const bool has_out_;
 };
 
-// For good: another thread may be inside a kernel at any time.
 inline void register_aten(const std::string& name, const std::string& overload, int64_t operation,
                           bool adds) {
-  struct Silence : c10::WarningHandler {
-    void process(const c10::Warning&) override {}  // That it replaces our own Python kernel.
-  } silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
-                                             c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload.c_str());
-  library.impl(
-      (overload.empty() ? name : name + "." + overload).c_str(),
-      torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AtenKernel>(op, operation, adds)));
+  register_for_good(op, c10::DispatchKey::BackendSelect,
+                    std::make_unique<AtenKernel>(op, operation, adds));
 }
 
 }  // namespace tritongemm
