@@ -39,10 +39,15 @@ def is_eager() -> bool:
         torch.compiler.is_compiling()
         or _C._len_torch_dispatch_stack()
         or (_C._is_torch_function_mode_enabled() and not _only_a_default_device())
-        or _C._are_functorch_transforms_active()
         or _C._is_tracing()
-        or forward_ad._current_level >= 0
+        or is_transforming()
     )
+
+
+@dynamo.run_while_tracing
+def is_transforming() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_plain(tensors: Iterable[Any]) -> bool:

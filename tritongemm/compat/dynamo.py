@@ -1,5 +1,6 @@
 """Steers Dynamo, the front end of `torch.compile`, without the seconds it takes to import it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,9 +15,24 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
+def has_fixed_address(x: torch.Tensor) -> bool:
+    """Whether a CUDA graph reads this input where it lies, and does not first copy it.
+
+    Dynamo marks the tensors of modules so when it meets them.
+    """
+    return getattr(x, "_dynamo_static_input_type", None) is not None
+
+
 def graph_break(reason: str) -> None:
     """End the graph here. Call it only while Dynamo traces, and so has been imported."""
     torch._dynamo.graph_break(reason)
+
+
+def break_at_this_operator(reason: str) -> None:
+    """If Dynamo is trying an operator on fake tensors for `torch.compile`, end the graph there."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    if utils and utils.get_current_node() is not None and not torch.compiler.is_exporting():
+        raise NotImplementedError(reason)  # Dynamo then leaves the operator to eager code.
 
 
 def guarded(number: Any) -> Any:

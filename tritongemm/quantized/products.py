@@ -10,6 +10,7 @@ from tritongemm.compat import dispatcher
 from tritongemm.dispatch import checks, chunks, product_operator, reference, results, routing
 from tritongemm.dispatch.description import OPERANDS, PACKED_SCALES, WEIGHTS, Quantization
 from tritongemm.dispatch.product import Product, call_of, with_factors
+from tritongemm.quantized import compiling
 from tritongemm.quantized.weight import Kind, QuantizedWeight, dense_of
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.launching import native
@@ -19,6 +20,8 @@ aten = torch.ops.aten
 
 def run(call: Call) -> list[Tensor]:
     """Run the call of a public function. With no gradient, it skips the dispatcher."""
+    if torch.compiler.is_dynamo_compiling():
+        return compiling.on_packed_tensors(call) or routing.through_dispatcher(call)
     is_plain = dispatcher.is_plain(x for x in call.tensors if not _is_constant(x))
     return (is_plain and _on_packed_tensors(call)) or routing.through_dispatcher(call)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import subclasses
+from tritongemm.compat import dynamo, subclasses
 from tritongemm.dispatch import checks
 from tritongemm.quantized.weight import (
     QuantizedWeight,
@@ -52,6 +52,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
             f"cannot copy {given} into {target}: they are not quantised alike. "
             "To replace the weight, use load_state_dict(assign=True)"
         )
+    # A graph may read the packed tensors as inputs of their own, and would not see this write.
+    dynamo.break_at_this_operator("a QuantizedWeight is written to")
     for x, y in zip(tensors_of(target).values(), tensors_of(source).values(), strict=True):
         x.copy_(y, non_blocking)
     return target

@@ -166,7 +166,10 @@ class QuantizedWeight(Tensor):
         return load_quantized_weight, (state | compile_caches.pickled_only_for_a_key(),)
 
     def __tensor_flatten__(self) -> tuple[list[str], Kind]:
-        return list(tensors_of(self)), self._kind
+        """It calls nothing, since a compiled graph's guards run it twice on each of its calls."""
+        if self._order is None:
+            return ["_words", "_scales"], self._kind
+        return ["_words", "_scales", "_order"], self._kind
 
     def _stable_hash_for_caching(self) -> str:
         """Its part in the key of a compiled graph, which holds what our source makes of it."""
@@ -209,8 +212,7 @@ class QuantizedWeight(Tensor):
 
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     """By their attributes' names."""
-    named = {name: getattr(weight, name) for name in ("_words", "_scales", "_order")}
-    return {name: x for name, x in named.items() if x is not None}
+    return {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]}
 
 
 def packed_of(weight: QuantizedWeight) -> Packed:

@@ -4,7 +4,7 @@ That is how hooks, adapters and settings that come later keep working: the origi
 """
 
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -90,17 +90,26 @@ def no_hooks() -> Assumption:
     return Assumption(lambda x: not modules.has_hooks(x), "has hooks")
 
 
-def only_runs(original: Any, forward: Any) -> Assumption:
-    """Assume that a call runs just `forward`, in place of `original`, and so may be skipped."""
+def only_runs(original: Any, ours: CodeType | None = None) -> Assumption:
+    """Assume that a call runs just `original`, or our forward for it, and so may be skipped.
+
+    Our forward is known by its code, which is the same for every module, so that like modules can
+    share this assumption.
+    """
 
     def holds(module: Module) -> bool:
-        kind = type(module)
+        kind, forward = type(module), module.forward
         return (
             kind.forward is original
             and kind.__call__ is Module.__call__
-            and _is_bound(module.forward, forward)
-            and module.forward.__self__ is module  # type: ignore[attr-defined]
+            and isinstance(forward, MethodType)
+            and (forward.__func__ is original if ours is None else _has_code(forward, ours))
+            and forward.__self__ is module
             and not modules.has_hooks(module)
         )
 
     return Assumption(holds, "has hooks, an adapter or another forward")
+
+
+def _has_code(method: MethodType, code: CodeType) -> bool:
+    return isinstance(method.__func__, FunctionType) and method.__func__.__code__ is code

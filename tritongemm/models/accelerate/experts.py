@@ -117,7 +117,7 @@ def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
     if not isinstance(activation, nn.Module):
         return [*assumed, assumptions.attribute("act_fn", activation)]
     forward = type(activation).forward
-    return assumed + assumptions.under(("act_fn",), [assumptions.only_runs(forward, forward)])
+    return assumed + assumptions.under(("act_fn",), [assumptions.only_runs(forward)])
 
 
 def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tritongemm.compat import modules
+from tritongemm.models.accelerate import sharing
 from tritongemm.models.accelerate.assumptions import Assumption, first_broken
 
 Takes = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # It tests a call's arguments.
@@ -40,21 +41,26 @@ class Forward:
     """A forward that runs the first of its replacements that applies, or else the class's own."""
 
     def __init__(self, module: Module, replacements: list[Replacement]) -> None:
-        self.module, self.replacements = module, replacements
-        self.original = original = type(module).forward
+        self.module, self.original = module, type(module).forward
+        shared = sharing.share(self.original, replacements)
+        self.replacements: list[Replacement] = shared.replacements
 
-        @functools.wraps(original)  # transformers reads the signature.
+        @functools.wraps(self.original)  # transformers reads the signature.
         def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if type(self).forward is original:
-                for _, run, takes, assumed, _ in replacements:
+            if type(self).forward is shared.original:
+                for _, run, takes, assumed, _ in shared.replacements:
                     if takes(args, kwargs) and not (assumed and first_broken(self, assumed)):
                         return run(self, *args, **kwargs)
             return type(self).forward(self, *args, **kwargs)
 
+        def retire() -> None:
+            nonlocal shared
+            shared = sharing.share(shared.original, [])
+
         # If another library keeps the method, a pickle looks this name up in the class.
         forward.__name__ = "forward"
-        self.function = forward
-        _ours[forward] = replacements
+        self.function, self._retire = forward, retire
+        _ours[forward] = self.replacements
 
     def install(self) -> None:
         self.module.forward = MethodType(self.function, self.module)
@@ -64,7 +70,7 @@ class Forward:
         if installed(self.module) is self.function:
             del self.module.forward
         elif "forward" in vars(self.module):  # Another library has wrapped it, and still calls it.
-            self.replacements.clear()
+            self._retire()
             _ours.pop(self.function, None)
         if not installed(self.module):
             for name in _COPYING:

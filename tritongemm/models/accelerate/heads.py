@@ -95,7 +95,7 @@ def _is_only_ours(head: nn.Module) -> bool:
     after another library has wrapped it.
     """
     ours = forwards.installed(head)
-    return ours is not None and assumptions.only_runs(type(head).forward, ours).holds(head)
+    return bool(ours) and assumptions.only_runs(type(head).forward, ours.__code__).holds(head)
 
 
 def set_fusing(model: nn.Module, is_on: bool) -> None:

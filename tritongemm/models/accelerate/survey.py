@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -128,6 +129,6 @@ class Survey:
                 self.forwards[module] = Forward(module, kept)
 
     def _skippable(self, module: nn.Module) -> Assumption:
-        original = type(module).forward
-        ours = self.forwards[module].function if module in self.forwards else None
-        return assumptions.only_runs(original, ours or forwards.installed(module) or original)
+        new = self.forwards.get(module)
+        ours: Any = new.function if new else forwards.installed(module)
+        return assumptions.only_runs(type(module).forward, ours and ours.__code__)
