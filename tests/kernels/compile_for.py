@@ -127,6 +127,7 @@ def other_problems(arch):
         calls.grouped(x, meta(8, SIZE, SIZE).mT, ends),
         calls.grouped(x, x.T, ends),
         written(lambda p, r, c, m: (p * r * c, m & (p > 0)), x, x.T, ids, x[0], x.bool()),
+        written(lambda p, y, z: (p + y.float() * z).float(), x, x.T, x.to(byte(arch)), x.double()),
         gradient_of(written(lambda p, y: torch.nn.functional.gelu(p) * y, x, x.T, x)),
         *reducing(lambda p: (p.logsumexp(0), p.argmin(1)), x[:-3], x[:-8].T),
         *reducing(
@@ -177,6 +178,9 @@ def specialised(arch):
     case = described(arch, calls.fused(x.T, x, x[0], residual=y))
     shared = [x for x in every_tile(case) if x.kernel == "specialised" and x.warps == 8]
     yield from ((case, config) for config in shared if config.swap == (config.block_n > 256))
+    case = described(arch, written(lambda p, c, d: p * c + d, x, y.T, x[0], y[0]))
+    shared = [x for x in candidates(case) if x.kernel == "specialised" and x.block_n > 256]
+    yield from ((case, config) for config in shared if not config.swap)
     integers = described(arch, scaled(torch.int8, BLOCKS))
     assert all(config.kernel != "specialised" for config in candidates(integers))
 

@@ -61,14 +61,19 @@ def test_a_residual(sizes, layout, width, launches):
     assert_same_bits_as_another_kernel(call, launches, block_n=width, swap=layout == "NN")
 
 
-@pytest.mark.parametrize("width", [96, 128, 224, 256, 272, 288, 320, 352])
-def test_each_width_with_its_last_tiles_moved_back(width, launches):
-    for m, n, k in *SIZES.values(), (701, 360, 72):
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+@pytest.mark.parametrize("width", [96, 128, 224, 272, 288, 320, 352])
+def test_each_width_with_its_last_tiles_moved_back(width, layout, launches):
+    """Only a layer's forward, which is NT, has a bias and is tried swapped too."""
+    kind = {"block_n": width} | ({} if layout == "NT" else {"swap": False})
+    for m, n, k in *SIZES.values(), (701 if layout != "TN" else 704, 360, 72):
+        bias = randn(n, dtype=BF16) if layout == "NT" else None
+        call = calls.fused(*operands(m, n, k, layout=layout), bias)
+        expected = assert_same_bits_as_another_kernel(call, launches, **kind)
         out = Guarded(m, n, dtype=BF16, fill=False)
-        call = calls.dense(*operands(m, n, k, layout="NT"))
-        expected = assert_same_bits_as_another_kernel(call, launches, block_n=width)
-        for result in on_each_tile(call._replace(out=out.tensor), launches, block_n=width):
+        for result in on_each_tile(call._replace(out=out.tensor), launches, **kind):
             assert result.equal(expected)
+            result.fill_(math.nan)
         out.assert_intact()
 
 
@@ -103,6 +108,8 @@ def test_reductions(sizes, launches):
     args = integers(m, k, dtype=BF16), integers(n, k, dtype=BF16).T, integers(n)
     call, *_ = reducing(lambda p, row: ((p + row).argmin(1), p.sum(0), p.amax(1)), *args)
     assert_same_bits_as_another_kernel(call, launches)
+    call, *_ = reducing(lambda p, row: (p + row).sum(1), *args)  # Its last rows move back.
+    assert_same_bits_as_another_kernel(call, launches, swap=False)
 
 
 def test_an_addend_that_is_the_output(launches):

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+import tritongemm
 from tests.models.inductor import tools
+from tritongemm.models.inductor import estimates
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,13 @@ def _fresh_compiler():
 
 
 @pytest.fixture
+def ieee():
+    """In the interpreter, splitting float32 takes several times as long."""
+    with tritongemm.options(precision="ieee"):
+        yield
+
+
+@pytest.fixture
 def quick(monkeypatch):
     """Without a GPU, run the graphs as the pass leaves them. Inductor's C++ takes seconds each."""
     if not torch.cuda.is_available():
@@ -22,3 +31,9 @@ def quick(monkeypatch):
             yield
     else:
         yield
+
+
+@pytest.fixture
+def free_epilogues(monkeypatch):
+    """Fuse whatever saves a byte. With tensors so small, only saving a launch would pay."""
+    monkeypatch.setattr(estimates, "seconds", lambda _: 0.0)

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import tritongemm
-from tests.models.inductor.tools import assert_like_eager, compiled, fused, left, notes
+from tests.models.inductor.tools import assert_like_eager, compiled, fused, left
 from tests.reference import DEVICE, randn
+from tritongemm.dispatch import operators
 
 BF16, F32 = torch.bfloat16, torch.float32
 pytestmark = pytest.mark.usefixtures("quick")
@@ -38,11 +39,10 @@ def test_a_gated_mlp_is_two_launches(launches):
     assert len(launches) == 2
 
 
-def test_its_backward_has_the_derivative_and_the_sum_in_epilogues():
+def test_its_backward_has_the_derivative_in_an_epilogue(launches):
     assert_like_eager(gated, *tensors(*MLP, grad=True))
-    _, _, *of_backward = (row.why for row in notes(["fused"]))
-    assert any("exp" in why and "sub" in why for why in of_backward)
-    assert "with add" in of_backward
+    assert "sub" in fused()  # Only the derivative has 1 - sigmoid.
+    assert len(launches) == 2 + 6
 
 
 def test_two_weights_with_biases_share_a_launch(launches):
@@ -70,6 +70,14 @@ def test_inputs_that_vary_over_different_shapes_of_the_rows():
     assert "add" not in fused()
 
 
+def test_products_that_are_summed_accumulate(free_epilogues):
+    def function(x, y, z, weight):
+        return F.rms_norm(x @ weight + y @ weight.T + z @ weight, (32,))
+
+    assert_like_eager(function, *tensors(*[(40, 32)] * 3, (32, 32)))
+    assert fused() == "with add"
+
+
 def test_a_batch_of_products():
     assert_like_eager(
         lambda a, b, c: (a @ b).tanh() * c, *tensors((3, 9, 16), (3, 16, 24), (3, 1, 1))
@@ -77,7 +85,7 @@ def test_a_batch_of_products():
     assert fused() == "with tanh, mul"
 
 
-def test_a_residual_that_feeds_a_norm_stays_in_inductors_float32():
+def test_a_residual_that_feeds_a_norm_stays_in_inductors_float32(free_epilogues):
     def block(x, weight):
         return F.rms_norm(x + F.linear(x.sin(), weight), (32,))
 
@@ -94,22 +102,16 @@ def test_a_residual_that_feeds_a_norm_stays_in_inductors_float32():
         lambda x: x.float().argmin(-1),
     ],
 )
-def test_a_reduction_ends_an_epilogue(reduce, monkeypatch):
-    from tritongemm.models.inductor import estimates
-
-    monkeypatch.setattr(estimates, "PASS_SECONDS", 1)  # As if the product were large.
+def test_a_reduction_ends_an_epilogue(reduce, free_epilogues):
     x, weight = (torch.randint(-3, 4, shape, device=DEVICE).to(BF16) for shape in MLP[:2])
     assert_like_eager(lambda *args: reduce(F.linear(*args).abs()), x, weight)
     assert "abs, " in fused()
 
 
-def test_the_gradient_of_a_bias(monkeypatch):
-    from tritongemm.models.inductor import estimates
-
+def test_the_gradient_of_a_bias(free_epilogues):
     def mlp(x, first, bias, second):
         return F.linear(F.linear(x, first, bias).tanh(), second)
 
-    monkeypatch.setattr(estimates, "PASS_SECONDS", 1)
     assert_like_eager(mlp, *tensors((2, 20, 32), (48, 32), (48,), (32, 48), grad=True))
     assert "sum" in fused()
 
@@ -130,7 +132,7 @@ def test_a_product_of_ours_takes_more_steps(launches):
 
     assert_like_eager(function, *tensors((2, 20, 32), (48, 32), (48,)))
     assert fused() == "with pow, sub"
-    assert len(launches) == 1
+    assert len(launches) == 3  # Two are of the eager calls.
 
 
 @pytest.mark.parametrize(
@@ -145,8 +147,6 @@ def test_a_product_of_ours_takes_more_steps(launches):
 )
 def test_a_bare_product_is_ours_where_we_win(shape, dtype, is_ours, monkeypatch):
     """Nothing is multiplied, which would take the interpreter minutes."""
-    from tritongemm.dispatch import operators
-
     ran, (m, n, k) = [], shape
     monkeypatch.setattr(
         operators, "below_autograd", lambda call: ran.append(call) or operators.uninitialised(call)

@@ -68,8 +68,7 @@ def test_dropout_draws_one_mask_for_both_directions():
     assert weight.grad.equal(result)
 
 
-def test_a_maximum_is_of_the_values_that_backward_compares_it_with(monkeypatch):
-    monkeypatch.setattr("tritongemm.models.inductor.estimates.PASS_SECONDS", 1)
+def test_a_maximum_is_of_the_values_that_backward_compares_it_with(free_epilogues):
     args = tensors((16, 32), (32, 48), grad=True)
     _, *gradients = tools.with_gradients(compiled(lambda a, b: (a @ b).float().amax(1)), *args)
     assert all(x.isfinite().all() and x.any() for x in gradients)

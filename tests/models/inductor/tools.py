@@ -17,9 +17,12 @@ from tritongemm.models.inductor.products import FAILED
 
 __all__ = ["FAILED"]
 
+if "tritongemm" not in torch.compiler.list_backends():  # The package has not been installed.
+    torch._dynamo.register_backend(backend, name="tritongemm")
+
 
 def compiled(function, **kwargs):
-    return torch.compile(function, backend=backend, **{"fullgraph": True, **kwargs})
+    return torch.compile(function, backend="tritongemm", **{"fullgraph": True, **kwargs})
 
 
 def forget():

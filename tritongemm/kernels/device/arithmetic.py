@@ -39,6 +39,8 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if INTERPRETING:
         x = _widen(x)
+    if x.dtype.is_fp8():  # No instruction takes it straight to float64.
+        x = x.to(tl.float32)
     return x.to(DTYPE)
 
 

@@ -23,7 +23,6 @@ TILES = {
         (128, 320, 64, 3, 8),
         (128, 288, 64, 4, 8),
         (128, 272, 64, 4, 8),
-        (128, 256, 64, 4, 8),
         (128, 224, 64, 4, 8),
         (128, 96, 64, 7, 8),
     ],
@@ -34,30 +33,30 @@ MAX_STEPS = 64  # Of a formula. Each warpgroup has its own copy, and more overfl
 NEVER = 2**20  # Steps between carries, for a sample that is timed with too short a K to need any.
 # The MMAs of a narrower tile end before the other group has read its rows of a into registers.
 MIN_HOLDING_WIDTH = 208
+MAX_HELD_VALUES = 190  # Of a thread's 240 registers. The others hold a, and addresses.
 
 
-def _loop(problem: Problem, config: Config) -> str:
-    if problem.promotes:
-        return "sum_each_step"
-    if room.groups_for_a_tile(config) == 1:
-        return "take_turns"
-    return "carry_long_sums" if long_sums.period(problem, config) else "share_tiles"
+def _loop(config: Config) -> str:
+    """The tile alone decides, so that the shorter sample of a problem is timed on the same loop."""
+    tile = config.block_m, config.block_n, config.block_k, config.stages, config.warps
+    return next(name for name in TILES if tile in TILES[name])
 
 
-def _suits(loop: str, problem: Problem, config: Config) -> bool:
-    """Say whether a loop can run the problem, with a tile from its list."""
-    period, is_16_bit = long_sums.period(problem, config), problem.dtype.itemsize == 2
-    if loop == "take_turns":
-        return is_16_bit and not (period or problem.promotes)
-    if problem.second_b or loop != _loop(problem, config):
+def _suits(problem: Problem, config: Config) -> bool:
+    """Say whether a tile's loop can run the problem."""
+    loop, period = _loop(config), long_sums.period(problem, config)
+    if problem.second_b and loop != "take_turns":
         return False
-    if loop == "sum_each_step":  # int8 promotes too, with scales in blocks, but into integers.
-        return problem.dtype.itemsize == 1 and problem.dtype.is_floating_point
+    if problem.promotes:  # int8 does too, with scales in blocks, but its MMAs give integers.
+        return loop == "sum_each_step" and problem.dtype.is_floating_point
+    if problem.dtype.itemsize != 2:
+        return False
     if period:
         is_accurate = config.steps(problem) <= narrow_totals.MAX_CARRIES * period
         # Elements carry at different steps, so one and its mirror image would differ.
-        return is_16_bit and is_accurate and not problem.is_symmetric
-    return is_16_bit and problem.epilogue.is_light  # Nothing multiplies during its epilogue.
+        return loop == "carry_long_sums" and is_accurate and not problem.is_symmetric
+    # Nothing multiplies during the epilogue of a shared tile.
+    return loop == "take_turns" or (loop == "share_tiles" and problem.epilogue.is_light)
 
 
 def _ending(problem: Problem, config: Config) -> Ending:
@@ -101,7 +100,7 @@ def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
         row_end=edges.end(problem, ROWS, rows, rows) if may_overlap else None,
         column_end=edges.end(problem, COLUMNS, columns, columns) if may_overlap else None,
         flipped=flipped,
-        holds_a=tl.constexpr(len(spans) > 1 and columns >= MIN_HOLDING_WIDTH),
+        holds_a=tl.constexpr(_loop(config) == "share_tiles" and columns >= MIN_HOLDING_WIDTH),
     )
 
 
@@ -134,7 +133,7 @@ class Specialised(Kernel):
             and not (problem.invariant and ending.formula.sums_parts)
         )
         usable = TILES if is_legal else ()
-        return [x for loop in usable for x in self.listed(loop) if _suits(loop, problem, x)]
+        return [x for loop in usable for x in self.listed(loop) if _suits(problem, x)]
 
     def plain_16_bit(self) -> list[Config]:
         return self.listed("take_turns") + self.listed("share_tiles")
@@ -145,33 +144,39 @@ class Specialised(Kernel):
         return super().holds_parts(problem, config) and not is_cut
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
-        return _loop(problem, config) != "carry_long_sums"
+        return _loop(config) != "carry_long_sums"
 
     def spills(self, problem: Problem, config: Config) -> bool:
-        return False
+        """Each piece's vectors wait in registers, beside the sums."""
+        ending = problem.epilogue
+        vectors = len(ending.inputs) - len(ending.whole_inputs)
+        pieces = config.block_n // room.pieces(problem, config).width
+        sums = config.block_m * config.block_n // config.threads
+        return _loop(config) == "share_tiles" and sums + pieces * vectors > MAX_HELD_VALUES
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         return room.shared_bytes(problem, config, room.pieces(problem, config))
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         may_overlap = self.keeps_order(problem, config)
+        has_two_across = problem.n > config.block_n
         return Profile(
             problem.a.layout,
             problem.b.layout,
             problem.device.costs.mma_rate * 2 / problem.dtype.itemsize,
             uses_tma=True,
             moves_last_row=may_overlap and edges.can_move(problem, ROWS),
-            moves_last_column=may_overlap and edges.can_move(problem, COLUMNS),
+            moves_last_column=may_overlap and has_two_across and edges.can_move(problem, COLUMNS),
             stays_resident=True,
             overlaps_tiles=True,
             fetches_inputs_early=True,
-            hides_epilogue=_loop(problem, config) == "take_turns",
+            hides_epilogue=_loop(config) == "take_turns",
         )
 
     def program(self, problem: Problem, config: Config) -> Program:
         arguments = {
             "work": _work(problem, config, may_overlap=self.keeps_order(problem, config)),
-            "LOOP": getattr(loops, _loop(problem, config)),
+            "LOOP": getattr(loops, _loop(config)),
             "STAGES": config.stages,
             "GROUPS_FOR_A_TILE": room.groups_for_a_tile(config),
             "PDL": overlap.is_available(problem.device),

@@ -174,20 +174,12 @@ def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -
                     x = gl.convert_layout(x, operand_layout(accs[span].type.layout), True)
                 y = stages.b_at(ring, position, work.operands, span)
                 running += (hopper.warpgroup_mma(x, y, accs[span], is_async=True),)
-            accs = _results(running)
+            accs = hopper.warpgroup_mma_wait(0, running)
             stages.release(ring, position)
         for span in gl.static_range(SPANS):
             ending.finish(
                 (accs[span],), vectors, work.ending, buffers, tile, done, work.operands.starts[span]
             )
-
-
-@gluon.jit
-def _results(running: tl.tuple) -> tl.tuple:
-    if len(running) == 1:  # Gluon then returns no tuple.
-        return (hopper.warpgroup_mma_wait(0, running),)
-    else:
-        return hopper.warpgroup_mma_wait(0, running)
 
 
 @gluon.jit

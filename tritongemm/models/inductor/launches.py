@@ -4,12 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
 from tritongemm.compat import inductor
 from tritongemm.dispatch import derivative, operators, product_operator
-from tritongemm.dispatch.description import COMPILED
+from tritongemm.dispatch.description import COMPILED, wide
 from tritongemm.dispatch.product import Product, call_of
 from tritongemm.formulas import reductions
 from tritongemm.formulas.expression import (
@@ -77,17 +78,23 @@ def of(cut: Cut) -> Launch:
         tensors["a"] = Reshaped(head.tensors["a"], (*frame[:-1], tensors["a"].shape[-1]))
     tensors |= {new: _in_frame(*read[old], frame) for old, new in renamed.items()}
 
-    dtypes = {position: value(x).dtype for x, position in positions.items()}
-    wide = value(head.tensors["a"]).dtype
+    of_operands = value(head.tensors["a"]).dtype
+    dtypes = {position: _stored_dtype(x, of_operands) for x, position in positions.items()}
     product = head.product._replace(
         name=COMPILED,
         formula=fused.text,
-        dtypes=tuple(dtypes.get(position, wide) for position in range(len(fused.outputs))),
+        dtypes=tuple(dtypes[position] for position in sorted(dtypes)),
         activation=None,
         saves=False,
-        sums_like_operands=value(next(iter(head.results))).dtype == wide,
+        sums_like_operands=value(next(iter(head.results))).dtype == of_operands,
     )
     return Launch(cut, product, tensors, positions)
+
+
+def _stored_dtype(node: Node, of_operands: torch.dtype) -> torch.dtype:
+    """A reduction comes in the dtype that it was summed in."""
+    is_float_reduction = node.target in nodes.REDUCTIONS and value(node).is_floating_point()
+    return wide(of_operands) if is_float_reduction else value(node).dtype
 
 
 def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
@@ -139,8 +146,7 @@ def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]
                 raise CannotFuseError("a mean over a dynamic size")
             name, x = "sum", x * (1 / count)
         positions[node] = len(outputs)
-        for each in filter(None, (name, reductions.COMPANIONS.get(name))):
-            outputs.append(reductions.reduce(each, x, reductions.Extent((dim,), keepdim=True)))
+        outputs.append(reductions.reduce(name, x, reductions.Extent((dim,), keepdim=True)))
     fused = formula(*outputs)
     if reductions.has_reductions(fused) and reductions.split(fused).fused != fused:
         raise CannotFuseError("one reduction twice")
@@ -163,6 +169,10 @@ def insert(launch: Launch) -> None:
         for old, position in launch.results.items():
             result = graph.call_function(operator.getitem, (node, position))
             result.meta["val"] = node.meta["val"][position]
+            if (dtype := value(old).dtype) != value(result).dtype:
+                fake = inductor.on_fakes(value(result), value(result).to, dtype)
+                result = graph.call_function(nodes.CAST, (result, dtype))
+                result.meta["val"] = fake
             replacements[old] = _reshaped(graph, result, value(old).shape, sized)
 
     for old, new in replacements.items():

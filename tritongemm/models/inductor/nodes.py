@@ -28,11 +28,9 @@ REDUCTIONS = (
     *(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
     *(aten.argmax.default, aten.argmin.default),
 )
+CAST = torch.ops.prims.convert_element_type.default
 # torch does not tag these as elementwise.
-_UNTAGGED = (
-    torch.ops.prims.convert_element_type.default,
-    *(aten.full.default, aten.scalar_tensor.default, aten.expand.default),
-)
+_UNTAGGED = CAST, aten.full.default, aten.scalar_tensor.default, aten.expand.default
 # A cast to any other dtype rounds or wraps, in Inductor's passes too.
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.bool
 

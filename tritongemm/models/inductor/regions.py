@@ -140,7 +140,8 @@ def fits_any_frame(node: Node, shape: Any) -> bool:
 def reduced_dim(node: Node) -> int | None:
     """Return whether a reduction is of the columns or of all the rows. None is for any other."""
     rank, (_, dims, *_rest) = value(nodes.source(node)).dim(), (*node.args, None)
-    if dims is None or node.kwargs or not nodes.is_tensor(node):
+    # `amax` of a mask would come back as integers.
+    if dims is None or node.kwargs or not value(nodes.source(node)).is_floating_point():
         return None
     reduced = {x % rank for x in ([dims] if isinstance(dims, int) else dims)}  # type: ignore[union-attr, operator]
     if reduced == {rank - 1}:
