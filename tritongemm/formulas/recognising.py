@@ -1,4 +1,4 @@
-"""Finds the functions that a compiler has taken apart, where we have a quicker form of the whole."""
+"""Finds the functions that a compiler has taken apart, where we have a quicker whole form."""
 
 from tritongemm.formulas.expression import Expression, apply, constant_value, mapped
 from tritongemm.spec.formula import Formula

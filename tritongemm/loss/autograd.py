@@ -69,7 +69,8 @@ def _finished(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor
         return finish(*parts, factor)
     nothing = parts.grad_input.new_empty(0, parts.grad_input.shape[1])
     grad_input = (parts.grad_input * factor).to(parts.last_input.dtype)
-    return grad_input, *finish(*parts._replace(grad_input=nothing), factor)[1:]
+    _, grad_weight, grad_bias = finish(*parts._replace(grad_input=nothing), factor)
+    return grad_input, grad_weight, grad_bias
 
 
 def _common_factor(grad: Tensor, lift: float) -> Tensor:

@@ -64,5 +64,5 @@ def stats() -> Stats:
     It prints as a table. It is a list of rows with the fields `problem`, `ran_by`, `why` and
     `compile_seconds`. The compile backend's rows come first, and say what it fused or left.
     """
-    compiled = [Row(*fields) for fields in compile_notes.read()]
+    compiled = [Row(problem, ran_by, why) for problem, ran_by, why in compile_notes.read()]
     return Stats([*compiled, *(replace(row) for row in list(_rows.values()))])

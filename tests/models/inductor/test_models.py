@@ -105,7 +105,7 @@ def test_lora_with_checkpointing():
     settings = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(model, settings).train()
     expected = step(adapted, inputs)
-    model.model.layers[0].compile(backend="tritongemm")  # PEFT's hooks break a larger graph.
+    model.model.layers[0].mlp.compile(backend="tritongemm")
     assert_same(step(adapted, inputs), expected)
     assert fused()
 

@@ -88,7 +88,8 @@ def _of_torchs(node: Node) -> Head | None:
 
 
 def _of_ours(node: Node) -> Head | None:
-    call = product_operator.call_from(*node.args)
+    arguments: Any = node.args
+    call = product_operator.call_from(*arguments)
     product, tensors = call.operation, call.operation.named(call.tensors)
     is_plain = product.formula is None and not (product.has_factors or product.is_scaled)
     if not is_plain or product.wanted or (product.takes_weights and not product.quantization):

@@ -6,7 +6,7 @@ place. The head stays in it, and is dropped later once nothing reads its logits.
 
 import inspect
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -37,9 +37,9 @@ class Logits(NamedTuple):
     weight: Node
     bias: Node | None
     is_transposed: bool  # The weight is width by vocabulary.
-    index: Any  # Which of the input's rows are kept, as when the last token is left out.
-    softcap: float | None
     steps: list[Node]  # From the head on.
+    rows: Any = None  # The index of those that are kept, as when the last token is left out.
+    softcap: float | None = None
 
 
 def head_with_loss(
@@ -99,7 +99,7 @@ def _replace(node: Node) -> None:
     _check_tensors(logits, target)
     with node.graph.inserting_before(node):
         arguments = logits.input, logits.weight, logits.bias, given["target"]
-        options |= {"is_transposed": logits.is_transposed, "index": logits.index}
+        options |= {"is_transposed": logits.is_transposed, "index": logits.rows}
         options |= {"softcap": logits.softcap, "dtype": _example(node).dtype}
         fused = node.graph.call_function(head_with_loss, arguments, options)
     fused.meta.update(node.meta)
@@ -116,8 +116,7 @@ def _trace_back(node: Any) -> Logits:
         if not inductor.are_equal(_example(node).shape[-1:], torch.Size([classes])):
             break
         if head := _as_head(node):
-            *tensors, calls = head
-            return Logits(*tensors, index, softcap, [*calls, *reversed(steps)])
+            return head._replace(rows=index, softcap=softcap, steps=head.steps + steps[::-1])
         name, source = _name(node), _example(next(iter(node.args), None))
         if not isinstance(source, Tensor):
             break
@@ -137,18 +136,19 @@ def _trace_back(node: Any) -> Logits:
     raise CannotFuseError("its logits do not come straight from a linear layer")
 
 
-def _as_head(node: Node) -> tuple[Any, ...] | None:
-    """Return the first four fields of `Logits`, and the nodes of the product."""
+def _as_head(node: Node) -> Logits | None:
+    args: Any = node.args
     if _name(node) == "linear":
-        named = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | node.kwargs
-        return named["input"], named["weight"], named.get("bias"), False, [node]
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
+        tensors = named["input"], named["weight"], named.get("bias")
+        return Logits(*tensors, is_transposed=False, steps=[node])
     if _name(node) in ("matmul", "mm") and not node.kwargs:
-        return *node.args, None, True, [node]
-    call = node.args[0] if _name(node) == "getitem" else None
+        return Logits(args[0], args[1], bias=None, is_transposed=True, steps=[node])
+    call: Any = args[0] if _name(node) == "getitem" else None
     if isinstance(call, Node) and call.target is product_operator.product:
-        input, weight, bias, *_, description = call.args
+        input, weight, bias, *_, description = cast(Any, call.args)
         if description == serializing.text(*PLAIN):
-            return input, weight, bias, True, [call, node]
+            return Logits(input, weight, bias, is_transposed=True, steps=[call, node])
     return None
 
 

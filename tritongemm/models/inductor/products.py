@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import fx
@@ -34,7 +35,8 @@ class Option(NamedTuple):
     saving: float  # Seconds, against leaving the same nodes as they are.
 
 
-class Pass(NamedTuple):
+@dataclass(frozen=True)
+class Pass:
     settings: Settings
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -56,7 +58,7 @@ class Pass(NamedTuple):
                 compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
 
     def _take(self, node: Node) -> tuple[Node, ...]:
-        """Replace a product, and return the calls that went. Raise an error to leave it as it is."""
+        """Replace a product, and return the calls that went. An error leaves it as it is."""
         label, head = _label(node), heads.find(node)
         if head is None and node.target not in heads.TORCHS:
             return ()
@@ -91,7 +93,7 @@ class Pass(NamedTuple):
         return best.launch.cut.head.calls
 
     def _fusions(self, single: Head, theirs: float, lead_saving: float) -> Iterator[Option]:
-        """`theirs` is the time of one product as it is, and `lead_saving` what our plain one saves."""
+        """`theirs` is one product's time as it is, and `lead_saving` what our plain one saves."""
         for head in filter(None, (single, heads.paired(single))):
             nothing, count = cuts.bare(head), len(head.calls)
             for cut in cuts.promising(head)[:CUTS_TO_ESTIMATE] + [nothing] * (count > 1):

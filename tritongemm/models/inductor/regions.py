@@ -84,7 +84,7 @@ def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
 
 
 def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]) -> bool:
-    """Add what it takes to have a value that broadcasts to `shape`. Return whether it can be had."""
+    """Add what a value needs that broadcasts to `shape`, and say whether it can be had."""
     if node in reached or len(needs.repeated) > MAX_MEMBERS:
         return False
     is_whole = nodes.elements(node) == nodes.elements(next(iter(head.results)))
@@ -143,7 +143,7 @@ def reduced_dim(node: Node) -> int | None:
     # `amax` of a mask would come back as integers.
     if dims is None or node.kwargs or not value(nodes.source(node)).is_floating_point():
         return None
-    reduced = {x % rank for x in ([dims] if isinstance(dims, int) else dims)}  # type: ignore[union-attr, operator]
+    reduced = {x % rank for x in ([dims] if isinstance(dims, int) else dims)}  # type: ignore[union-attr]
     if reduced == {rank - 1}:
         return COLUMNS
     return ROWS if reduced == set(range(rank - 1)) else None
