@@ -62,7 +62,7 @@ def test_a_residual(sizes, layout, width, launches):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
-@pytest.mark.parametrize("width", [96, 128, 224, 272, 288, 320, 352])
+@pytest.mark.parametrize("width", [96, 128, 224, 256, 272, 288, 320, 352])
 def test_each_width_with_its_last_tiles_moved_back(width, layout, launches):
     """Only a layer's forward, which is NT, has a bias and is tried swapped too."""
     kind = {"block_n": width} | ({} if layout == "NT" else {"swap": False})
@@ -73,8 +73,8 @@ def test_each_width_with_its_last_tiles_moved_back(width, layout, launches):
         out = Guarded(m, n, dtype=BF16, fill=False)
         for result in on_each_tile(call._replace(out=out.tensor), launches, **kind):
             assert result.equal(expected)
+            out.assert_intact()
             result.fill_(math.nan)
-        out.assert_intact()
 
 
 @EACH_SIZE

@@ -107,10 +107,6 @@ class Kernel(ABC):
         """The configs that `tiles` has for one kind of problem."""
         return list(self._configs.get(kind, ()))
 
-    def plain_16_bit(self) -> list[Config]:
-        """The configs for a plain product of 16-bit operands, whose costs are fitted one by one."""
-        return self.listed(2)
-
     @cached_property
     def _configs(self) -> dict[Any, list[Config]]:
         tiles: Any = self.tiles

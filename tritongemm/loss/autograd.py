@@ -65,7 +65,7 @@ class CrossEntropy(dispatcher.OperatorFunction):
 
 def _finished(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A compiler finishes the input's gradient itself, and can free it before the last product."""
-    if not torch.compiler.is_compiling():
+    if dispatcher.is_eager():
         return finish(*parts, factor)
     nothing = parts.grad_input.new_empty(0, parts.grad_input.shape[1])
     grad_input = (parts.grad_input * factor).to(parts.last_input.dtype)

@@ -14,49 +14,52 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch, Program
 
-# By loop: block_m, block_n, block_k, stages, and the warps that share a tile. Fewer stages leave
-# room for the epilogue's buffers.
+# By bytes in an element: block_m, block_n, block_k, stages, and the warps that share a tile. Fewer
+# stages leave room for the epilogue's buffers.
 TILES = {
-    "take_turns": [(128, 128, 64, 6, 4), (128, 128, 64, 5, 4), (128, 128, 64, 4, 4)],
-    "share_tiles": [
+    1: [(128, 256, 128, 4, 8), (128, 256, 128, 3, 8)],
+    2: [
         (128, 352, 64, 3, 8),
         (128, 320, 64, 3, 8),
         (128, 288, 64, 4, 8),
         (128, 272, 64, 4, 8),
+        (128, 256, 64, 4, 8),
+        (128, 256, 64, 3, 8),
         (128, 224, 64, 4, 8),
         (128, 96, 64, 7, 8),
+        (128, 128, 64, 6, 4),
+        (128, 128, 64, 5, 4),
+        (128, 128, 64, 4, 4),
     ],
-    "sum_each_step": [(128, 256, 128, 4, 8), (128, 256, 128, 3, 8)],
-    "carry_long_sums": [(128, 256, 64, 4, 8), (128, 256, 64, 3, 8)],
 }
 MAX_STEPS = 64  # Of a formula. Each warpgroup has its own copy, and more overflow the code cache.
-NEVER = 2**20  # Steps between carries, for a sample that is timed with too short a K to need any.
 # The MMAs of a narrower tile end before the other group has read its rows of a into registers.
 MIN_HOLDING_WIDTH = 208
 MAX_HELD_VALUES = 190  # Of a thread's 240 registers. The others hold a, and addresses.
 
 
-def _loop(config: Config) -> str:
-    """The tile alone decides, so that the shorter sample of a problem is timed on the same loop."""
-    tile = config.block_m, config.block_n, config.block_k, config.stages, config.warps
-    return next(name for name in TILES if tile in TILES[name])
+def _loop(problem: Problem, config: Config) -> str:
+    if problem.promotes:
+        return "sum_each_step"
+    if room.groups_for_a_tile(config) == 1:
+        return "take_turns"
+    return "carry_long_sums" if long_sums.period(problem, config) else "share_tiles"
 
 
 def _suits(problem: Problem, config: Config) -> bool:
-    """Say whether a tile's loop can run the problem."""
-    loop, period = _loop(config), long_sums.period(problem, config)
-    if problem.second_b and loop != "take_turns":
+    """Say whether a tile can run the problem, and may win."""
+    ending, is_odd = problem.epilogue, len(room.spans(config)) > 1
+    if problem.dtype.itemsize == 1:  # int8 promotes too, with scales in blocks, but into integers.
+        return problem.promotes and problem.dtype.is_floating_point and not problem.second_b
+    if problem.promotes:
         return False
-    if problem.promotes:  # int8 does too, with scales in blocks, but its MMAs give integers.
-        return loop == "sum_each_step" and problem.dtype.is_floating_point
-    if problem.dtype.itemsize != 2:
-        return False
-    if period:
+    if period := long_sums.period(problem, config):
         is_accurate = config.steps(problem) <= narrow_totals.MAX_CARRIES * period
+        has_room = _loop(problem, config) == "carry_long_sums" and not (is_odd or problem.second_b)
         # Elements carry at different steps, so one and its mirror image would differ.
-        return loop == "carry_long_sums" and is_accurate and not problem.is_symmetric
-    # Nothing multiplies during the epilogue of a shared tile.
-    return loop == "take_turns" or (loop == "share_tiles" and problem.epilogue.is_light)
+        return has_room and is_accurate and not problem.is_symmetric
+    # An odd width's epilogue goes in many narrow pieces, while nothing multiplies.
+    return not is_odd or (ending.is_light and not problem.second_b)
 
 
 def _ending(problem: Problem, config: Config) -> Ending:
@@ -96,11 +99,11 @@ def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
         _ending(problem, config),
         tiles.schedule(problem, config),
         block=(tl.constexpr(rows), tl.constexpr(columns), tl.constexpr(depth)),
-        carry=tl.constexpr(long_sums.period(problem, config) or NEVER),
+        carry=tl.constexpr(long_sums.period(problem, config)),
         row_end=edges.end(problem, ROWS, rows, rows) if may_overlap else None,
         column_end=edges.end(problem, COLUMNS, columns, columns) if may_overlap else None,
         flipped=flipped,
-        holds_a=tl.constexpr(_loop(config) == "share_tiles" and columns >= MIN_HOLDING_WIDTH),
+        holds_a=tl.constexpr(len(spans) > 1 and columns >= MIN_HOLDING_WIDTH),
     )
 
 
@@ -132,11 +135,7 @@ class Specialised(Kernel):
             and problem.b.scaling.lines_per_scale != 1
             and not (problem.invariant and ending.formula.sums_parts)
         )
-        usable = TILES if is_legal else ()
-        return [x for loop in usable for x in self.listed(loop) if _suits(problem, x)]
-
-    def plain_16_bit(self) -> list[Config]:
-        return self.listed("take_turns") + self.listed("share_tiles")
+        return [x for x in self.listed(problem.dtype.itemsize) * is_legal if _suits(problem, x)]
 
     def holds_parts(self, problem: Problem, config: Config) -> bool:
         """A warpgroup that has half a tile's rows has no whole part of a column."""
@@ -144,7 +143,7 @@ class Specialised(Kernel):
         return super().holds_parts(problem, config) and not is_cut
 
     def keeps_order(self, problem: Problem, config: Config) -> bool:
-        return _loop(config) != "carry_long_sums"
+        return long_sums.period(problem, config) is None
 
     def spills(self, problem: Problem, config: Config) -> bool:
         """Each piece's vectors wait in registers, beside the sums."""
@@ -152,7 +151,7 @@ class Specialised(Kernel):
         vectors = len(ending.inputs) - len(ending.whole_inputs)
         pieces = config.block_n // room.pieces(problem, config).width
         sums = config.block_m * config.block_n // config.threads
-        return _loop(config) == "share_tiles" and sums + pieces * vectors > MAX_HELD_VALUES
+        return _loop(problem, config) == "share_tiles" and sums + pieces * vectors > MAX_HELD_VALUES
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         return room.shared_bytes(problem, config, room.pieces(problem, config))
@@ -170,13 +169,13 @@ class Specialised(Kernel):
             stays_resident=True,
             overlaps_tiles=True,
             fetches_inputs_early=True,
-            hides_epilogue=_loop(config) == "take_turns",
+            hides_epilogue=_loop(problem, config) == "take_turns",
         )
 
     def program(self, problem: Problem, config: Config) -> Program:
         arguments = {
             "work": _work(problem, config, may_overlap=self.keeps_order(problem, config)),
-            "LOOP": getattr(loops, _loop(config)),
+            "LOOP": getattr(loops, _loop(problem, config)),
             "STAGES": config.stages,
             "GROUPS_FOR_A_TILE": room.groups_for_a_tile(config),
             "PDL": overlap.is_available(problem.device),

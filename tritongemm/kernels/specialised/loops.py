@@ -32,7 +32,7 @@ class Work(NamedTuple):
     ending: ending.Ending
     schedule: tiles.Schedule
     block: tuple[Any, Any, Any]  # A tile's rows, columns and step along K.
-    carry: Any  # The steps between two carries of a long sum.
+    carry: Any  # The steps between two carries of a long sum, or None.
     row_end: Any  # These two are None, or the lines that no tile reaches past.
     column_end: Any
     flipped: Any  # None, or whether the second weight of a gated pair comes first.
@@ -174,12 +174,21 @@ def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -
                     x = gl.convert_layout(x, operand_layout(accs[span].type.layout), True)
                 y = stages.b_at(ring, position, work.operands, span)
                 running += (hopper.warpgroup_mma(x, y, accs[span], is_async=True),)
-            accs = hopper.warpgroup_mma_wait(0, running)
+            accs = _results(running)
             stages.release(ring, position)
         for span in gl.static_range(SPANS):
+            products = _products(work, accs[span])
             ending.finish(
-                (accs[span],), vectors, work.ending, buffers, tile, done, work.operands.starts[span]
+                products, vectors, work.ending, buffers, tile, done, work.operands.starts[span]
             )
+
+
+@gluon.jit
+def _results(running: tl.tuple) -> tl.tuple:
+    if len(running) == 1:  # Gluon then returns no tuple.
+        return (hopper.warpgroup_mma_wait(0, running),)
+    else:
+        return hopper.warpgroup_mma_wait(0, running)
 
 
 @gluon.jit

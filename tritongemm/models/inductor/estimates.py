@@ -12,6 +12,7 @@ from tritongemm.models.inductor.cuts import Passes
 from tritongemm.models.inductor.launches import Launch
 from tritongemm.runtime import cache
 from tritongemm.runtime.settings import Settings
+from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import ranking
@@ -20,7 +21,11 @@ from tritongemm.tuning.cost import estimates
 # cuBLAS's time over ours, by the kind of plain product. They are the means of the sweep's suites,
 # but for the first two, which are their worst cases. docs/performance.md has them all.
 SPLIT_FLOAT32_LEAD, UNALIGNED_LEAD, THIN_LEAD, GROUPED_LEAD = 1.4, 2.0, 1.07, 1.1
-USUAL_LEAD, WITHOUT_TENSOR_CORES_LEAD = 0.98, 0.85
+WITHOUT_TENSOR_CORES_LEAD = 0.85
+# For aligned 16-bit operands, from `prefill`: with few waves of tiles, with many, and with many
+# that are so short that hiding their stores gains.
+FEW_WAVES_LEAD, MANY_WAVES_LEAD, SHORT_TILES_LEAD = 0.94, 0.98, 1.05
+MANY_WAVES, WAVE_TILE, SHORT_K = 4, 128 * 128, 1280
 # A launch of a pass, with the time that a GPU takes to fill up and to drain.
 PASS_SECONDS = 2e-6
 # The passes that merge a reduction's partial results, and the host's time to launch them.
@@ -48,10 +53,14 @@ def _on_meta(x: Tensor) -> Tensor:
 
 
 @lru_cache(1024)  # A model's layers repeat.
+def _first_choice(problem: Problem) -> Config:
+    return estimates.ranked(problem)[0]
+
+
 def seconds(problem: Problem) -> float:
     """Return the time of the cost model's first choice. No timing goes into a compiled graph."""
     merging = MERGING_SECONDS * bool(problem.epilogue.formula.parts)
-    return estimates.gpu_seconds(problem, estimates.ranked(problem)[0]) + merging
+    return estimates.gpu_seconds(problem, _first_choice(problem)) + merging
 
 
 def passes_seconds(passes: Passes, device: Device) -> float:
@@ -70,11 +79,17 @@ def lead(problem: Problem, has_fixed_rows: bool) -> float:
     if problem.dtype.itemsize == 2:
         if not (is_regular and problem.out.regular):
             return UNALIGNED_LEAD
-        return THIN_LEAD if problem.is_thin or has_few_rows else USUAL_LEAD
+        if problem.is_thin or has_few_rows:
+            return THIN_LEAD
+        waves = problem.batch * problem.m * problem.n / WAVE_TILE / problem.device.sms
+        if waves < MANY_WAVES or not has_fixed_rows:
+            return FEW_WAVES_LEAD
+        hides_stores = _first_choice(problem).kernel == "specialised" and problem.k <= SHORT_K
+        return SHORT_TILES_LEAD if hides_stores else MANY_WAVES_LEAD
     if problem.is_thin:
         return THIN_LEAD
     if problem.dtype == torch.float64 or problem.arithmetic == "ieee":
         return WITHOUT_TENSOR_CORES_LEAD
     # A short side does not pay for splitting the operands.
     is_split = problem.arithmetic != "tf32" and not (is_short or problem.m <= ranking.FEW_TOKENS)
-    return SPLIT_FLOAT32_LEAD if is_split else USUAL_LEAD
+    return SPLIT_FLOAT32_LEAD if is_split else FEW_WAVES_LEAD

@@ -23,7 +23,7 @@ from tritongemm.formulas.expression import (
 )
 from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.formulas.operators import through
-from tritongemm.formulas.recognising import with_sigmoids
+from tritongemm.formulas.recognising import shortened
 from tritongemm.formulas.translation import operator_name, translate
 from tritongemm.models.inductor import heads, nodes, regions
 from tritongemm.models.inductor.cuts import Cut
@@ -127,8 +127,10 @@ def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]
         is_rounded = node in cut.outputs and value(node).element_size() == 2
         leaves[node] = through(value(node).dtype, x) if is_rounded else x
 
+    is_16_bit = all(value(x).element_size() == 2 for x in cut.outputs)
+
     def of_values(node: Node) -> Expression:
-        steps = with_sigmoids(translate(leaves, [node], reshapes=nodes.RESHAPES))
+        steps = shortened(translate(leaves, [node], reshapes=nodes.RESHAPES), is_16_bit=is_16_bit)
         return expressions(steps)[steps.outputs[0]]
 
     wholes = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS]

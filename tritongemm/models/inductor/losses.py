@@ -139,7 +139,7 @@ def _trace_back(node: Any) -> Logits:
 def _as_head(node: Node) -> Logits | None:
     args: Any = node.args
     if _name(node) == "linear":
-        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
+        named: Any = dict(zip(("input", "weight", "bias"), args, strict=False), **node.kwargs)
         tensors = named["input"], named["weight"], named.get("bias")
         return Logits(*tensors, is_transposed=False, steps=[node])
     if _name(node) in ("matmul", "mm") and not node.kwargs:

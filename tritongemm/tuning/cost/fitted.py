@@ -13,7 +13,7 @@ from tritongemm.tuning import folder
 from tritongemm.tuning.cost import loop_time
 
 # The tiles of 16-bit operands, which have constants of their own.
-TILE_NAMES = [tile.tile_name for kernel in KERNELS.values() for tile in kernel.plain_16_bit()]
+TILE_NAMES = [tile.tile_name for kernel in KERNELS.values() for tile in kernel.listed(2)]
 
 
 def constants(device: Device) -> dict[str, float]:

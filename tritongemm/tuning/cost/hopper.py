@@ -43,6 +43,8 @@ TILES = {
     "specialised 128×320×64, 3 stages, 8 warps": TileCosts(0.82, 1.02, 1.16),
     "specialised 128×288×64, 4 stages, 8 warps": TileCosts(0.9, 0.98, 1.15),
     "specialised 128×272×64, 4 stages, 8 warps": TileCosts(0.88, 1.02, 1.48),
+    "specialised 128×256×64, 4 stages, 8 warps": TileCosts(0.69, 1.04, 0.93),
+    "specialised 128×256×64, 3 stages, 8 warps": TileCosts(0.73, 1.09, 0.93),
     "specialised 128×224×64, 4 stages, 8 warps": TileCosts(0.73, 0.94, 1.41),
     "specialised 128×128×64, 6 stages, 4 warps": TileCosts(0.98, 0.98, 1.02),
     "specialised 128×96×64, 7 stages, 8 warps": TileCosts(0.81, 0.65, 1.16),

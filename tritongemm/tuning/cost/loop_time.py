@@ -23,6 +23,9 @@ BASE_REGISTERS = 40  # Of a thread, besides what grows with its tile.
 UNHIDDEN_SHARE = 0.6  # Of an epilogue's arithmetic, which the MMAs of other blocks do not overlap.
 # Of an epilogue that one warpgroup runs: each scheduler has one warp, and waits for its results.
 LONE_GROUP_SLOWDOWN = 3.2
+# Tiles that take turns are small, so they load more for each MMA. In a long main loop that holds
+# the card at its power limit, they take a tenth longer than a short timing shows.
+SUSTAINED_SLOWDOWN, LONG_LOOP_STEPS = 1.1, 32
 FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
 
 
@@ -151,6 +154,8 @@ def _tiled(
     if profile.hides_epilogue:  # Only what outlasts the other warpgroup's main loop shows.
         alone_seconds = LONE_GROUP_SLOWDOWN * (ending + computing)
         ending, computing = max(alone_seconds - config.steps(problem) * busy, 0) / 2, 0
+        if config.steps(problem) > LONG_LOOP_STEPS:
+            busy, alone = SUSTAINED_SLOWDOWN * busy, SUSTAINED_SLOWDOWN * alone
     return Pace(
         step=busy * slowdown.step,
         lone_step=alone * slowdown.lone_step,
