@@ -23,6 +23,11 @@ def has_fixed_address(x: torch.Tensor) -> bool:
     return getattr(x, "_dynamo_static_input_type", None) is not None
 
 
+def present_trace() -> Any:
+    """Return an object that stands for the frame that is being compiled, in its backend too."""
+    return torch._guards.TracingContext.try_get() or present_trace  # Any key that has no trace.
+
+
 def graph_break(reason: str) -> None:
     """End the graph here. Call it only while Dynamo traces, and so has been imported."""
     torch._dynamo.graph_break(reason)

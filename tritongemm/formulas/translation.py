@@ -7,7 +7,7 @@ A node with `meta["no_grad"]` stops gradients. `_to_copy` rounds to its dtype, a
 
 import math
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,22 +43,22 @@ def translate(
     leaves: Mapping[Node, str | Expression],
     outputs: Sequence[Node],
     lift: Callable[[float], Value] = lambda number: number,
-    reshapes: Container[Any] = (),
+    is_reshape: Callable[[Node], bool] = lambda _: False,
 ) -> Formula:
     """Make the formula that computes `outputs` from `leaves`, or raise CannotFuseError.
 
     A leaf is an input's name, such as PRODUCT, or an expression. `lift` may replace each number
-    that an operator is given, so that the formula does not hold its value. `reshapes` are the
-    operators that leave every element where it is, as far as the caller is concerned.
+    that an operator is given, so that the formula does not hold its value. `is_reshape` picks out
+    the nodes that change no value, but only a shape.
     """
     nodes, pending = set(), list(outputs)
     while pending:
         if (node := pending.pop()) not in leaves and node not in nodes:
             nodes.add(node)
-            arguments = node.args[:1] if node.target in reshapes else node.args
+            arguments = node.args[:1] if is_reshape(node) else node.args
             pending += [x for x in (*arguments, *node.kwargs.values()) if isinstance(x, Node)]
 
-    translator = _Translator(leaves, sorted(nodes), lift, reshapes)
+    translator = _Translator(leaves, sorted(nodes), lift, is_reshape)
     result = formula(*map(translator.output, outputs))
     if len(result.steps) > MAX_STEPS:
         raise CannotFuseError(f"more than {MAX_STEPS} steps")
@@ -77,7 +77,7 @@ class _Translator:
         leaves: Mapping[Node, Any],
         nodes: list[Node],
         lift: Callable,
-        reshapes: Container[Any],
+        is_reshape: Callable,
     ) -> None:
         self._lift = lift
         self._is_double = any(
@@ -92,7 +92,7 @@ class _Translator:
             name = operator_name(node.target)
             if node.target is operator.getitem:
                 self._values[node] = self._values[node.args[0]][node.args[1]]
-            elif node.target in reshapes:
+            elif is_reshape(node):
                 self._values[node] = self._values[node.args[0]]
             elif name in LOWERINGS:
                 self._values[node] = self._elementwise(name, node)

@@ -135,6 +135,14 @@ def test_a_product_of_ours_takes_more_steps(launches):
     assert len(launches) == 3  # Two are of the eager calls.
 
 
+def test_the_derivative_of_our_gated_layer_is_fused_too():
+    def function(x, gate, up, down):
+        return tritongemm.linear(tritongemm.gated_linear(x, gate, up), down)
+
+    assert_like_eager(function, *tensors(*MLP, grad=True))
+    assert "sigmoid" in fused()
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "is_ours"),
     [

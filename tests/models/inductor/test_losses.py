@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import tritongemm
+from tests.models.accelerate.tools import assert_same, changed, tiny, twins
 from tests.models.inductor import tools
 from tests.models.inductor.test_fusions import BF16, F32, tensors
 from tests.models.inductor.tools import assert_like_eager, compiled, fused, left
@@ -128,21 +128,71 @@ def test_autocast():
     assert "with its head" in fused()
 
 
+def language_model(family="llama", **settings):
+    model = tiny(family, vocab_size=CLASSES, max_position_embeddings=64, **settings)
+    return model, arguments()[-1].abs()
+
+
 @pytest.mark.parametrize("is_accelerated", [False, True])
-def test_a_language_model(is_accelerated):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "vocab_size": CLASSES}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
-    model, tokens = transformers.LlamaForCausalLM(config).to(DEVICE), arguments()[-1].abs()
+def test_a_function_that_returns_only_a_models_loss(is_accelerated):
+    model, tokens = language_model()
 
     def gradients(loss):
         return torch.autograd.grad(loss(model, tokens), list(model.parameters()))
 
-    def loss(model: nn.Module, tokens):
+    def loss(model, tokens):
         return model(tokens, labels=tokens, use_cache=False).loss
 
     expected = gradients(loss)
     if is_accelerated:
         tritongemm.accelerate(model)
-    assert_close(gradients(compiled(loss)), expected)
+    assert_same(gradients(compiled(loss)), expected)
     assert "with its head" in fused()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), ("gemma2", {"final_logit_softcapping": 2.0})]
+)
+def test_after_accelerate_a_models_own_logits_wait_until_they_are_read(family, settings):
+    model, tokens = language_model(family, **settings)
+    original, model, handle = twins(model)
+
+    def step(model, reads_logits):
+        output = model(tokens, labels=tokens, use_cache=False)
+        total = output.loss + (output.logits.square().mean() if reads_logits else 0)
+        return output.logits, torch.autograd.grad(total, list(model.parameters()))
+
+    logits, gradients = step(compiled(model), reads_logits=False)
+    assert logits.product.why_computed is None
+    assert_same((logits, gradients), step(original, reads_logits=False))
+    assert_same(step(compiled(model), reads_logits=True), step(original, reads_logits=True))
+    assert "with its head" in fused()
+    assert "with its loss" in changed(handle)
+
+
+def test_such_logits_may_be_widened_after_autocast():
+    model, tokens = language_model()
+    original, model, _ = twins(model)
+
+    def forward(model):
+        with torch.autocast(DEVICE, BF16):
+            output = model(tokens, labels=tokens, use_cache=False)
+        return output.loss, output.logits.float()
+
+    ours, theirs = compiled(forward)(model), forward(original)
+    assert ours[1].product.why_computed is None
+    assert [x.dtype for x in ours] == [F32, F32]
+    assert max(map(tools.error, ours, theirs)) < 0.02
+
+
+@pytest.mark.parametrize("way", ["no accelerate", "loss=False", "declined later", "no_grad"])
+def test_otherwise_returned_logits_are_computed(way):
+    model, tokens = language_model()
+    if way != "no accelerate":
+        tritongemm.accelerate(model, loss=way != "loss=False")
+    if way == "declined later":
+        compiled(model)(tokens, labels=tokens, use_cache=False)
+        tritongemm.accelerate(model, loss=False)
+    with torch.set_grad_enabled(way != "no_grad"):
+        assert type(compiled(model)(tokens, labels=tokens, use_cache=False).logits) is torch.Tensor
+    assert "also returned" in left()

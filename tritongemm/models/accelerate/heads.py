@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +19,11 @@ from tritongemm.ops.linear import linear
 
 LABELS = ("labels", "targets", "target")  # What a forward that takes a loss calls them.
 WITH_LOSS = " with its loss"  # It follows the head's name in the report.
-COMPILED = "under torch.compile, the compiler fuses the loss's steps itself"
+COMPILED = 'under torch.compile, only backend="tritongemm" fuses it, and stats() says where'
 
 _declined: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Modules that were given loss=False.
+# The owners that each of Dynamo's traces has gone through, for the compile backend.
+_traced: weakref.WeakKeyDictionary[Any, list["History"]] = weakref.WeakKeyDictionary()
 
 
 def find(model: nn.Module, layers: Mapping[nn.Module, Layer]) -> set[nn.Module]:
@@ -63,6 +65,7 @@ def replacement(module: nn.Module, path: Path) -> Replacement:
         if not torch.compiler.is_exporting():
             history.was_compiled = True
             history.record(COMPILED)
+            _traced.setdefault(dynamo.present_trace(), []).append(history)
         return False
 
     def takes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -123,8 +126,16 @@ class History:
         """Whether a module's calls count. A `DataParallel` replica's do, but no deep copy's."""
         return module is self._module() or deferring.is_replica(module)
 
+    def is_declined(self) -> bool:
+        module = self._module()
+        return module is not None and module in _declined
+
     def record(self, why_unfused: str | None) -> None:
         self._why_unfused, self._outermost_forward = why_unfused, self._forward_now()
+
+    def record_fused_by_backend(self) -> None:
+        self.was_compiled = False
+        self.record(None)
 
     def why_unused(self) -> str | None:
         module = self._module()
@@ -179,6 +190,26 @@ def _run_deferring(
     if not reasons:
         return result, "its forward does not call the head, or calls it from compiled code"
     return result, next(filter(None, reasons), None)
+
+
+def in_present_trace() -> list[History]:
+    """Return the histories of the owners that Dynamo is compiling, if their losses may be fused."""
+    return [x for x in _traced.get(dynamo.present_trace(), []) if not x.is_declined()]
+
+
+def deferred(
+    owners: list[History], tensors: tuple[Any, Any, Any], then: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return `then` of a head's logits, left uncomputed. Their loss has already been taken."""
+    input, weight, bias = tensors
+    if any(x.is_declined() for x in owners) or not _can_wait(input, weight, bias):
+        return then(linear(input, weight, bias))
+    product = Product(input, weight, bias, is_cast=False, is_trial=False)
+    product.is_fused = True
+    with deferring.heeding_functions():
+        logits = then(product.logits())
+    product.close()
+    return logits
 
 
 def _can_wait(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from tritongemm.models.inductor import nodes, regions
 from tritongemm.models.inductor.heads import Head
-from tritongemm.models.inductor.nodes import RESHAPES, value
+from tritongemm.models.inductor.nodes import is_reshape, value
 from tritongemm.models.inductor.regions import Needs
 
 MAX_WHOLE_INPUTS = 3  # Shared memory has buffers for no more, beside enough stages.
@@ -44,7 +44,7 @@ class Cut(NamedTuple):
     def steps(self) -> list[Node]:
         """The members and the repeated steps, in the graph's order, without their reshapes."""
         every = set(self.members).union(*(needs.repeated for needs in self.members.values()))
-        return sorted(x for x in every if x.target not in RESHAPES)
+        return sorted(x for x in every if not is_reshape(x))
 
     @property
     def traffic(self) -> float:
@@ -70,24 +70,24 @@ def _shrinking(members: dict[Node, Needs]) -> Iterator[dict[Node, Needs]]:
     """Yield the members, and then ever fewer. The last step that a pass could take over goes."""
     while members:
         ends = [x for x in members if not any(user in members for user in x.users)]
-        if not any(x.target in RESHAPES for x in ends):
+        if not any(is_reshape(x) for x in ends):
             yield members
         loose = [
-            x for x in ends if x.target in (*RESHAPES, *nodes.REDUCTIONS) or not nodes.is_stored(x)
+            x
+            for x in ends
+            if is_reshape(x) or x.target in nodes.REDUCTIONS or not nodes.is_stored(x)
         ]
         if not loose:
             return
-        last = max(loose, key=lambda x: (x.target in RESHAPES, x))
+        last = max(loose, key=lambda x: (is_reshape(x), x))
         members = {x: needs for x, needs in members.items() if x is not last}
 
 
 def _cut(head: Head, members: dict[Node, Needs], waits: Callable[[Node], bool]) -> Cut:
     def is_read_elsewhere(node: Node) -> bool:
-        return any(
-            x not in members or (x.target in RESHAPES and is_read_elsewhere(x)) for x in node.users
-        )
+        return any(x not in members or (is_reshape(x) and is_read_elsewhere(x)) for x in node.users)
 
-    values = [*head.results, *(x for x in members if x.target not in RESHAPES)]
+    values = [*head.results, *(x for x in members if not is_reshape(x))]
     outputs = list(filter(is_read_elsewhere, values))
     inputs = {x: shape for needs in members.values() for x, shape in needs.inputs.items()}
     return Cut(head, members, outputs, inputs, _passes(outputs, set(values), waits))

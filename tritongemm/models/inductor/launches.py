@@ -130,7 +130,9 @@ def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]
     is_16_bit = all(value(x).element_size() == 2 for x in cut.outputs)
 
     def of_values(node: Node) -> Expression:
-        steps = shortened(translate(leaves, [node], reshapes=nodes.RESHAPES), is_16_bit=is_16_bit)
+        steps = shortened(
+            translate(leaves, [node], is_reshape=nodes.is_reshape), is_16_bit=is_16_bit
+        )
         return expressions(steps)[steps.outputs[0]]
 
     wholes = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS]

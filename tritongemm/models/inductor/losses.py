@@ -6,6 +6,7 @@ place. The head stays in it, and is dropped later once nothing reads its logits.
 
 import inspect
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,6 +20,8 @@ from tritongemm.dispatch.product import PLAIN
 from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.loss import chunks
 from tritongemm.loss.head import Head
+from tritongemm.models.accelerate import heads
+from tritongemm.models.inductor.returned_logits import Returned
 from tritongemm.ops.loss import linear_cross_entropy
 from tritongemm.runtime import devices
 from tritongemm.runtime.statistics import FUSED, INDUCTOR
@@ -27,6 +30,7 @@ LABEL = "cross_entropy"
 # By the name of a method or a function. These keep the logits' values and their order.
 _RESHAPES = "view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"
 _CASTS = "float", "to"
+_OF_ELEMENTS = "mul", "truediv", "div", "tanh", "contiguous", *_CASTS  # Deferred logits take these.
 _SIZES = "size", "getattr", "dim"
 
 
@@ -40,6 +44,11 @@ class Logits(NamedTuple):
     steps: list[Node]  # From the head on.
     rows: Any = None  # The index of those that are kept, as when the last token is left out.
     softcap: float | None = None
+
+    @property
+    def result(self) -> Node:
+        """The head's. Our own operator returns a list, from which the next step takes it."""
+        return next(x for x in self.steps if isinstance(_example(x), Tensor))
 
 
 def head_with_loss(
@@ -60,14 +69,19 @@ def head_with_loss(
     return linear_cross_entropy(rows, weight, target, linear_bias=bias, **options).to(dtype)
 
 
-def fuse(module: fx.GraphModule) -> None:
+def fuse(module: fx.GraphModule) -> list[Returned]:
+    """Return the outputs that are logits of a fused loss, and so should be left uncomputed."""
+    returned = []
     for node in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
         try:
-            _replace(node)
+            returned += _replace(node)
         except CannotFuseError as error:
             compile_notes.add(LABEL, INDUCTOR, str(error))
         else:
             module.recompile()
+            for history in heads.in_present_trace():
+                history.record_fused_by_backend()
+    return returned
 
 
 def _example(node: Any) -> Any:
@@ -82,7 +96,7 @@ def _name(node: Node) -> str | None:
     return str(name) if is_known and "out" not in node.kwargs else None
 
 
-def _replace(node: Node) -> None:
+def _replace(node: Node) -> list[Returned]:
     bound = inspect.signature(F.cross_entropy).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -95,7 +109,13 @@ def _replace(node: Node) -> None:
         raise CannotFuseError("its logits are not a matrix with one class for each row")
 
     logits = _trace_back(given["input"])
-    _check_that_nothing_else_happens(logits, node)
+    returned = list(_returned(logits, node, logits.result, steps=[]))
+    # Without gradients a caller usually wants the logits, and would pay for two products.
+    if returned and not (heads.in_present_trace() and _example(node).requires_grad):
+        raise CannotFuseError(
+            "its logits are also returned (return only the loss, or call accelerate() first)"
+        )
+    _check_that_nothing_comes_between(logits, node)
     _check_tensors(logits, target)
     with node.graph.inserting_before(node):
         arguments = logits.input, logits.weight, logits.bias, given["target"]
@@ -106,6 +126,7 @@ def _replace(node: Node) -> None:
     node.replace_all_uses_with(fused)
     node.graph.erase_node(node)
     compile_notes.add(LABEL, FUSED, "with its head")
+    return returned
 
 
 def _trace_back(node: Any) -> Logits:
@@ -176,16 +197,29 @@ def _keeps_whole_rows(index: Any, rank: int) -> bool:
     return is_constant and (not reaches_the_end or parts[-1] in (slice(None), Ellipsis))
 
 
-def _check_that_nothing_else_happens(logits: Logits, loss: Node) -> None:
-    """The fused loss reads the head's tensors later than the head did, and makes no logits."""
-    steps = {*logits.steps, loss}
-    for user in (user for step in logits.steps for user in step.users.keys() - steps):
-        if _name(user) not in _SIZES or isinstance(_example(user), Tensor):
-            is_returned = user.op == "output"
-            advice = " (return only the loss)" * is_returned
-            raise CannotFuseError(
-                f"its logits are also {'returned' if is_returned else 'read'}{advice}"
-            )
+def _returned(
+    logits: Logits, loss: Node, node: Node, steps: list[Node] | None
+) -> Iterator[Returned]:
+    """Yield the outputs that follow from a node. Raise if anything else but the loss reads it.
+
+    `steps` lead to the node from the head's result, or are None if they cannot be replayed.
+    """
+    for user in node.users:
+        is_simple = _name(user) in _OF_ELEMENTS and user.all_input_nodes == [node]
+        if user.op == "output" and steps is not None:
+            tensors = tuple(x for x in (logits.input, logits.weight, logits.bias) if x is not None)
+            positions = [i for i, x in enumerate(cast(Any, user.args[0])) if x is node]
+            yield from (Returned(x, tensors, logits.is_transposed, steps) for x in positions)
+        elif is_simple or user in logits.steps:
+            later = [*steps, user] if is_simple and steps is not None else None
+            yield from _returned(logits, loss, user, later)
+        elif user is not loss and (_name(user) not in _SIZES or isinstance(_example(user), Tensor)):
+            raise CannotFuseError("its logits are also read")
+
+
+def _check_that_nothing_comes_between(logits: Logits, loss: Node) -> None:
+    """The fused loss reads the head's tensors later than the head did."""
+    steps = set(logits.steps)
     node = logits.steps[0]
     while (node := node.next) is not loss:
         if node in steps or node.op == "placeholder" or _name(node) in _SIZES:
@@ -202,10 +236,7 @@ def _check_tensors(logits: Logits, target: Tensor) -> None:
     input, weight, *bias = tensors
     if reason := devices.why_unsupported(input.device):
         raise CannotFuseError(f"no kernel for {reason}")
-    dtype = _example(logits.steps[0])
-    dtype = (
-        dtype if isinstance(dtype, Tensor) else dtype[0]
-    ).dtype  # Autocast may have changed it.
+    dtype = _example(logits.result).dtype  # Autocast may have changed it.
     is_plain = all(inductor.is_plain(x) for x in (*tensors, target)) and dtype in checks.FLOATS
     if not (is_plain and weight.dim() == 2 and all(x.dim() == 1 for x in bias)):
         raise CannotFuseError("its head is quantised, sharded or not a matrix of floats")

@@ -70,6 +70,14 @@ def is_contiguous(x: Tensor) -> bool:
     return True
 
 
+def is_reshape(node: Node) -> bool:
+    """Say whether it is a view that keeps every element, in the same order."""
+    if node.target not in (aten.expand.default, aten.permute.default):
+        return node.target in RESHAPES
+    x, y = value(source(node)), value(node)
+    return inductor.are_equal((*x.shape, *x.stride()), (*y.shape, *y.stride()))
+
+
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:  # Of a split.
         return is_view(source(node))

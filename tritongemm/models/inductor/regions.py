@@ -18,7 +18,7 @@ from torch.fx import Node
 from tritongemm.compat import inductor
 from tritongemm.models.inductor import heads, nodes
 from tritongemm.models.inductor.heads import Head
-from tritongemm.models.inductor.nodes import RESHAPES, value
+from tritongemm.models.inductor.nodes import is_reshape, value
 from tritongemm.spec.layout import COLUMNS, ROWS
 
 MAX_MEMBERS = 100  # A formula with more steps runs slowly in any kernel.
@@ -70,7 +70,7 @@ def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
         return Needs() if nodes.source(node) in reached and reduced_dim(node) else None
     if not _is_like_the_product(head, node):
         return None
-    if node.target in RESHAPES:
+    if is_reshape(node):
         return Needs() if nodes.source(node) in reached else None
     needs = Needs()
     if not nodes.is_elementwise(node) or node.target is nodes.aten.expand.default:
@@ -91,7 +91,7 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
     is_expanded = node.target is nodes.aten.expand.default
     if is_expanded or not nodes.is_stored(node):
         # A reshape of a whole value changes only the shape that its own arguments broadcast to.
-        if node.target in RESHAPES and all(
+        if is_reshape(node) and all(
             _is_like_the_product(head, x) for x in (node, nodes.source(node))
         ):
             needs.repeated.add(node)
