@@ -31,6 +31,8 @@ def test_example(code, tmp_path, launches):
     elif "cuda_reference" in code and not ON_GPU:
         pytest.skip("needs a CUDA GPU")
     else:
+        if "backend=" in code:
+            import tests.models.inductor.tools  # noqa: F401 (It names the backend, installed or not.)
         exec(code.replace('"cuda"', f'"{DEVICE}"'), {})
         assert launches or "cuda_reference" in code
 

@@ -85,11 +85,12 @@ class Pass:
                 if has_steps
                 else "no step after it can be fused, and cuBLAS is as fast as we are"
             )
+        ahead.compile_for_first_call(best.problem, is_tuned=self.settings.tuning != "off")
+        description = _description(best.launch.cut)
         if not (head.is_ours and best.launch is plain):
             launches.insert(best.launch)
-        if description := _description(best.launch.cut):
+        if description:
             compile_notes.add(label, FUSED, description)
-        ahead.compile_for_first_call(best.problem, is_tuned=self.settings.tuning != "off")
         return best.launch.cut.head.calls
 
     def _fusions(self, single: Head, theirs: float, lead_saving: float) -> Iterator[Option]:
