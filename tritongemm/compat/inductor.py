@@ -95,6 +95,16 @@ def keeps_every_rounding() -> bool:
     return bool(config.emulate_precision_casts)
 
 
+def has_cpp_wrapper() -> bool:
+    """That wrapper can pass our operator neither its description nor its list of results."""
+    return bool(config.cpp_wrapper)
+
+
+def is_freed_after_use(node: fx.Node) -> bool:
+    """Of a graph's inputs, the caller still holds all but those that were saved for backward."""
+    return node.op != "placeholder" or not node.name.startswith(("primals_", "arg", "tangents"))
+
+
 def generates_code_for(target: Any) -> bool:
     """Say whether an operator becomes part of one of Inductor's own fused kernels."""
     is_lowered = target in lowering.lowerings and target not in lowering.fallbacks

@@ -9,6 +9,7 @@ from tritongemm.tuning import store
 MAX_ROWS = 4096  # Far more kinds than a program has. It only bounds the memory.
 TORCH = "torch"
 FUSED, INDUCTOR = "fused", "Inductor"  # What the compile backend did with a product.
+FAILED = "the backend failed on it"  # The start of a reason that is a fault of ours.
 NOT_YET_TIMED = "not yet timed"  # The end of a reason that a later one replaces.
 
 

@@ -45,6 +45,7 @@ FUSED = {
     "plain": plain,
     "shifted": lambda x, w, b, y: of_rows(F.linear(x, w)[..., :-1, :].contiguous(), y[:, 1:]),
     "capped": lambda x, w, b, y: of_rows(torch.tanh(F.linear(x, w) / 3.0) * 3.0, y),
+    "capped, with the cap first": lambda x, w, b, y: of_rows(3 * (F.linear(x, w) / 3).tanh(), y),
     "matmul": lambda x, w, b, y: of_rows(x @ w.T, y, reduction="sum", label_smoothing=0.1),
     "each token": lambda x, w, b, y: of_rows(F.linear(x, w), y, reduction="none"),
     "not widened": lambda x, w, b, y: F.cross_entropy(F.linear(x, w).flatten(0, 1), y.flatten()),
@@ -86,6 +87,7 @@ LEFT = {
     "also returned": returns_the_logits,
     "straight from": lambda x, w, b, y: of_rows(F.linear(x, w)[..., 1:], y.clamp(max=9)),
     "a linear layer": lambda x, w, b, y: of_rows(F.linear(x, w).view(4, 32, -1)[:2], y[0]),
+    "a bias for each class": lambda x, w, b, y: of_rows(F.linear(x, w, b[:1]), y),
     "weights for its classes": lambda x, w, b, y: F.cross_entropy(
         F.linear(x, w).flatten(0, 1), y.flatten(), weight=b.detach().abs()
     ),

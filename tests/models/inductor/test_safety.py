@@ -121,6 +121,45 @@ def test_empty_products_and_factors_are_left_alone():
     assert_close(compiled(function)(x, weight, bias), function(x, weight, bias))
 
 
+def test_a_factor_that_is_dynamic():
+    def scores(q, k, mask):
+        return torch.baddbmm(mask, q, k.mT, alpha=q.shape[-1] ** -0.5)
+
+    args = tensors((2, 5, 8), (2, 7, 8), (2, 5, 7), dtype=F32)
+    assert_close(compiled(scores, dynamic=True)(*args), scores(*args))
+
+
+def test_a_value_that_is_needed_much_later_is_not_stored_early(free_epilogues):
+    def function(x, weight):
+        y = x @ weight
+        return (y @ y.T) @ y.relu()
+
+    assert_like_eager(function, *tensors((16, 8), (8, 24)))
+    assert "relu" not in fused()
+
+
+@pytest.mark.parametrize("steps", [30, 400])
+def test_long_chains_beside_a_product(steps):
+    """Followed along each path, the first would take 2³⁰ visits."""
+
+    def function(x, weight, z):
+        product = x @ weight
+        for _ in range(steps):
+            z = (z + z.sin()) / 2 if steps == 30 else z.sin()
+        return product + z
+
+    args = tensors((16, 8), (8, 24), (16, 24), dtype=F32)
+    assert_close(compiled(function)(*args), function(*args))
+
+
+def test_two_products_of_one_input_that_both_reduce(free_epilogues):
+    def function(x, first, second):
+        return (x @ first).amax(1), (x @ second).amax(1)
+
+    assert_like_eager(function, *tensors((16, 8), (8, 24), (8, 24)))
+    assert "amax" in fused()
+
+
 def test_autocast():
     def function(*args):
         with torch.autocast(DEVICE, BF16):

@@ -14,7 +14,7 @@ import tritongemm
 from tests.models.inductor import tools
 from tests.models.inductor.test_fusions import MLP, gated, tensors
 from tests.models.inductor.tools import assert_like_eager, compiled, fused
-from tests.reference import DEVICE, ROOT, python
+from tests.reference import DEVICE, ON_GPU, ROOT, python
 from tritongemm.compat import inductor
 from tritongemm.models.inductor.backend import backend
 
@@ -67,6 +67,15 @@ def test_inductor_checks_the_mode_and_the_options():
         compiled(gated, options={"no_such": 1})(*tensors(*MLP))
     with pytest.raises(Exception, match="Unrecognized mode"):
         compiled(gated, mode="no-such")(*tensors(*MLP))
+
+
+@pytest.mark.skipif(ON_GPU, reason="the wrapper for CUDA takes minutes to compile")
+def test_the_cpp_wrapper_keeps_its_products():
+    ours = compiled(lambda x, w: (x @ w.T).relu(), options={"cpp_wrapper": True})
+    x, weight = tensors((20, 32), (48, 32))
+    with tritongemm.options(strict=False):
+        assert_close(ours(x, weight), (x @ weight.T).relu())
+    assert "cpp_wrapper" in tools.left()
 
 
 def test_the_cache_is_keyed_by_our_source_and_options(monkeypatch, tmp_path):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tritongemm
 from tritongemm.models.inductor.backend import backend
-from tritongemm.models.inductor.products import FAILED
+from tritongemm.runtime.statistics import FAILED
 
 __all__ = ["FAILED"]
 

@@ -4,12 +4,12 @@ Fusing more is not always better. A step that feeds a norm would be stored in fl
 would read that in place of the product.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from tritongemm.compat import inductor
 from tritongemm.models.inductor import nodes, regions
 from tritongemm.models.inductor.heads import Head
 from tritongemm.models.inductor.nodes import is_reshape, value
@@ -96,12 +96,18 @@ def _cut(head: Head, members: dict[Node, Needs], waits: Callable[[Node], bool]) 
 def _waiting_test(head: Head) -> Callable[[Node], bool]:
     """Return a test of whether a node has to wait for a later library call."""
 
-    @functools.cache
+    ready = set(head.results)
+
     def waits(node: Node) -> bool:
-        if node < head.place or node in head.results or node.op != "call_function":
-            return False
-        is_call = not (nodes.is_in_a_pass(node) or nodes.is_view(node))
-        return (is_call and nodes.is_tensor(node)) or any(map(waits, node.all_input_nodes))
+        seen, pending = set(), [node]
+        while pending:
+            if (node := pending.pop()) not in seen and node not in ready and node > head.place:
+                if nodes.is_library_call(node):
+                    return True
+                seen.add(node)
+                pending += node.all_input_nodes
+        ready.update(seen)
+        return False
 
     return waits
 
@@ -131,19 +137,22 @@ def _passes(outputs: list[Node], fused: set[Node], waits: Callable[[Node], bool]
 
 def _is_harmless(cut: Cut) -> bool:
     """Say whether it takes no more memory than Inductor would, and is about as accurate."""
-    results, wholes = cut.head.results, cut.whole_inputs
-    if len(wholes) > MAX_WHOLE_INPUTS:
-        return False
+    results, wholes, steps = cut.head.results, cut.whole_inputs, set(cut.steps)
+    made = [x for x in cut.outputs if x not in results and x.target not in nodes.REDUCTIONS]
+    dropped = [x for x in results if x not in cut.outputs]
+    used_up = [x for x in map(nodes.base, wholes) if steps.issuperset(nodes.readers(x))]
+
     # A value that Inductor would have kept in registers may only take the place of a product.
-    new = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS and not nodes.is_stored(x)]
+    unstored = [x for x in made if not nodes.is_stored(x)]
     widest = max(map(nodes.nbytes, (*results, *wholes)))
-    if len(new) > len(results.keys() - set(cut.outputs)) or any(
-        nodes.nbytes(x) > widest for x in new
-    ):
-        return False
+    fits = len(unstored) <= len(dropped) and all(nodes.nbytes(x) <= widest for x in unstored)
+    # Values that it would have computed only after other library calls must free as much.
+    if all(x > nodes.next_library_call(cut.head.calls[-1]) for x in made):
+        freed = *dropped, *filter(inductor.is_freed_after_use, used_up)
+        fits &= sum(map(nodes.nbytes, made)) <= sum(map(nodes.nbytes, freed))
+
     # Storing a residual stream rounds it, which costs more than the product's own rounding did.
     # Inductor does that too, but only after several additions.
-    is_rounded = any(value(x).element_size() == 2 for x in new)
-    known = set(cut.steps)
-    is_stream = len(wholes) == 1 and not known.issuperset(nodes.readers(nodes.base(wholes[0])))
-    return not (is_rounded and is_stream)
+    is_stream = len(wholes) == 1 and not used_up
+    rounds_stream = is_stream and any(value(x).element_size() == 2 for x in unstored)
+    return fits and not rounds_stream and len(wholes) <= MAX_WHOLE_INPUTS

@@ -110,12 +110,8 @@ def _first(tensors: dict[str, Node]) -> Expression:
 
 def paired(head: Head) -> Head | None:
     """Return the head with the next library call, if that multiplies the same input alike."""
-    node = head.place.next
-    while nodes.is_in_a_pass(node) or nodes.is_view(node) or node.target is operator.getitem:
-        if inductor.mutates(node.target):
-            return None
-        node = node.next
-    other = find(node) if is_product(node) else None
+    node = nodes.next_library_call(head.place)
+    other = find(node) if is_product(node) and not nodes.mutates_between(head.place, node) else None
     if not (other and _is_single(head) and _is_single(other) and head.product == other.product):
         return None
     seconds = {name: x for name, x in other.tensors.items() if name != "a"}

@@ -105,6 +105,8 @@ def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
     if not all(inductor.are_equal(frame, tuple(shape)) for shape in fixed):
         raise CannotFuseError("inputs that broadcast over different shapes of the rows")
     ends = [x for x in cut.outputs if x.target in nodes.REDUCTIONS]
+    if ends and "second_b" in head.tensors:
+        raise CannotFuseError("a reduction of a pair of products")
     if len(frame) > 2 and ROWS in map(regions.reduced_dim, ends):
         raise CannotFuseError("a reduction over a batch")
     return frame
@@ -127,7 +129,7 @@ def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]
         is_rounded = node in cut.outputs and value(node).element_size() == 2
         leaves[node] = through(value(node).dtype, x) if is_rounded else x
 
-    is_16_bit = all(value(x).element_size() == 2 for x in cut.outputs)
+    is_16_bit = all(value(x).element_size() == 2 for x in (*cut.head.results, *cut.outputs))
 
     def of_values(node: Node) -> Expression:
         steps = shortened(

@@ -22,9 +22,9 @@ from tritongemm.loss import chunks
 from tritongemm.loss.head import Head
 from tritongemm.models.accelerate import heads
 from tritongemm.models.inductor.returned_logits import Returned
-from tritongemm.ops.loss import linear_cross_entropy
+from tritongemm.ops.loss import REDUCTIONS, linear_cross_entropy
 from tritongemm.runtime import devices
-from tritongemm.runtime.statistics import FUSED, INDUCTOR
+from tritongemm.runtime.statistics import FAILED, FUSED, INDUCTOR
 
 LABEL = "cross_entropy"
 # By the name of a method or a function. These keep the logits' values and their order.
@@ -77,6 +77,8 @@ def fuse(module: fx.GraphModule) -> list[Returned]:
             returned += _replace(node)
         except CannotFuseError as error:
             compile_notes.add(LABEL, INDUCTOR, str(error))
+        except Exception as error:  # The graph changes only once nothing more can fail.
+            compile_notes.add(LABEL, INDUCTOR, f"{FAILED}: {error!r:.200}")
         else:
             module.recompile()
             for history in heads.in_present_trace():
@@ -104,6 +106,8 @@ def _replace(node: Node) -> list[Returned]:
     others = given["weight"], given["size_average"], given["reduce"]
     if others != (None,) * 3 or any(isinstance(x, Node) for x in options.values()):
         raise CannotFuseError("it has weights for its classes, or an option that is not constant")
+    if options["reduction"] not in REDUCTIONS:
+        raise CannotFuseError(f"its reduction is {options['reduction']!r}")
     target = _example(given["target"])
     if target.dtype != torch.int64 or target.dim() != 1 or _example(given["input"]).dim() != 2:
         raise CannotFuseError("its logits are not a matrix with one class for each row")
@@ -139,10 +143,10 @@ def _trace_back(node: Any) -> Logits:
         if head := _as_head(node):
             return head._replace(rows=index, softcap=softcap, steps=head.steps + steps[::-1])
         name, source = _name(node), _example(next(iter(node.args), None))
-        if not isinstance(source, Tensor):
-            break
         if softcap is None and (capping := _as_soft_cap(node)):
             softcap, steps = capping[0], steps + capping[1]
+        elif not isinstance(source, Tensor):
+            break
         elif name == "getitem" and index is None and _keeps_whole_rows(node.args[1], source.dim()):
             index, steps = node.args[1], [*steps, node]
         # A slice is taken of the head's input, so no reshape may come before it.
@@ -179,7 +183,7 @@ def _as_soft_cap(node: Node) -> tuple[float, list[Node]] | None:
         return None
     for tanh, cap in node.args, node.args[::-1]:
         if isinstance(tanh, Node) and _name(tanh) == "tanh" and isinstance(cap, float | int):
-            quotient: Any = tanh.args[0]
+            quotient: Any = tanh.all_input_nodes[0]
             is_division = _name(quotient) in ("truediv", "div") and not quotient.kwargs
             if is_division and quotient.args[1:] == (cap,) and 0 < cap < float("inf"):
                 return float(cap), [node, tanh, quotient]
@@ -238,8 +242,13 @@ def _check_tensors(logits: Logits, target: Tensor) -> None:
         raise CannotFuseError(f"no kernel for {reason}")
     dtype = _example(logits.result).dtype  # Autocast may have changed it.
     is_plain = all(inductor.is_plain(x) for x in (*tensors, target)) and dtype in checks.FLOATS
-    if not (is_plain and weight.dim() == 2 and all(x.dim() == 1 for x in bias)):
-        raise CannotFuseError("its head is quantised, sharded or not a matrix of floats")
+    classes = _example(logits.result).shape[-1:]
+    if not (
+        is_plain and weight.dim() == 2 and all(inductor.are_equal(x.shape, classes) for x in bias)
+    ):
+        raise CannotFuseError(
+            "its head is quantised, sharded or not a float matrix with a bias for each class"
+        )
     sizes = target.shape[0], *(weight.shape[::-1] if logits.is_transposed else weight.shape)
     tokens, vocabulary, width = map(inductor.example, sizes)
     if tokens is None or vocabulary is None or width is None:

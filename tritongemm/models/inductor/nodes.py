@@ -158,16 +158,45 @@ def are_same(x: Any, y: Any) -> bool:
     )
 
 
+def _ancestors_after(node: Node, place: Node) -> Iterator[Node]:
+    """Yield the node and all that it is computed from, as far as they come after `place`."""
+    seen, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in seen and not node < place:
+            seen.add(node)
+            yield node
+            pending += node.all_input_nodes
+
+
 def can_move_before(node: Node, place: Node) -> bool:
-    """Say whether a value is there before `place`, or is a few simple steps from ones that are."""
-    if node < place or node.op == "placeholder":
-        return True
-    is_simple = is_view(node) or node.target is aten.sym_size.int or is_elementwise(node)
-    return is_simple and all(can_move_before(x, place) for x in node.all_input_nodes)
+    """Say whether a value is there before `place`, or is simple steps away from ones that are."""
+    return all(
+        x.op == "placeholder" or x.target is aten.sym_size.int or is_view(x) or is_elementwise(x)
+        for x in _ancestors_after(node, place)
+    )
 
 
 def move_before(node: Node, place: Node) -> None:
-    if node > place:
-        for argument in node.all_input_nodes:
-            move_before(argument, place)
-        place.prepend(node)
+    for x in sorted(_ancestors_after(node, place)):
+        place.prepend(x)
+
+
+def is_library_call(node: Node) -> bool:
+    is_step = node.op == "call_function" and node.target is not operator.getitem
+    has_tensors = isinstance(value(node), Tensor | tuple | list)
+    return is_step and has_tensors and not (is_in_a_pass(node) or is_view(node))
+
+
+def next_library_call(node: Node) -> Node:
+    """Return the first after this node, or else the graph's output."""
+    node = node.next
+    while node.op != "output" and not is_library_call(node):
+        node = node.next
+    return node
+
+
+def mutates_between(first: Node, last: Node) -> bool:
+    while first is not last:
+        if inductor.mutates((first := first.next).target):
+            return True
+    return False

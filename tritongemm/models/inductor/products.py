@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from tritongemm.compat import compile_notes, inductor
@@ -19,14 +19,13 @@ from tritongemm.models.inductor.nodes import value
 from tritongemm.runtime import ahead, devices
 from tritongemm.runtime.call import NoKernelError
 from tritongemm.runtime.settings import Settings
-from tritongemm.runtime.statistics import FUSED, INDUCTOR
+from tritongemm.runtime.statistics import FAILED, FUSED, INDUCTOR
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import dtype_name
 
 log = logging.getLogger("tritongemm")
 
 CUTS_TO_ESTIMATE = 2  # Of the best by their bytes. The second may have a much cheaper formula.
-FAILED = "the pass failed on it"
 
 
 class Option(NamedTuple):
@@ -66,6 +65,8 @@ class Pass:
             raise CannotFuseError("it has a factor, padded rows, or a size that depends on data")
         if reason := devices.why_unsupported(value(head.tensors["a"]).device):
             raise NoKernelError(f"{label}: no kernel for {reason}")
+        if inductor.has_cpp_wrapper():
+            raise NoKernelError(f"{label}: Inductor's cpp_wrapper cannot call our operator")
         if not all(map(nodes.elements, (*head.results, *head.operands.values()))):
             raise CannotFuseError("it is empty")
 
@@ -79,11 +80,8 @@ class Pass:
             options += self._fusions(head, lead * ours, max(lead - 1, 0) * ours)
         best = max(options, key=lambda x: x.saving)
         if best.saving <= 0 and not is_required:
-            has_steps = len(options) > 1
             raise CannotFuseError(
-                "fusing the steps after it would gain nothing"
-                if has_steps
-                else "no step after it can be fused, and cuBLAS is as fast as we are"
+                "no step after it is worth fusing, and cuBLAS is as fast as we are"
             )
         ahead.compile_for_first_call(best.problem, is_tuned=self.settings.tuning != "off")
         description = _description(best.launch.cut)
@@ -117,7 +115,7 @@ def _has_fixed_rows(head: Head) -> bool:
 
 def _label(node: Node) -> str:
     """Name a product by its operator and its tensors, such as `mm of 8×64 and 64×32, bfloat16`."""
-    tensors = [value(x) for x in nodes.tensor_arguments(node)]
+    tensors = [x for x in map(value, node.args) if isinstance(x, Tensor)]
     shapes = ["×".join(str(inductor.example(size) or size) for size in x.shape) for x in tensors]
     name = operator_name(node.target) if node.target in heads.TORCHS else "product"
     return f"{name} of {' and '.join(shapes)}, {dtype_name(tensors[0].dtype)}"

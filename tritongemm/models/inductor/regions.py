@@ -26,10 +26,10 @@ MAX_MEMBERS = 100  # A formula with more steps runs slowly in any kernel.
 
 @dataclass
 class Needs:
-    """What one member needs besides other members."""
+    """What a member needs besides other members, each with the shape that it broadcasts to."""
 
-    repeated: set[Node] = field(default_factory=set)
-    inputs: dict[Node, Any] = field(default_factory=dict)  # With the shape that each broadcasts to.
+    repeated: dict[Node, Any] = field(default_factory=dict)
+    inputs: dict[Node, Any] = field(default_factory=dict)
 
     def frames(self) -> list[Any]:
         return [shape for x, shape in self.inputs.items() if not fits_any_frame(x, shape)]
@@ -43,7 +43,9 @@ def grow(head: Head) -> dict[Node, Needs]:
     seen, frame = set(pending), None if heads.has_one_weight(head) else head.shape
     while pending and len(members) < MAX_MEMBERS:
         node = heapq.heappop(pending)
-        if (needs := _needs(head, node, reached)) is None or _is_after_a_mutation(head, node):
+        if (needs := _needs(head, node, reached)) is None or nodes.mutates_between(
+            head.place, node
+        ):
             continue
         frames = needs.frames() + [frame] * (frame is not None)
         if not all(inductor.are_equal(frames[0], other) for other in frames):
@@ -55,13 +57,6 @@ def grow(head: Head) -> dict[Node, Needs]:
                 seen.add(user)
                 heapq.heappush(pending, user)
     return members
-
-
-def _is_after_a_mutation(head: Head, node: Node) -> bool:
-    while node is not head.place:
-        if inductor.mutates((node := node.prev).target):
-            return True
-    return False
 
 
 def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
@@ -87,6 +82,9 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
     """Add what a value needs that broadcasts to `shape`, and say whether it can be had."""
     if node in reached or len(needs.repeated) > MAX_MEMBERS:
         return False
+    for known in needs.repeated, needs.inputs:
+        if node in known:
+            return inductor.are_equal(known[node], shape)
     is_whole = nodes.elements(node) == nodes.elements(next(iter(head.results)))
     is_expanded = node.target is nodes.aten.expand.default
     if is_expanded or not nodes.is_stored(node):
@@ -94,18 +92,16 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
         if is_reshape(node) and all(
             _is_like_the_product(head, x) for x in (node, nodes.source(node))
         ):
-            needs.repeated.add(node)
+            needs.repeated[node] = shape
             source = nodes.source(node)
             return _supply(head, source, value(source).shape, needs, reached)
         if nodes.is_elementwise(node):
-            needs.repeated.add(node)
+            needs.repeated[node] = shape
             return all(
                 _supply(head, x, shape, needs, reached) for x in nodes.tensor_arguments(node)
             )
         if is_whole and varies_by_row(node):
             return False  # Inductor would have to store it, only for us. Random values end here.
-    if node in needs.inputs and not inductor.are_equal(needs.inputs[node], shape):
-        return False
     needs.inputs[node] = shape
     return nodes.is_tensor(node) and nodes.can_move_before(node, head.place)
 
