@@ -95,7 +95,6 @@ def _cut(head: Head, members: dict[Node, Needs], waits: Callable[[Node], bool]) 
 
 def _waiting_test(head: Head) -> Callable[[Node], bool]:
     """Return a test of whether a node has to wait for a later library call."""
-
     ready = set(head.results)
 
     def waits(node: Node) -> bool:

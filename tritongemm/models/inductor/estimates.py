@@ -38,9 +38,8 @@ def problem_of(launch: Launch, settings: Settings) -> Problem:
     device = call.tensors[0].device
     with isolation.unobserved():
         call = call._replace(tensors=tuple(x if x is None else _on_meta(x) for x in call.tensors))
-        return cache.problem_of(
-            forward.kernel_call(call) if call.operation.reduces else call, device, settings
-        )
+        call = forward.kernel_call(call) if call.operation.reduces else call
+        return cache.problem_of(call, device, settings)
 
 
 def _on_meta(x: Tensor) -> Tensor:

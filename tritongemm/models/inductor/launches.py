@@ -1,5 +1,6 @@
 """From a cut to the call of our operator that runs it, and that call into the graph."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -101,7 +102,7 @@ def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
     head = cut.head
     fixed = [shape for x, shape in inputs if not regions.fits_any_frame(x, shape)]
     fixed += [] if heads.has_one_weight(head) else [head.shape]
-    frame = tuple(fixed[0]) if fixed else (regions.count(head.shape[:-1]), head.shape[-1])
+    frame = tuple(fixed[0]) if fixed else (math.prod(head.shape[:-1]), head.shape[-1])
     if not all(inductor.are_equal(frame, tuple(shape)) for shape in fixed):
         raise CannotFuseError("inputs that broadcast over different shapes of the rows")
     ends = [x for x in cut.outputs if x.target in nodes.REDUCTIONS]

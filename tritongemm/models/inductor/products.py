@@ -101,10 +101,9 @@ class Pass:
                     problem = estimates.problem_of(launch, self.settings)
                 except (CannotFuseError, NoKernelError):
                     continue
-                before = count * theirs + estimates.passes_seconds(nothing.passes, problem.device)
-                after = estimates.seconds(problem) + estimates.passes_seconds(
-                    cut.passes, problem.device
-                )
+                device = problem.device
+                before = count * theirs + estimates.passes_seconds(nothing.passes, device)
+                after = estimates.seconds(problem) + estimates.passes_seconds(cut.passes, device)
                 # The second of a pair could have been ours by itself.
                 yield Option(launch, problem, before - after - (count - 1) * lead_saving)
 

@@ -10,6 +10,7 @@ shapes. The product then takes that shape, which is the region's **frame**.
 """
 
 import heapq
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,15 +68,11 @@ def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
         return None
     if is_reshape(node):
         return Needs() if nodes.source(node) in reached else None
-    needs = Needs()
     if not nodes.is_elementwise(node) or node.target is nodes.aten.expand.default:
         return None
-    arguments = [x for x in nodes.tensor_arguments(node) if x not in reached]
-    return (
-        needs
-        if all(_supply(head, x, value(node).shape, needs, reached) for x in arguments)
-        else None
-    )
+    needs, shape = Needs(), value(node).shape
+    others = [x for x in nodes.tensor_arguments(node) if x not in reached]
+    return needs if all(_supply(head, x, shape, needs, reached) for x in others) else None
 
 
 def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]) -> bool:
@@ -88,18 +85,14 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
     is_whole = nodes.elements(node) == nodes.elements(next(iter(head.results)))
     is_expanded = node.target is nodes.aten.expand.default
     if is_expanded or not nodes.is_stored(node):
+        arguments = nodes.tensor_arguments(node)
         # A reshape of a whole value changes only the shape that its own arguments broadcast to.
-        if is_reshape(node) and all(
-            _is_like_the_product(head, x) for x in (node, nodes.source(node))
-        ):
+        if is_reshape(node) and all(_is_like_the_product(head, x) for x in (node, *arguments)):
             needs.repeated[node] = shape
-            source = nodes.source(node)
-            return _supply(head, source, value(source).shape, needs, reached)
+            return _supply(head, arguments[0], value(arguments[0]).shape, needs, reached)
         if nodes.is_elementwise(node):
             needs.repeated[node] = shape
-            return all(
-                _supply(head, x, shape, needs, reached) for x in nodes.tensor_arguments(node)
-            )
+            return all(_supply(head, x, shape, needs, reached) for x in arguments)
         if is_whole and varies_by_row(node):
             return False  # Inductor would have to store it, only for us. Random values end here.
     needs.inputs[node] = shape
@@ -111,25 +104,17 @@ def _is_like_the_product(head: Head, node: Node) -> bool:
     x = value(node)
     if not (nodes.is_tensor(node) and x.dim() >= 2 and nodes.is_contiguous(x)):
         return False
-    return inductor.are_equal((x.shape[-1], x.numel()), (head.shape[-1], count(head.shape)))
-
-
-def count(shape: Any) -> Any:
-    """Return the product of sizes. A shape's own `numel` would fix the dynamic ones."""
-    total = 1
-    for size in shape:
-        total = total * size
-    return total
+    return inductor.are_equal((x.shape[-1], x.numel()), (head.shape[-1], math.prod(head.shape)))
 
 
 def varies_by_row(node: Node) -> bool:
-    return not inductor.are_equal(count(value(node).shape[:-1]), 1)
+    return not inductor.are_equal(math.prod(value(node).shape[:-1]), 1)
 
 
 def fits_any_frame(node: Node, shape: Any) -> bool:
     """Say whether an input that broadcasts to `shape` has a view for any shape of the rows."""
     x = value(node)
-    has_all_rows = inductor.are_equal(count(x.shape[:-1]), count(shape[:-1]))
+    has_all_rows = inductor.are_equal(math.prod(x.shape[:-1]), math.prod(shape[:-1]))
     return not varies_by_row(node) or (has_all_rows and nodes.is_contiguous(x))
 
 
