@@ -18,7 +18,7 @@ def test_it_recovers_another_gpu(monkeypatch):
     monkeypatch.setattr(fit, "ROUNDS", 5)
     problems = [plain(90, *shape) for shape in fit.SHAPES]
     unit = [
-        fit.Timing(x, c, 1.0) for x in problems for c in estimates.ranked(x)[:60:4] if not c.peel
+        fit.Timing(x, c, 1.0) for x in problems for c in estimates.ranked(x)[:60:2] if not c.peel
     ]
     seconds = np.exp(fit.errors(fitted.with_constants(gpu(90), OTHER), unit))
     timings = [x._replace(seconds=taken) for x, taken in zip(unit, seconds, strict=True)]

@@ -86,10 +86,10 @@ def assert_steps_agree(model, inputs):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_outputs_and_gradients(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_outputs_and_gradients(name):
     model, inputs = MODELS[name]()
-    assert_steps_agree(model.to(DEVICE).eval(), inputs)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_steps_agree(model.to(DEVICE).eval(), inputs)
 
 
 def test_an_accelerated_model():
