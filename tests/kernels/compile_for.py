@@ -123,6 +123,7 @@ def other_problems(arch):
         scaled(torch.int8, LINES),
         scaled(byte(arch), BLOCKS),
         calls.fused(x, x.T, meta(SIZE), "gelu", residual=x),
+        calls.fused(meta(64, 32), meta(64, 32).T, meta(64)),  # It takes one step.
         calls.fused(x, x.T, None, "silu", up=x.T, saves=True),
         calls.grouped(x, meta(8, SIZE, SIZE).mT, ends),
         calls.grouped(x, x.T, ends),

@@ -122,6 +122,10 @@ def check(job):
         assert "mma" in ptx, f"{name} has no tensor-core instruction"
     if {"gelu", "silu"} & set(problem.features):
         assert "tanh.approx" in ptx, f"{name} has lost its activation"
+    if "bias" in problem.features and job.config.steps(problem) == 1:
+        first_sums = re.findall(r"tt\.dot \S+, \S+, (\S+)", binary.asm.get("ttir", ""))
+        zeros = re.findall(r"(\S+) = arith.constant dense<0", binary.asm.get("ttir", ""))
+        assert {x.rstrip(",") for x in first_sums} <= set(zeros), f"{name} starts from its bias"
     if job.kernel == "packed":
         check_decoding(binary.asm["ttgir"], ptx, problem, name)
     if job.kernel == "specialised":

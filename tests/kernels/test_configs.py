@@ -48,7 +48,9 @@ TESTED_APART = (
     "thin",
     "reducing",
 )  # The last is a kind of tile.
-NARROW_KERNELS = [name for name, kernel in KERNELS.items() if 2 in kernel.tiles]
+NARROW_KERNELS = [
+    name for name, kernel in KERNELS.items() if 2 in kernel.tiles and name not in TESTED_APART
+]
 
 
 def every_tile():

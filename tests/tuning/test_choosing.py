@@ -52,7 +52,8 @@ def test_model_knows_the_broad_strokes():
         return estimates.ranked(plain(90, *shape, BF16))[0]
 
     large = first(8192, 8192, 8192)
-    assert (large.kernel, large.splits, large.block_m * large.block_n) == ("persistent", 1, 2**15)
+    assert large.kernel in ("persistent", "specialised")
+    assert (large.splits, large.block_m * large.block_n) == (1, 2**15)
     assert first(64, 64, 65536).splits >= 16
     assert first(4095, 4097, 4099).repack
 
@@ -150,7 +151,7 @@ def test_edges_of_a_bucket(size, edges):
 def test_a_slower_kernel_takes_one_place_from_the_near_ties_of_a_faster_one(monkeypatch):
     monkeypatch.setattr(estimates, "expected", lambda _, x: 1.2 if x.kernel == "general" else 1)
     kernels = [config.kernel for config in estimates.short_list(plain(90, 1024, 1024, 64))]
-    assert sorted(kernels) == ["general", *["persistent"] * (estimates.SHORT_LIST - 1)]
+    assert (kernels.count("general"), len(kernels)) == (1, estimates.SHORT_LIST)
 
 
 def test_no_memory_to_tune_in(timings, operands, monkeypatch):

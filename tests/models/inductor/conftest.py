@@ -29,8 +29,12 @@ def quick(monkeypatch):
     if not torch.cuda.is_available():
         with tools.without_code_generation(monkeypatch):
             yield
-    else:
-        yield
+    else:  # A graph from the cache would not show what a test has patched.
+        with (
+            torch._inductor.config.patch(fx_graph_cache=False),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            yield
 
 
 @pytest.fixture

@@ -172,14 +172,6 @@ def test_autocast():
     assert "the next product" in fused()
 
 
-def test_a_backward_under_autocast_keeps_the_dtypes_of_its_graph():
-    x, weight = tensors((16, 16), (16, 16), dtype=F32, grad=True)
-    result = compiled(torch.mm)(x, weight).sum()
-    with torch.autocast(DEVICE, BF16):
-        result.backward()
-    assert_close(x.grad, weight.sum(1).expand(16, 16))
-
-
 def test_checkpointing():
     def function(*args):
         return checkpoint(gated, *args, use_reentrant=False)

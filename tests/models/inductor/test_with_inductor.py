@@ -53,6 +53,14 @@ def test_a_users_pass_runs_first_and_is_never_skipped(is_an_option):
     assert fused()
 
 
+def test_a_backward_under_autocast_keeps_the_dtypes_of_its_graph():
+    x, weight = tensors((16, 16), (16, 16), dtype=torch.float32, grad=True)
+    result = compiled(torch.mm)(x, weight).sum()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result.backward()
+    assert_close(x.grad, weight.sum(1).expand(16, 16))
+
+
 def test_other_compiled_functions_are_untouched(launches):
     compiled(gated)(*tensors(*MLP))
     launches.clear()

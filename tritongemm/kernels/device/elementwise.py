@@ -103,6 +103,10 @@ def _source(step: Step, inputs: tuple[str, ...], style: Style) -> str:
         return f"tl.full((1, 1), {literal}, {kind})"
     if of_parts := Parts.of(step):
         return _reducing(step, of_parts, style)
+    if step.operator == "add" and step.kind == FLOAT:
+        # In a loop of one step, Triton would make an addend the MMA's first accumulator, and that
+        # tile would round unlike the others. It leaves this form alone, which compiles to an add.
+        return f"fma(x{step.arguments[0]}, tl.full((1, 1), 1, FLOAT), x{step.arguments[1]})"
     return OPERATORS[step.operator].in_triton.format(*(f"x{i}" for i in step.arguments))
 
 

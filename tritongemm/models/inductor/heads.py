@@ -65,6 +65,17 @@ def is_product(node: Node) -> bool:
     return node.target in TORCHS or node.target is product_operator.product
 
 
+def has_autocasts_dtype(node: Node) -> bool:
+    """Say whether Inductor noted a product's dtype under an autocast that the graph will not run in.
+
+    The dtypes of all that follows it are then wrong too.
+    """
+    if node.target not in TORCHS or node.target is inductor.GROUPED_MM:
+        return False
+    a = node.args[TORCHS[node.target].index("a")]  # type: ignore[index]
+    return value(node).dtype != value(a).dtype
+
+
 def find(node: Node) -> Head | None:
     """Return a product's head, or None if it has something that a head cannot."""
     head = _of_ours(node) if node.target is product_operator.product else _of_torchs(node)

@@ -26,6 +26,7 @@ from tritongemm.spec.sizes import dtype_name
 log = logging.getLogger("tritongemm")
 
 CUTS_TO_ESTIMATE = 2  # Of the best by their bytes. The second may have a much cheaper formula.
+STALE = "backward() ran under an autocast that its forward did not, so its whole graph is left"
 
 
 class Option(NamedTuple):
@@ -39,8 +40,11 @@ class Pass:
     settings: Settings
 
     def __call__(self, graph: fx.Graph) -> None:
+        found = list(filter(heads.is_product, graph.nodes))
+        if stale := next(filter(heads.has_autocasts_dtype, found), None):
+            return compile_notes.add(_label(stale), INDUCTOR, STALE)
         taken: set[Node] = set()  # By an earlier product, as the second of its pair.
-        for node in list(filter(heads.is_product, graph.nodes)):
+        for node in found:
             if node in taken:
                 continue
             label = _label(node)
