@@ -66,7 +66,7 @@ def is_product(node: Node) -> bool:
 
 
 def has_autocasts_dtype(node: Node) -> bool:
-    """Say whether Inductor noted a product's dtype under an autocast that the graph will not run in.
+    """Say whether Inductor noted a product's dtype under an autocast that will not apply.
 
     The dtypes of all that follows it are then wrong too.
     """
