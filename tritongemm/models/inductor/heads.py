@@ -72,7 +72,7 @@ def has_autocasts_dtype(node: Node) -> bool:
     """
     if node.target not in TORCHS or node.target is inductor.GROUPED_MM:
         return False
-    a = node.args[TORCHS[node.target].index("a")]  # type: ignore[index]
+    a = node.args[TORCHS[node.target].index("a")]
     return value(node).dtype != value(a).dtype
 
 
