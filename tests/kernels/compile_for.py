@@ -25,7 +25,7 @@ from tritongemm.rewrites import triangle
 from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.compiling import binaries
-from tritongemm.tuning.candidates import candidates, every_tile, is_legal
+from tritongemm.tuning.candidates import candidates, every_tile, is_lean, is_legal
 from tritongemm.tuning.cost import estimates
 from tritongemm.weights.formats import FORMATS
 
@@ -178,6 +178,7 @@ def specialised(arch):
         yield from ((case, config) for config in configs[:1])
     case = described(arch, calls.fused(x.T, x, x[0], residual=y))
     shared = [x for x in every_tile(case) if x.kernel == "specialised" and x.warps == 8]
+    shared = [x for x in shared if is_lean(case, x)]
     yield from ((case, config) for config in shared if config.swap == (config.block_n > 256))
     case = described(arch, written(lambda p, c, d: p * c + d, x, y.T, x[0], y[0]))
     shared = [x for x in candidates(case) if x.kernel == "specialised" and x.block_n > 256]

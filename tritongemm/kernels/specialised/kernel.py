@@ -35,7 +35,7 @@ TILES = {
 MAX_STEPS = 64  # Of a formula. Each warpgroup has its own copy, and more overflow the code cache.
 # The MMAs of a narrower tile end before the other group has read its rows of a into registers.
 MIN_HOLDING_WIDTH = 208
-MAX_HELD_VALUES = 190  # Of a thread's 240 registers. The others hold a, and addresses.
+MAX_HELD_VALUES = 184  # Of a thread's 240 registers. The others hold a, and addresses.
 
 
 def _loop(problem: Problem, config: Config) -> str:
@@ -146,12 +146,13 @@ class Specialised(Kernel):
         return long_sums.period(problem, config) is None
 
     def spills(self, problem: Problem, config: Config) -> bool:
-        """Each piece's vectors wait in registers, beside the sums."""
+        """Each piece's vectors wait in registers, beside the sums. A float64 takes two."""
         ending = problem.epilogue
         vectors = len(ending.inputs) - len(ending.whole_inputs)
         pieces = config.block_n // room.pieces(problem, config).width
         sums = config.block_m * config.block_n // config.threads
-        return _loop(problem, config) == "share_tiles" and sums + pieces * vectors > MAX_HELD_VALUES
+        is_full = sums + pieces * vectors > MAX_HELD_VALUES
+        return ending.formula.is_wide or (is_full and _loop(problem, config) == "share_tiles")
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         return room.shared_bytes(problem, config, room.pieces(problem, config))
