@@ -29,7 +29,7 @@ EDITS = {
     "a helper": ("kernels/device/tiles.py", "offset // height", "offset // (height)"),
     "a constant": ("kernels/device/tiles.py", "tl.constexpr(8)", "tl.constexpr(4)"),
     "a constant's source": ("spec/sizes.py", "LINE_BYTES = 128", "LINE_BYTES = 64"),
-    "an operator": ("formulas/operators.py", '"{0} + {1}"', '"{1} + {0}"'),
+    "an operator": ("formulas/operators.py", "normal_cdf({0}, ROUGH)", "normal_cdf({0}, False)"),
     "an activation": ("kernels/device/elementwise.py", "1.59565839", "1.5956"),
     "another kernel": ("kernels/general.py", "total + acc", "acc + total"),
 }
