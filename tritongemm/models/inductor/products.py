@@ -49,7 +49,7 @@ class Pass:
                 continue
             label = _label(node)
             try:
-                taken.update(self._take(node))
+                taken.update(self._take(node, label))
             except NoKernelError as error:
                 if self.settings.strict:
                     raise NoKernelError(f"{error}, and strict=True forbids calling torch") from None
@@ -60,9 +60,9 @@ class Pass:
                 log.debug("%s: %s", label, FAILED, exc_info=True)
                 compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
 
-    def _take(self, node: Node) -> tuple[Node, ...]:
+    def _take(self, node: Node, label: str) -> tuple[Node, ...]:
         """Replace a product, and return the calls that went. An error leaves it as it is."""
-        label, head = _label(node), heads.find(node)
+        head = heads.find(node)
         if head is None and node.target not in heads.TORCHS:
             return ()
         if head is None:
