@@ -1,5 +1,6 @@
 """Runs the suite on the GPU where there is one, and in Triton's interpreter otherwise."""
 
+import gc
 import os
 from collections import Counter, defaultdict
 
@@ -15,6 +16,9 @@ os.environ["TRITONGEMM_TUNING"] = "off"
 pytest.register_assert_rewrite(
     "tests.reference", "tests.kernels.properties", "tests.ops.loss_reference"
 )
+
+# Up to 16 workers share a GPU. At this much each, most of it stays free for the largest tests.
+MAX_CACHED_BYTES = 2**30
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +46,15 @@ def pytest_terminal_summary(terminalreporter):
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path / "store"))
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _gives_memory_back():
+    """torch keeps what a test has freed, and no other worker could use it."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > MAX_CACHED_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
