@@ -90,6 +90,32 @@ def test_groups_shrink_to_fit_or_the_layer_stays_dense():
     assert "groups of 16 do not divide its 24 inputs" in left(handle)
 
 
+def test_a_given_group_size_holds_for_every_layer_or_is_refused():
+    model = layers((128, 96), (96, 8))
+    with pytest.raises(ValueError, match=r"1\.weight: groups of 64 do not divide its 96 inputs"):
+        tritongemm.accelerate(model, weights="int4", group_size=64)
+    assert not quantized_names(model)
+    tritongemm.accelerate(model, weights="int4", group_size=64, skip="1")
+    tritongemm.accelerate(model, weights="INT8", group_size=-1)
+    assert [x.weight.group_size for x in model] == [64, 96]
+
+
+@pytest.mark.parametrize(
+    ("skip", "dense"),
+    [
+        (["*.down_proj"], {"down_proj"}),
+        ("down_proj", {"down_proj"}),
+        ((" mlp", "lm_head"), {"gate_proj", "up_proj", "down_proj"}),
+        (["model.layers.0.self_attn.[qk]_proj.weight"], {"q_proj", "k_proj"}),
+    ],
+)
+def test_skip(skip, dense):
+    original, model, handle = twins(tiny("llama", **HALF), weights="int8", skip=skip)
+    every = {name.split(".")[-2] for name in original.state_dict() if "_proj" in name}
+    assert {name.split(".")[-2] for name in quantized_names(model)} == every - dense
+    assert "not quantised: skip names it" in left(handle)
+
+
 def test_tied_and_parametrised_weights():
     model = layers(*[(32, 32)] * 4)
     model[1].weight = model[0].weight
@@ -151,6 +177,10 @@ def test_a_bad_weight_is_named_and_nothing_changes():
         ({"weights": "int3"}, "weights must be one of.*int3"),
         ({"weights": "fp8", "activations": "int8"}, "activations must be"),
         ({"activations": "fp8"}, 'needs weights="fp8"'),
+        ({"weights": "int4", "skip": ["0", "proj"]}, "'proj' in skip matches nothing"),
+        ({"weights": "int4", "group_size": 0}, "multiple of 16"),
+        ({"weights": "nvfp4", "group_size": 32}, "nvfp4 has groups of 16"),
+        ({"skip": ["0"]}, "only together with weights"),
     ],
 )
 def test_bad_options(options, message):

@@ -1,12 +1,13 @@
 """`accelerate()`: our kernels in a model that is already written, in place."""
 
 import weakref
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from tritongemm.models.accelerate import forwards, heads, quantizing, report
+from tritongemm.models.accelerate import forwards, heads, quantizing, recipe, report
 from tritongemm.models.accelerate.assumptions import first_broken
 from tritongemm.models.accelerate.survey import Survey
 
@@ -40,6 +41,8 @@ def accelerate(
     *,
     weights: str | None = None,
     activations: str | None = None,
+    group_size: int | None = None,
+    skip: str | Iterable[str] | None = None,
     loss: bool = True,
 ) -> Acceleration:
     """Put our kernels into `model`, in place, wherever they provably compute what it does.
@@ -49,13 +52,17 @@ def accelerate(
 
     weights: a format of `quantize`, for the linear layers and experts other than the head.
     activations: "fp8", to quantise those layers' inputs too.
+    group_size: how many of a row's values share a scale, in place of the format's usual number.
+    skip: shell-style patterns for the names of modules or weights that stay dense.
     loss: in a call with labels, compute the logits only if more than the loss reads them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: expected a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(loss, bool):
         raise TypeError(f"accelerate: loss must be True or False, not {loss!r}")
-    quantizing.check(weights, activations)
+    wanted = recipe.checked(
+        "accelerate", weights=weights, activations=activations, group_size=group_size, skip=skip
+    )
 
     stale = {x: x.forward for x in model.modules() if _is_stale(x)}
     with ExitStack() as on_failure:
@@ -64,7 +71,7 @@ def accelerate(
             del vars(module)["forward"]
         survey = Survey(model, loss=loss)
         _put_back(stale)
-        quantized = quantizing.parameters(survey, weights, activations) if weights else {}
+        quantized = quantizing.parameters(survey, wanted) if wanted else {}
         for forward in survey.forwards.values():
             forward.install()
             on_failure.callback(forward.remove)

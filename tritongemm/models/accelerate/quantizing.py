@@ -1,6 +1,5 @@
 """Which of a model's weights are quantised, and their new parameters. Nothing here changes it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 from tritongemm.compat import dispatcher, modules
 from tritongemm.models.accelerate import heads
 from tritongemm.models.accelerate.forwards import UnprovenError
+from tritongemm.models.accelerate.recipe import Recipe
 from tritongemm.models.accelerate.survey import Survey, matrices
 from tritongemm.quantized.weight import QuantizedWeight, quantize
 from tritongemm.weights.format import FLOAT_SCALES
 from tritongemm.weights.formats import FORMATS
-from tritongemm.weights.plain import GROUP_MULTIPLE
 
 
 class Place(NamedTuple):
@@ -23,21 +22,10 @@ class Place(NamedTuple):
     name: str
 
 
-def check(format: str | None, activations: str | None) -> None:
-    if format not in (None, *FORMATS):
-        raise ValueError(f"accelerate: weights must be one of {tuple(FORMATS)}, not {format!r}")
-    if activations not in (None, "fp8"):
-        raise ValueError(f'accelerate: activations must be "fp8" or None, not {activations!r}')
-    if activations and format != "fp8":
-        raise ValueError(f'accelerate: activations="fp8" needs weights="fp8", not {format!r}')
-
-
 @torch.inference_mode(False)  # Or else no adapter could be trained on them.
-def parameters(
-    survey: Survey, format: str, activations: str | None
-) -> dict[Place, QuantizedWeight]:
+def parameters(survey: Survey, recipe: Recipe) -> dict[Place, QuantizedWeight]:
     """Quantise the weights that allow it, and tell the survey why the others stay as they are."""
-    wanted = dict(_places(survey))
+    wanted, skipped = dict(_places(survey)), recipe.skipped(survey.model)
     holders = defaultdict(list)
     for module in survey.names:
         for name, x in modules.parameters(module).items():
@@ -49,15 +37,19 @@ def parameters(
             continue
         with survey.or_left(place.module, "not quantised: "):
             weight = _plain(modules.parameters(place.module).get(place.name))
+            if weight in skipped:
+                raise UnprovenError("skip names it")
             if any(wanted.get(x) != is_transposed for x in holders[weight]):
                 raise UnprovenError("its weight is tied to one that stays dense")
             matrix = weight.mT if is_transposed else weight
-            group_size = _group_size(format, matrix.shape[-1])
+            name = f"{survey.names[place.module]}.{place.name}".removeprefix(".")
+            size = recipe.group_size_for(name, matrix.shape[-1])
             try:
-                result = quantize(matrix, format, group_size=group_size, activations=activations)
+                result = quantize(
+                    matrix, recipe.format, group_size=size, activations=recipe.activations
+                )
             except ValueError as error:
-                name = f"{survey.names[place.module]}.{place.name}".removeprefix(".")
-                raise ValueError(f"accelerate: {name}: {error}") from None
+                raise ValueError(f"{recipe.caller}: {name}: {error}") from None
             parameter = nn.Parameter(result.mT if is_transposed else result, requires_grad=False)
             new |= dict.fromkeys(holders[weight], parameter)  # type: ignore[arg-type]
     return new
@@ -109,15 +101,3 @@ def _plain(weight: Tensor | None) -> Tensor:
     if weight.dtype not in FLOAT_SCALES or not weight.numel():
         raise UnprovenError(f"its weight is {weight.dtype}, of shape {tuple(weight.shape)}")
     return weight
-
-
-def _group_size(format: str, inputs: int) -> int | None:
-    """Return the format's usual size of group, or the largest part of it that divides a row."""
-    usual = FORMATS[format].group_size
-    if usual is None:
-        return None
-    size = math.gcd(usual, inputs)
-    least = usual if FORMATS[format].has_fixed_groups else GROUP_MULTIPLE
-    if size < least:
-        raise UnprovenError(f"groups of {least} do not divide its {inputs} inputs")
-    return size
