@@ -26,3 +26,10 @@ def path(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         raise argparse.ArgumentTypeError(f"{Path(text).parts[0]} names no home folder") from None
+
+
+def count(text: str) -> int:
+    """Read a whole number that is at least 1."""
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

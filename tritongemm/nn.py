@@ -17,7 +17,9 @@ torch.fx.wrap("linear")  # Symbolic tracing records the call, and does not look 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` and then an activation, with the same initialisation and `state_dict`."""
 
-    activation: str | None = None  # Also for a layer whose `__class__` was set to this one.
+    # These defaults are for a layer whose `__class__` was set to this one.
+    activation: str | None = None
+    precision: str | None = None
 
     def __init__(
         self,
@@ -28,10 +30,12 @@ class Linear(torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
+        precision: str | None = None,
     ) -> None:
         checks.activation("Linear", activation)
+        checks.precision("Linear", precision, takes_fp8=True)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
+        self.activation, self.precision = activation, precision
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -39,10 +43,13 @@ class Linear(torch.nn.Linear):
             weight_readers.insist_on_being_called(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation)
+        return linear(
+            input, self.weight, self.bias, activation=self.activation, precision=self.precision
+        )
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+        options = {"activation": self.activation, "precision": self.precision}
+        return super().extra_repr() + "".join(f", {name}={x}" for name, x in options.items() if x)
 
     @property
     def base_layer(self) -> NoReturn:

@@ -25,7 +25,7 @@ class Workload(NamedTuple):
     inputs: Callable[[], tuple[Tensor, ...]]  # Draws one set.
     exact: Function  # Gives the right results when it is called on the inputs in float64.
     providers: dict[str, Function]  # The first is the baseline.
-    products: int = 1  # How many products of M×N×K one call computes.
+    products: float = 1  # How many products of M×N×K one call computes.
     tolerance: float = TOLERANCE
     shows_memory: bool = False
 

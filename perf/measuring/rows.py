@@ -23,7 +23,7 @@ def with_times(
     case: Case,
     checks: Mapping[str, Row],
     seconds: Mapping[str, float],
-    flops: int,
+    flops: float,
     moved: float = math.nan,
 ) -> list[Row]:
     """Complete each provider's row with the case's name, its time, its speed and its ratio.
@@ -31,7 +31,8 @@ def with_times(
     The ratios are to `torch.mm` where that ran, and otherwise to the first provider. `flops` and
     `moved` count the operations and the bytes of one call. A provider with no time gets NaN.
     """
-    work = {"TFLOP/s": flops / 1e12, "GFLOP/s": flops / 1e9, "GB/s": moved / 1e9, "calls/ms": 1e-3}
+    work = {"TFLOP/s": flops / 1e12, "GFLOP/s": flops / 1e9, "GB/s": moved / 1e9}
+    work |= {"calls/ms": 1e-3, "steps/s": 1}
     baseline = seconds.get(BASELINE if BASELINE in checks else next(iter(checks)), math.nan)
     sizes = dict(zip("MNK", case.shape, strict=True)) | {"FLOP": flops, "bytes": moved}
     rows = []

@@ -4,6 +4,8 @@ Shapes are M×N×K: an M×K matrix times a K×N one. The sweep reads this list b
 imported, so this module imports no suite's code.
 """
 
+from dataclasses import replace
+
 from perf.measuring.cases import Case, Suite, with_gradients
 from perf.suites import shapes
 from perf.suites.shapes import HEADS, LLAMA, QWEN, cubes
@@ -278,6 +280,19 @@ SUITES = {
         jobs="perf.suites.compiled.comparing:jobs",
         is_fixed=True,
     ),
+    "fp8": Suite(
+        "Training in fp8 against compiled bf16: a Llama-3-8B layer's products, and whole steps",
+        [Case((tokens, 14336, 4096), variant="a layer") for tokens in (8192, 3001)],
+        small=[Case((24, 48, 32), variant="a layer")],
+        metric="steps/s",
+        jobs="perf.suites.fp8:jobs",
+        is_fixed=True,
+    ),
 }
+SUITES["fp8-eager"] = replace(
+    SUITES["fp8"],
+    about="Training in fp8 against bf16, both in eager code",
+    jobs="perf.suites.fp8:eager_jobs",
+)
 DEFAULT = ("square", "train", "decode", "prefill", "host")
 CUSTOM = Suite("The shapes given, row-major", [], small=[])  # What --shape runs by itself.

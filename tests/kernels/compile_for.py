@@ -10,15 +10,16 @@ import torch
 
 import tritongemm
 from tests import calls
-from tests.calls import described, meta, plain
+from tests.calls import described, gpu, meta, plain
 from tests.formulas.functions import everything, swiglu_derivative
 from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import operators, routing
+from tritongemm.dispatch.fp8.casts import Cast
 from tritongemm.dispatch.pointwise import Pointwise
 from tritongemm.dispatch.reducing import forward
-from tritongemm.formulas import derivatives
+from tritongemm.formulas import derivatives, expression
 from tritongemm.formulas.parsing import parse
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import triangle
@@ -41,6 +42,14 @@ def launchable():
     """The name of every kernel in the source. Only a function that is launched has this prefix."""
     source = "".join(x.read_text() for x in Path(tritongemm.__file__).parent.rglob("*.py"))
     return set(re.findall(r"^def tritongemm_(\w+)", source, re.MULTILINE))
+
+
+def fp8_casts(arch):
+    """The launches for one matrix, and for a formula with two results."""
+    pair = expression.formula(*(expression.tensor("x") * expression.tensor(y) for y in "yz"))
+    for cast in [Cast(True, False), Cast(True, True), Cast(True, True, pair)] * (arch >= 89):
+        call = Call(cast, tuple(meta(1000, 4096) for _ in cast.formula.inputs))
+        yield from cast.program(gpu(arch), call.layouts(cast.results(call.tensors)))
 
 
 def written(function, *args):

@@ -11,7 +11,6 @@ from tritongemm.loss import steps
 from tritongemm.loss.head import Head
 from tritongemm.runtime import cache
 from tritongemm.runtime.fixed import Fixed
-from tritongemm.spec.layout import Layout
 from tritongemm.tuning.cost import estimates
 
 TOKENS, VOCABULARY, WIDTH = 4096, 151936, 896
@@ -23,11 +22,7 @@ def launches(device):
 
     def record(call):
         if isinstance(call.operation, Fixed):
-            _, describe, names, constants = call.operation
-            layouts = [None if x is None else Layout.of(x, 0) for x in call.tensors]
-            found.extend(
-                describe(device, **dict(zip(names, layouts, strict=True)), **dict(constants))
-            )
+            found.extend(call.operation.program(device, call.layouts([])))
         elif call.operation.formula:
             problem = described(device.arch, call)
             found.extend(

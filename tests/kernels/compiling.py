@@ -42,7 +42,9 @@ class Job(NamedTuple):
 
     wanted: compiler.Specialisation
     subject: object  # What it is a test of. Its twins for the other GPUs have the same subject.
-    problem: Problem | None = None  # The loss's kernels have no problem and no config.
+    problem: Problem | None = (
+        None  # The loss's kernels and the casts have no problem and no config.
+    )
     config: Config | None = None
 
     @property
@@ -83,7 +85,7 @@ def all_jobs(arch):
         yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.decoders(arch):
         yield from (x for x in jobs(problem, config, variant=None) if x.kernel in DECODING_KERNELS)
-    for launch in compile_loss.launches(gpu(arch)):
+    for launch in [*compile_loss.launches(gpu(arch)), *compile_for.fp8_casts(arch)]:
         anywhere = launch._replace(arguments=launch.arguments | {"PDL": False})
         yield Job(binaries.specialise(launch, arch), binaries.specialise(anywhere, arch=0).key())
 

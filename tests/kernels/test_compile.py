@@ -14,7 +14,8 @@ from tritongemm.tuning.candidates import candidates
 from tritongemm.weights.formats import FORMATS
 
 # Every other kernel in the source must be compiled for every GPU.
-OLDEST_ARCH = {"fp8_input": 89, "persistent": 90, "split_float32": 90, "float32_pieces": 90}
+OLDEST_ARCH = {"persistent": 90, "split_float32": 90, "float32_pieces": 90}
+OLDEST_ARCH |= dict.fromkeys(["fp8_rows", "fp8_maxima", "fp8_scales", "fp8_codes"], 89)
 
 
 def test_every_kernel_compiles_for_every_gpu_and_fits():

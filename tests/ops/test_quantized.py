@@ -143,7 +143,7 @@ def test_a_compiled_layer(options, launches):
         with torch.no_grad():
             launches.clear()
             result = compiled(x)
-            assert {*OURS, "fp8_input"} & set(launches)
+            assert {*OURS, "fp8_rows"} & set(launches)
             assert result.equal(layer(x))
 
 
@@ -154,7 +154,7 @@ def test_an_exported_layer(options, tmp_path, launches):
     program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
     torch.export.save(program, tmp_path / "layer.pt2")
     result = torch.export.load(tmp_path / "layer.pt2").module()(x)
-    assert {*OURS, "fp8_input"} & set(launches)
+    assert {*OURS, "fp8_rows"} & set(launches)
     assert result.equal(layer(x))
 
 
@@ -221,7 +221,7 @@ def test_fp8_activations_on_ragged_shapes(k, dtype, launches):
     x[0, 1] = 0
     for rows in x[:, 1:], x[1, 0]:
         _assert_fp8(F.linear(rows, w, bias), rows, w, bias)
-    assert launches[0] == "fp8_input"
+    assert launches[0] == "fp8_rows"
     assert (fp8_input.in_torch(x) - x).norm() < 2**-4 * x.float().norm()
 
 
@@ -251,7 +251,7 @@ def test_fp8_activations_in_gates_experts_and_gradients(launches):
     assert not result[6].any()
     expected = F.silu(F.linear(x, w[0])) * F.linear(x, w[1])
     assert_close(tritongemm.gated_linear(x, w[0], w[1]), expected, atol=0.02, rtol=0.02)
-    assert launches.count("fp8_input") == 4
+    assert launches.count("fp8_rows") == 4
     _assert_fp8(x[0] @ w.mT, x[0], w)
     (grad,) = torch.autograd.grad(F.linear(x, w[0]), x, result)
     assert_right(grad, result, w[0].dequantize())
@@ -272,7 +272,7 @@ def test_fp8_activations_of_many_rows_go_in_strips(monkeypatch, launches):
     monkeypatch.setattr(chunks, "MAX_QUANTIZED_INPUT_BYTES", 150)
     launches.clear()
     in_strips = [product() for product in products]
-    assert launches.count("fp8_input") >= 9
+    assert launches.count("fp8_rows") >= 9
     assert_close(in_strips, whole)
     assert_close(*(torch.autograd.grad(results[0].sum(), x) for results in (in_strips, whole)))
 

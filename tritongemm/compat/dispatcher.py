@@ -79,6 +79,11 @@ def is_ordinary(x: Any) -> bool:
     return type(x) in PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor() or x.is_meta)
 
 
+def version(x: Tensor) -> int:
+    """Return autograd's count of the changes that were made to a tensor in place."""
+    return x._version
+
+
 def has_zero_tensor(args: Iterable[Any]) -> bool:
     """Forward mode passes one, which has no memory, for a missing tangent."""
     return any(isinstance(x, Tensor) and x._is_zerotensor() for x in args)

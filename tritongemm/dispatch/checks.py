@@ -9,11 +9,12 @@ from torch import Tensor
 from tritongemm.compat import dispatcher
 from tritongemm.formulas.activations import ACTIVATIONS
 from tritongemm.runtime.call import NoKernelError
-from tritongemm.runtime.settings import PRECISIONS
+from tritongemm.runtime.settings import ONLY_LAYERS_TAKE_FP8, PRECISIONS
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALED_DTYPES = (*HALVES, torch.float32)  # Of a scaled product's result and bias.
 
 quantized_types: set[type] = set()  # `QuantizedWeight`, whose layer is above this one.
 
@@ -41,9 +42,11 @@ def tensors(name: str, a: Any, b: Any, *optional: Any) -> None:
             )
 
 
-def precision(name: str, value: Any) -> None:
-    if value is not None and value not in PRECISIONS:
-        raise ValueError(f"{name}: precision must be one of {PRECISIONS}, not {value!r}")
+def precision(name: str, value: Any, *, takes_fp8: bool = False) -> None:
+    choices = (*PRECISIONS, "fp8") if takes_fp8 else PRECISIONS
+    if value is not None and value not in choices:
+        advice = ONLY_LAYERS_TAKE_FP8 if value == "fp8" else ""
+        raise ValueError(f"{name}: precision must be one of {choices}, not {value!r}{advice}")
 
 
 def activation(name: str, value: Any, optional: bool = True) -> None:

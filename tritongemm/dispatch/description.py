@@ -18,6 +18,8 @@ SECOND_PRODUCT = "second_product"  # The input of a formula that is a @ second_b
 # The name of the compile backend's products. Their graph already has autocast's casts.
 COMPILED = "compiled"
 
+FP8_PRECISION = "fp8"  # The precision that rounds a layer's operands, in all three products.
+
 WEIGHTS = "b", "second_b"
 SCALES = "scale_a", "scale_b"  # Of operands in 8 bits.
 PACKED_SCALES = "b_scales", "second_b_scales"  # Of quantised weights, whose words are `WEIGHTS`.
@@ -45,7 +47,8 @@ class Description(NamedTuple):
     name: str  # Of the function that was called, for its rules and its error messages.
     others: tuple[str, ...] = ()
     dtypes: tuple[torch.dtype, ...] = ()  # Of the results. By default there is one, like a.
-    precision: str | None = None  # For float32, or "fast" for fp8. None leaves it to the options.
+    # A way to multiply float32, `FP8_PRECISION`, or "fast" for operands that are fp8 already.
+    precision: str | None = None  # None leaves it to the options.
     activation: str | None = None
     # Dynamo and exported programs can hold a formula only as its text.
     formula: str | Formula | None = None
@@ -74,6 +77,10 @@ class Description(NamedTuple):
     @property
     def is_scaled(self) -> bool:
         return "scale_a" in self.others
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        return self.precision == FP8_PRECISION
 
     @property
     def reduces(self) -> bool:

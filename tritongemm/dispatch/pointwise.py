@@ -123,6 +123,26 @@ class Node(dispatcher.OperatorFunction):
             return tuple(map(tangent, derived.outputs, ctx.outputs))
 
 
+def run(
+    formula: Formula, named: dict[str, Tensor], dtypes: tuple[torch.dtype, ...]
+) -> list[Tensor]:
+    """Compute a tail in a pass of its own, with its derivative. The heads come first in `named`."""
+    call = Call(Pointwise("tail", formula, dtypes), tuple(named[x] for x in formula.inputs))
+    tail = Tail(formula, tuple(named))
+    return list(Node.apply(lambda: _compute(call), tail, *named.values()))
+
+
+def _compute(call: Call) -> list[Tensor]:
+    """Run one pass, unless torch's operators are needed. Those have derivatives, and can fuse."""
+    tensors = call.tensors
+    is_direct = dispatcher.is_eager() and all(map(dispatcher.is_ordinary, tensors))
+    if is_direct and not (
+        dispatcher.is_tracked(*tensors) or any(map(dispatcher.is_batched_gradient, tensors))
+    ):
+        return operators.below_autograd(call)
+    return call.operation.reference(call)
+
+
 def _gradients(
     derived: Derived,
     named: dict[str, Tensor],
@@ -145,11 +165,7 @@ def _gradients(
         formula = Formula(formula.steps, tuple(formula.outputs[position] for position in dtypes))
         operation = Pointwise("backward", formula, tuple(dtypes.values()))
         call = Call(operation, tuple(named[name] for name in formula.inputs), numbers)
-        is_plain = dispatcher.is_plain(call.tensors)
-        if is_plain and not any(map(dispatcher.is_batched_gradient, call.tensors)):
-            values.update(zip(dtypes, operators.below_autograd(call), strict=True))
-        else:  # torch's operators have derivatives, and a compiler can fuse them.
-            values.update(zip(dtypes, operation.reference(call), strict=True))
+        values.update(zip(dtypes, _compute(call), strict=True))
     return [
         None if position is None else values[position].sum_to_size(target.shape)
         for position, target in zip(derived.outputs, targets, strict=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritongemm.dispatch import chunks, derivative, operators, serializing
 from tritongemm.dispatch.description import COMPILED, SCALES
+from tritongemm.dispatch.fp8 import layer as fp8_layer
 from tritongemm.dispatch.reducing import forward, gradients
 from tritongemm.formulas.parsing import parse
 from tritongemm.runtime.call import Call
@@ -30,6 +31,8 @@ def call_from(
 def compute(call: Call) -> list[Tensor]:
     """Run any product on real tensors, below autograd."""
     product = call.operation
+    if product.rounds_to_fp8:
+        return fp8_layer.run(call)
     if product.reduces:
         return gradients.compute(call) if product.wanted else forward.compute(call)
     if product.quantization and product.quantization.quantizes_input:
@@ -41,13 +44,16 @@ def _kernel(*args: Any) -> list[Tensor]:
     """Run a call that the C++ runner's kernel, which stands in front of this one, does not know."""
     call = call_from(*args)
     results = compute(call)
-    if not call.operation.reduces:  # A reduction is several calls, with Python between them.
+    # A reduction or an fp8 layer is several calls, with Python between them.
+    if not (call.operation.reduces or call.operation.rounds_to_fp8):
         native.describe(args[-1], call.operation)
     return results
 
 
 def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
     call = call_from(*args)
+    if call.operation.rounds_to_fp8:  # A compiler then sees its casts and products one by one.
+        return fp8_layer.run(call)
     tracked = gradients.tracked if call.operation.reduces else derivative.tracked
     return tracked(call, lambda x: below(*(args if x is call else derivative.arguments_of(x))))
 

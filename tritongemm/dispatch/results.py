@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.dispatch import checks
-from tritongemm.dispatch.checks import FLOATS, FP8, HALVES
+from tritongemm.dispatch.checks import FLOATS, FP8, HALVES, SCALED_DTYPES
 from tritongemm.dispatch.description import OPERANDS, PACKED_SCALES, SCALES, WEIGHTS, Description
 from tritongemm.formulas import reductions
 from tritongemm.runtime import devices
@@ -26,11 +26,11 @@ RANKS = {
     "addmv": (2, 1),
     "dot": (1, 1),
 }
+_LAYERS = "linear", "gated_linear", "product"  # The last is their name under autograd.
 OFFSET_DTYPES = torch.int32, torch.int64
 MAX_GROUPS = 4096  # Each block holds the groups' ends in registers.
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 FORMULA_DTYPES = *FLOATS, *FP8, *_INTEGERS
-_SCALED_DTYPES = *HALVES, torch.float32  # Of a scaled product's result and bias.
 
 
 def of(product: Description, tensors: Sequence[Any]) -> list[Result]:
@@ -43,6 +43,8 @@ def of(product: Description, tensors: Sequence[Any]) -> list[Result]:
         if name not in OPERANDS and not product.wanted:
             _check_broadcast(product, name, x, whole)
     dtypes = _dtypes(product, named)
+    if product.rounds_to_fp8:
+        _check_fp8_layer(product, named)
 
     if product.wanted:
         return [Result(tuple(named[x].shape), named[x].dtype) for x in product.wanted]
@@ -55,7 +57,7 @@ def of(product: Description, tensors: Sequence[Any]) -> list[Result]:
 
 def check_options(product: Description) -> None:
     if not product.is_scaled:
-        checks.precision(product.name, product.precision)
+        checks.precision(product.name, product.precision, takes_fp8=product.name in _LAYERS)
     checks.activation(product.name, product.activation, optional=product.name != "gated_linear")
     for dtype in product.dtypes:
         if not isinstance(dtype, torch.dtype):
@@ -173,6 +175,19 @@ def _check_formula(product: Description, named: dict[str, Tensor]) -> None:
         raise NoKernelError(f"{name}: no kernel for a float64 result of {a.dtype} operands")
 
 
+def _check_fp8_layer(product: Description, named: dict[str, Tensor]) -> None:
+    a, start = named["a"], f'{product.name}: precision="fp8"'
+    if product.quantization or any(checks.is_quantized(named.get(x)) for x in WEIGHTS):
+        raise ValueError(f'{start} needs dense weights; quantised ones take activations="fp8"')
+    if a.dtype not in SCALED_DTYPES:
+        raise RuntimeError(f"{start} needs tensors of one of {SCALED_DTYPES}, not {a.dtype}")
+    is_layer = product.formula is None and not (product.has_factors or "offsets" in named)
+    if not is_layer or named["b"].dim() > 2:
+        raise RuntimeError(f"{start} is for a linear layer, whose weight is one matrix")
+    if reason := devices.why_no_fp8(a.device):
+        raise RuntimeError(f"{start} cannot run: {reason}")
+
+
 def _check_scaled(product: Description, named: dict[str, Tensor]) -> None:
     name, a, b, bias = product.name, named["a"], named["b"], named.get("bias")
     for scale in SCALES:
@@ -186,10 +201,10 @@ def _check_scaled(product: Description, named: dict[str, Tensor]) -> None:
     for dtype in (named[scale].dtype for scale in SCALES):
         if dtype != torch.float32:
             raise RuntimeError(f"{name}: the scales must be torch.float32, not {dtype}")
-    if bias is not None and bias.dtype not in _SCALED_DTYPES:
-        raise RuntimeError(f"{name}: bias must be one of {_SCALED_DTYPES}, not {bias.dtype}")
-    if product.formula is None and (dtype := product.dtypes[0]) not in _SCALED_DTYPES:
-        raise RuntimeError(f"{name}: out_dtype must be one of {_SCALED_DTYPES}, not {dtype}")
+    if bias is not None and bias.dtype not in SCALED_DTYPES:
+        raise RuntimeError(f"{name}: bias must be one of {SCALED_DTYPES}, not {bias.dtype}")
+    if product.formula is None and (dtype := product.dtypes[0]) not in SCALED_DTYPES:
+        raise RuntimeError(f"{name}: out_dtype must be one of {SCALED_DTYPES}, not {dtype}")
     if a.dtype in FP8 and (reason := devices.why_no_fp8(a.device)):
         raise RuntimeError(f"{name}: {reason}")
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import checks, derivative, product_operator, reference, results, sharding
 from tritongemm.dispatch.description import OPERANDS, WEIGHTS
+from tritongemm.dispatch.fp8 import layer as fp8_layer
 from tritongemm.dispatch.product import PLAIN, call_of, with_factors
 from tritongemm.runtime import cache, devices, outputs
 from tritongemm.runtime.call import Call, NoKernelError
@@ -51,6 +52,8 @@ def _in_python(call: Call) -> list[Tensor]:
     try:
         if not dispatcher.is_plain(call.tensors if out is None else (*call.tensors, out)):
             return dispatched(call) if out is None else [_into(out, call)]
+        if call.operation.rounds_to_fp8 and out is None:
+            return through_dispatcher(call)
         if call.operation.reduces:
             return product_operator.compute(call)
         results = cache.run(call)
@@ -116,21 +119,24 @@ def through_dispatcher(call: Call) -> list[Tensor]:
     named = {name: _as_matrix(name, x, is_row, is_column) for name, x in named.items()}
     call = call_of(product._replace(name=PLAIN.name), named, call.numbers)
     call = with_factors(call, alpha, beta) if product.has_factors else call
+    run = fp8_layer.through_autograd if product.rounds_to_fp8 else derivative.through_autograd
     if sharding.is_distributed(*call.tensors):
-        values = sharding.on_each_rank(call, derivative.through_autograd)
+        values = sharding.on_each_rank(call, run)
     elif product.quantization:
         values = derivative.through_operator(call)
     else:
-        values = derivative.through_autograd(call)
+        values = run(call)
     values = [x.squeeze(-2) if is_row else x for x in values]
     return [x.squeeze(-1) if is_column else x for x in values]
 
 
 def _check_device(call: Call) -> None:
     device = call.tensors[0].device
-    # A quantised weight is asked again once it is unwrapped. Reductions keep their chunks on a CPU.
+    # A quantised weight is asked again once it is unwrapped.
     is_quantized = any(checks.is_quantized(x) for x in call.tensors)
-    if is_quantized or (device.type == "cpu" and call.operation.reduces):
+    # On a CPU, torch does each step of a reduction or an fp8 layer: the chunks and roundings stay.
+    has_steps = call.operation.reduces or call.operation.rounds_to_fp8
+    if is_quantized or (device.type == "cpu" and has_steps):
         return
     if reason := devices.why_unsupported(device):
         raise NoKernelError(f"{call.operation.name}: no kernel for {reason}")

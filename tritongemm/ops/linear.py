@@ -23,7 +23,8 @@ def linear(
     """activation(input @ weight.T + bias) + residual, in one kernel.
 
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". With neither it nor a residual, this is
-    `torch.nn.functional.linear`.
+    `torch.nn.functional.linear`. With `precision="fp8"` the product and both of its gradients run
+    on the fp8 tensor cores.
     """
     product = USUAL
     if activation is not None or precision is not None:
@@ -32,9 +33,16 @@ def linear(
 
 
 def gated_linear(
-    input: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str = "silu"
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    *,
+    activation: str = "silu",
+    precision: str | None = None,
 ) -> Tensor:
     """activation(input @ gate_weight.T) * (input @ up_weight.T), in one kernel: SwiGLU or GeGLU."""
     checks.tensor("gated_linear", up_weight)
-    product = _SWIGLU if activation == "silu" else _SWIGLU._replace(activation=activation)
+    product = _SWIGLU
+    if activation != "silu" or precision is not None:
+        product = _SWIGLU._replace(activation=activation, precision=precision)
     return routing.run(Call(product, (input, gate_weight, None, up_weight)))

@@ -4,61 +4,24 @@ The pass writes a row in the weight's own order, which leaves the sum as it is. 
 words are a plain fp8 matrix to any kernel, and both scales join the epilogue.
 """
 
-import math
 from dataclasses import replace
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from tritongemm.formulas.expression import Expression, mapped, tensor
-from tritongemm.kernels.device import overlap, pointers
-from tritongemm.kernels.device.arithmetic import narrow, widen
+from tritongemm.kernels.fp8 import rounding, rows
 from tritongemm.spec.layout import ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
-from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import VECTOR_BYTES, round_up
 from tritongemm.weights import fp8
 
-LARGEST = tl.constexpr(fp8.LARGEST)
-FLOOR = tl.constexpr(2.0**-100)  # Of a row's largest value, so that its inverse is finite.
-BLOCK = 2048  # Sixteen values for each thread, which it puts in order by itself.
-
-
-@triton.jit
-def tritongemm_fp8_input(
-    source: pointers.View,
-    target: pointers.View,
-    scales: tl.tensor,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A block for each row. It reads the row twice, the second time from a cache."""
-    matrix, row = tl.program_id(0) // source.shape[-2], tl.program_id(0) % source.shape[-2]
-    overlap.await_inputs(PDL)
-    largest = tl.full((1, BLOCK), FLOOR, tl.float32)
-    for column in range(0, source.shape[-1], BLOCK):
-        x = pointers.load(pointers.open_tile(source, matrix, row, column, 1, BLOCK), source)
-        largest = tl.maximum(largest, tl.abs(widen(x, tl.float32)))
-    largest = tl.max(largest)
-    tl.store(scales + tl.program_id(0), largest * (1 / LARGEST))
-    factor = tl.div_rn(tl.full((), LARGEST, tl.float32), largest)
-    overlap.release(PDL)
-    for column in range(0, source.shape[-1], BLOCK):
-        x = pointers.load(pointers.open_tile(source, matrix, row, column, 1, BLOCK), source)
-        x = x.reshape(BLOCK // 16, 2, 8).permute(0, 2, 1).reshape(1, BLOCK)
-        x = narrow(widen(x, tl.float32) * factor, tl.float8e4nv)
-        pointers.store(target, matrix, row, column, x)
-
 
 def in_torch(x: Tensor) -> Tensor:
-    """The float32 values that the pass leaves of x."""
-    wide = x.float()
-    largest = wide.abs().amax(-1, keepdim=True).clamp(min=FLOOR.value)
-    codes = (wide * torch.div(fp8.LARGEST, largest)).to(fp8.E4M3)
-    return codes.float() * (largest * (1 / fp8.LARGEST))
+    """Return the float32 values that the pass leaves of x."""
+    codes, scales = rounding.in_torch(x)
+    return codes.float() * scales
 
 
 def with_input_quantized(problem: Problem) -> Problem:
@@ -68,14 +31,8 @@ def with_input_quantized(problem: Problem) -> Problem:
     codes = source.workspace("fp8 input", (*lines, round_up(k, VECTOR_BYTES)), fp8.E4M3)
     scales = source.workspace("scales of the input", (*lines, 1), torch.float32)
     matrix, target = (x.unsqueezed(ROWS) if not lines else x for x in (source, codes))
-    arguments = {
-        "source": pointers.view(matrix),
-        "target": pointers.view(target),
-        "scales": pointers.pointer(scales),
-        "BLOCK": BLOCK,
-        "PDL": overlap.is_available(problem.device),
-    }
-    launch = Launch(tritongemm_fp8_input, arguments, math.prod(lines), warps=4)
+    values = rounding.source(rounding.AS_IT_IS, [matrix])
+    launch = rows.launch(problem.device, values, target, scales, in_packed_order=True)
 
     ending, weights = problem.epilogue, problem.operands[1:]
     inputs = dict(zip(ending.formula.inputs, ending.inputs, strict=True)) | {"scale_a": scales}

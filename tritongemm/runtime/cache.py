@@ -13,11 +13,10 @@ from tritongemm.rewrites import complex64, fold, triangle, unaligned
 from tritongemm.runtime import devices, outputs, settings
 from tritongemm.runtime.call import Call, NoKernelError, Result
 from tritongemm.runtime.executable import Executable
-from tritongemm.runtime.fixed import Fixed, Untuned
+from tritongemm.runtime.fixed import Untuned
 from tritongemm.runtime.launching import native
 from tritongemm.runtime.settings import Mode
 from tritongemm.runtime.tuned import Tuned
-from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import MAX_INDEX, VECTOR_BYTES, ceil_div
 from tritongemm.tuning import candidates, sample
@@ -72,7 +71,7 @@ def find(call: Call, out: Tensor | None = None) -> Any:
     results = operation.results(tensors)
     if reason := devices.why_unsupported(tensors[0].device):
         raise NoKernelError(f"{operation.name}: no kernel for {reason}")
-    if isinstance(operation, Fixed):
+    if hasattr(operation, "program"):
         new: Executable = Untuned(call, Mode(*mode), results, devices.describe(tensors[0].device))
     else:
         new = _tuned(call, Mode(*mode), results, out)
@@ -121,11 +120,7 @@ def _shares_memory(tensors: tuple[Any, ...]) -> bool:
 def _describe(
     call: Call, mode: Mode, results: list[Result], out: Tensor | None, device: torch.device
 ) -> Problem:
-    layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
-    for shape, dtype in results:
-        new = Layout.new(shape, dtype, len(layouts))
-        layouts.append(new if out is None else Layout.of(out, len(layouts)))
-    problem = call.operation.problem(devices.describe(device), layouts)
+    problem = call.operation.problem(devices.describe(device), call.layouts(results, out))
     if problem.dtype in _HAVE_PRECISIONS:
         precision = call.operation.precision or mode.float32_precision
         problem = replace(problem, arithmetic=precision)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritongemm.runtime import settings, statistics
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device
+from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
 
 
@@ -68,6 +69,14 @@ class Call(NamedTuple):
     numbers: tuple[Any, ...] = ()
     out: Tensor | None = None  # For an operation with one result.
     config: Config | None = None
+
+    def layouts(self, results: Sequence[Result], out: Tensor | None = None) -> list[Layout | None]:
+        """Return those of its tensors, and then of its results, which are new or else `out`."""
+        found = [None if x is None else Layout.of(x, i) for i, x in enumerate(self.tensors)]
+        for shape, dtype in results:
+            new = Layout.new(shape, dtype, len(found))
+            found.append(new if out is None else Layout.of(out, len(found)))
+        return found
 
 
 Run = Callable[[Call], list[Tensor]]

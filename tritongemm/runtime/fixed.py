@@ -13,7 +13,7 @@ from tritongemm.runtime.executable import Executable
 from tritongemm.runtime.launching import linking
 from tritongemm.runtime.launching.interpreted import InterpretedProgram
 from tritongemm.runtime.launching.runner import LoadedProgram
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.device import Device
 from tritongemm.spec.program import Program
 from tritongemm.tuning import timing
 from tritongemm.tuning.scratch import Runnable
@@ -38,8 +38,14 @@ class Fixed(NamedTuple):
         """An empty one, since a runner says with no results that it has not run a call."""
         return [Result((0,), torch.uint8)]
 
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
+        named = dict(zip(self.names, layouts, strict=False))
+        return self.describe(device, **named, **dict(self.constants))
+
 
 class Untuned(Executable):
+    """The executable of an operation that has a `program` method in place of a `problem`."""
+
     _loaded: Runnable | None = None
 
     @property
@@ -53,9 +59,7 @@ class Untuned(Executable):
         return results
 
     def _load(self, call: Call) -> Runnable:
-        _, describe, names, constants = call.operation
-        layouts = [None if x is None else Layout.of(x, i) for i, x in enumerate(call.tensors)]
-        program = describe(self.gpu, **dict(zip(names, layouts, strict=True)), **dict(constants))
+        program = call.operation.program(self.gpu, call.layouts(self.results))
         if INTERPRETING:
             return InterpretedProgram(program)
         specialisations = [binaries.specialise(launch, self.gpu.arch) for launch in program]

@@ -10,6 +10,8 @@ import torch
 
 TUNINGS = ("auto", "off", "background")
 PRECISIONS = ("ieee", "bf16x6", "fp16x3", "tf32")
+# The end of the error for precision="fp8" anywhere else. It is never on unless a layer asks for it.
+ONLY_LAYERS_TAKE_FP8 = "; only linear, gated_linear, nn.Linear and accelerate() take that"
 _FLAG = {"0": False, "1": True, "false": False, "true": True, "off": False, "on": True}
 
 # NVIDIA's libraries then ignore torch's flag, and so do we.
@@ -26,7 +28,8 @@ class Settings(NamedTuple):
 def _from_environment(name: str, choices: dict[str, Any], default: Any) -> Any:
     text = os.environ.get(name, "").strip().lower()
     if text and text not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {os.environ[name]!r}")
+        cause = f"{name} must be one of {', '.join(choices)}, not {os.environ[name]!r}"
+        raise ValueError(cause + ONLY_LAYERS_TAKE_FP8 * (text == "fp8"))
     return choices.get(text, default)
 
 
@@ -76,7 +79,8 @@ def options(
     """
     for name, value, choices in ("tuning", tuning, TUNINGS), ("precision", precision, PRECISIONS):
         if value not in (None, *choices):
-            raise ValueError(f"options: {name} must be one of {choices}, not {value!r}")
+            cause = f"options: {name} must be one of {choices}, not {value!r}"
+            raise ValueError(cause + ONLY_LAYERS_TAKE_FP8 * (value == "fp8"))
     flags = {"batch_invariant": batch_invariant, "strict": strict}
     for name, flag in flags.items():
         if not isinstance(flag, bool | None):

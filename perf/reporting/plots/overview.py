@@ -21,9 +21,9 @@ FOOTNOTE = (
     "On a GPU, programs, host and the models' training and prefill are in wall time. "
     "The rest are CUDA graph replays."
 )
-# `untuned` is measured against ourselves and `compiled` against torch.compile. The other two are
+# `untuned` is measured against ourselves and the next two against torch.compile. The other two are
 # about the CUDA C rungs.
-LEFT_OUT = ("untuned", "compiled", "ladder", "transfers")
+LEFT_OUT = ("untuned", "compiled", "fp8", "ladder", "transfers")
 # What a whole program gains comes first.
 ORDER = [x for x in dict.fromkeys(["programs", "models", *SUITES, "custom"]) if x not in LEFT_OUT]
 # The cases of `programs` that time a warm program, with the call that each of them measures.

@@ -14,6 +14,8 @@ Samples = dict[str, np.ndarray]  # By the name of the output.
 # With random weights, any logits give a loss near the log of the vocabulary's size. So the loss
 # needs a far tighter bound than the other outputs, which it meets since its roundings average out.
 MAX_LOSS_DIFFERENCE = 2e-3
+# Each fp8 product is off by 4%, and a first layer's gradient has come through some thirty in a row.
+MAX_FP8_DIFFERENCE = 0.4
 
 
 def sample(outputs: Mapping[str, Tensor]) -> Samples:
@@ -24,13 +26,14 @@ def sample(outputs: Mapping[str, Tensor]) -> Samples:
     }
 
 
-def check(theirs: Samples, ours: Samples) -> Row:
+def check(theirs: Samples, ours: Samples, *, is_fp8: bool = False) -> Row:
     """Return the verdict, with the name and difference of the worst output for its bound."""
     norm = np.linalg.norm
     differences = {name: float(norm(ours[name] - x) / norm(x)) for name, x in theirs.items()}
 
     def share_of_bound(name: str) -> float:
-        bound = MAX_LOSS_DIFFERENCE if name == LOSS else MAX_DIFFERENCE
+        bound = MAX_FP8_DIFFERENCE if is_fp8 else MAX_DIFFERENCE
+        bound = MAX_LOSS_DIFFERENCE if name == LOSS else bound
         return np.nan_to_num(differences[name] / bound, nan=np.inf)
 
     worst = max(differences, key=share_of_bound)

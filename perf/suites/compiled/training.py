@@ -1,5 +1,6 @@
 """A language model's training step: the forward with labels and the backward, but no optimiser."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,10 +23,21 @@ SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_s
 UPSET_BY_ROUTING = ("q_proj", "k_proj")
 
 
-def dense(name: str, backend: Backend, small: bool) -> Program:
-    """Build the step of the model that has this name in `serving.ARCHITECTURES`."""
+def dense(
+    name: str,
+    backend: Backend | None,
+    small: bool,
+    prepare: Callable[[Any], object] = lambda _: None,
+    has_head: bool = True,
+) -> Program:
+    """Build the step of the model that has this name in `serving.ARCHITECTURES`.
+
+    `prepare` may change the model before it is compiled. With no backend it is not compiled.
+    """
     shape = serving.ARCHITECTURES[name]
-    return _program(serving.language_model(_shrunk(shape) if small else shape), backend, small)
+    model = serving.language_model(_shrunk(shape) if small else shape)
+    prepare(model)
+    return _program(model, backend, small) if has_head else _layers_alone(model, backend, small)
 
 
 def with_experts(backend: Backend, small: bool) -> Program:
@@ -45,17 +57,42 @@ def _shrunk(shape: Architecture) -> Architecture:
     return Architecture(shape.model_type, 32, 48, 2, 2, 1, 64, shape.tie_word_embeddings)
 
 
-def _program(model: Any, backend: Backend, small: bool, unchecked: tuple[str, ...] = ()) -> Program:
-    """Compile the model as two graphs: one that all the layers share, and one for the loss."""
-    decoder, vocabulary = model.train().model, model.config.vocab_size
-    batch, length = (SMALL_BATCH, SMALL_LENGTH) if small else (BATCH, LENGTH)
-    tokens = serving.random_tokens(vocabulary, batch, length)
-    for layer in decoder.layers:
+def _with_compiled_layers(model: Any, backend: Backend | None, small: bool) -> tuple[Any, Tensor]:
+    """Compile one graph that all the layers share. Return the decoder, and a step's tokens."""
+    decoder = model.train().model
+    for layer in decoder.layers if backend else ():
         layer.compile(backend=backend, fullgraph=True)
+    batch, length = (SMALL_BATCH, SMALL_LENGTH) if small else (BATCH, LENGTH)
+    return decoder, serving.random_tokens(model.config.vocab_size, batch, length)
+
+
+def _layers_alone(model: Any, backend: Backend | None, small: bool) -> Program:
+    """Leave out the embedding, the head and the loss. A fixed gradient comes from the head."""
+    decoder, tokens = _with_compiled_layers(model, backend, small)
+    hidden = decoder.embed_tokens(tokens).detach().requires_grad_()
+    decoder.embed_tokens, decoder.norm, model.lm_head = nn.Identity(), nn.Identity(), nn.Identity()
+    gradient = hidden.detach().flip(1)
+
+    def step() -> Tensor:
+        model.zero_grad()
+        hidden.grad = None
+        output = decoder(inputs_embeds=hidden, use_cache=False).last_hidden_state
+        output.backward(gradient)
+        return output.detach()
+
+    return Program(step, outputs=lambda: {"output": step(), **_gradients(model, ())})
+
+
+def _program(
+    model: Any, backend: Backend | None, small: bool, unchecked: tuple[str, ...] = ()
+) -> Program:
+    """Compile the model as two graphs: one for the layers, and one for the loss."""
+    decoder, tokens = _with_compiled_layers(model, backend, small)
+    vocabulary = model.config.vocab_size
     # The last norm moves into the loss's graph, since it would otherwise run eagerly.
     norm, decoder.norm = decoder.norm, nn.Identity()
 
-    @torch.compile(backend=backend, fullgraph=True)
+    @torch.compile(backend=backend or "eager", fullgraph=True, disable=not backend)
     def head_with_loss(hidden: Tensor, labels: Tensor) -> Tensor:
         return model.loss_function(model.lm_head(norm(hidden)), labels, vocabulary)
 

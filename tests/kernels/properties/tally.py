@@ -25,7 +25,7 @@ REWRITES_BY_KERNEL = {
     "complex_copy": "complex64",
     "repack": "repack",
     "unpack": "unpack",
-    "fp8_input": "fp8_input",
+    "fp8_rows": "fp8_input",
     "split_k_sum": "split_k",
 }
 BUILT_IN = ["bias", "residual", "up", "saved", *ACTIVATIONS]  # As `Problem.features` has them.
@@ -112,7 +112,7 @@ def _facts(executable, call, launched):
                 "summed across": not problem.b.layout.column_major,
             }
         )
-    if "fp8_input" in launched:
+    if "fp8_rows" in launched:
         groups["weights"] = ["fp8 activations"]
     return [(group, name) for group, names in groups.items() for name in names]
 

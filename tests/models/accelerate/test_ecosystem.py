@@ -157,4 +157,4 @@ def test_two_ranks(tmp_path):
     on_cpu = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     on_cpu["TRITONGEMM_PRECISION"] = "ieee"
     done = python("-m", "tests.models.accelerate.two_ranks", tmp_path / "rendezvous", **on_cpu)
-    assert done.stdout.count("passed") == 2 * 5
+    assert done.stdout.count("passed") == 2 * 7

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from tritongemm.models.accelerate import forwards, heads, quantizing, recipe, report
+from tritongemm.models.accelerate import forwards, fp8_layers, heads, quantizing, recipe, report
 from tritongemm.models.accelerate.assumptions import first_broken
 from tritongemm.models.accelerate.survey import Survey
 
@@ -43,6 +43,7 @@ def accelerate(
     activations: str | None = None,
     group_size: int | None = None,
     skip: str | Iterable[str] | None = None,
+    precision: str | None = None,
     loss: bool = True,
 ) -> Acceleration:
     """Put our kernels into `model`, in place, wherever they provably compute what it does.
@@ -53,23 +54,32 @@ def accelerate(
     weights: a format of `quantize`, for the linear layers and experts other than the head.
     activations: "fp8", to quantise those layers' inputs too.
     group_size: how many of a row's values share a scale, in place of the format's usual number.
-    skip: shell-style patterns for the names of modules or weights that stay dense.
+    skip: shell-style patterns for the names of modules or weights that keep all their bits.
+    precision: "fp8", to train the large layers' dense weights on the fp8 tensor cores.
     loss: in a call with labels, compute the logits only if more than the loss reads them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: expected a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(loss, bool):
         raise TypeError(f"accelerate: loss must be True or False, not {loss!r}")
+    fp8_layers.check(precision, weights)
+    skipped = recipe.skipped_by("accelerate", skip, model) if precision else set()
     wanted = recipe.checked(
-        "accelerate", weights=weights, activations=activations, group_size=group_size, skip=skip
+        "accelerate",
+        weights=weights,
+        activations=activations,
+        group_size=group_size,
+        skip=None if precision else skip,
     )
 
-    stale = {x: x.forward for x in model.modules() if _is_stale(x)}
+    # A precision also applies to the layers that an earlier call has taken.
+    taken = [x for x in model.modules() if _is_stale(x) or (precision and forwards.installed(x))]
+    stale = {x: x.forward for x in taken}
     with ExitStack() as on_failure:
         on_failure.callback(_put_back, stale)
         for module in stale:  # The survey is to see these modules as if they were new.
             del vars(module)["forward"]
-        survey = Survey(model, loss=loss)
+        survey = Survey(model, loss=loss, in_fp8=bool(precision), skipped=skipped)
         _put_back(stale)
         quantized = quantizing.parameters(survey, wanted) if wanted else {}
         for forward in survey.forwards.values():

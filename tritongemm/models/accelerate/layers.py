@@ -40,6 +40,11 @@ class Layer(NamedTuple):
     reads_bias: bool = True  # It reads a `bias`, which may be None.
     adds_bias: bool = False  # It adds that with a `+`, which broadcasts and promotes dtypes.
     assumptions: tuple[Assumption, ...] = ()
+    precision: str | None = None
+
+    def described(self, what: str) -> str:
+        """Add its precision to the report's words for a replacement."""
+        return f"{what}, in {self.precision}" if self.precision else what
 
     def has_bias(self, module: nn.Module) -> bool:
         """Whether the module has a bias. A parametrised one is not computed to find out."""
@@ -79,10 +84,15 @@ def is_ours(module: nn.Module) -> bool:
     return inspect.unwrap(type(module).forward) is Linear.forward
 
 
+def described_by(module: Any) -> Layer:
+    """Describe a `torch.nn.Linear`, or one of ours."""
+    return Layer(module.out_features, module.in_features)
+
+
 def recognise(module: nn.Module) -> Layer | None:
     """Describe a linear layer. Return None if the module has no matrix called `weight`."""
     if isinstance(module, nn.Linear) and modules.is_torchs_linear(type(module).forward):
-        return Layer(module.out_features, module.in_features)
+        return described_by(module)
     weight = modules.parameters(module).get("weight")
     if weight is None or weight.dim() != 2:
         return None
@@ -116,7 +126,7 @@ def _agrees(module: nn.Module, layer: Layer) -> bool:
 def replacements(module: nn.Module, layer: Layer) -> list[Replacement]:
     """Return a forward whose kernel adds a usual bias, and if need be one that adds any other."""
     takes = forwards.exactly_tensors(forwards.parameter_names(module, required=True))
-    whole = Replacement("linear layer", _forward(layer), takes, layer.assumptions)
+    whole = Replacement(layer.described("linear layer"), _forward(layer), takes, layer.assumptions)
     if not layer.reads_bias:
         return [whole]
     found = [whole._replace(assumptions=[*layer.assumptions, layer.usual_bias()])]
@@ -138,6 +148,17 @@ def _forward(layer: Layer) -> Callable[..., Tensor]:
         weight, bias = layer.tensors(module)
         if not is_dynamo_compiling() and (other := diversion.get()) and other.layer is module:
             return other.function(input, weight, bias)
-        return linear(input, weight, bias)
+        return linear(input, weight, bias, precision=layer.precision)
 
     return forward
+
+
+def of_our_own(layer: Layer) -> Replacement:
+    """Return a forward that runs a `tritongemm.nn.Linear` in the layer's precision."""
+
+    def forward(module: Linear, /, input: Tensor) -> Tensor:
+        options = {"activation": module.activation, "precision": layer.precision}
+        return linear(input, module.weight, module.bias, **options)  # type: ignore[arg-type]
+
+    takes = forwards.exactly_tensors(["input"])
+    return Replacement(layer.described("linear layer"), forward, takes)

@@ -47,10 +47,10 @@ class Match(NamedTuple):
     has_power: bool  # One of the steps is `pow`.
 
 
-def packed_gated_linear(input: Tensor, weight: Tensor, *, activation: str, gate: int) -> Tensor:
+def packed_gated_linear(input: Tensor, weight: Tensor, *, gate: int, **options: Any) -> Tensor:
     """Run a gated pair that shares one weight. `gate` says which half gets the activation."""
     halves = weight.chunk(2)
-    return gated_linear(input, halves[gate], halves[1 - gate], activation=activation)
+    return gated_linear(input, halves[gate], halves[1 - gate], **options)
 
 
 def widened_like_a_power(x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class _Fuser:
                 assumed += self._assumptions(match)
                 self._replace(match)
                 fused.update(match.stretch)
-                done.append(match.fusion.what)
+                done.append(self.layers[start.target].described(match.fusion.what))
         if not done:
             return None
         # That a skipped child is there follows from what is assumed about it.
@@ -143,8 +143,8 @@ class _Fuser:
             return Fusion(linear, calls, {"activation": activation})
 
         layers = {self.children[str(x.target)]: self.layers[x.target] for x in calls}
-        (width, _), *other_shapes = {(layer.outputs, layer.inputs) for layer in layers.values()}
-        if other_shapes or any(layer.has_bias(child) for child, layer in layers.items()):
+        (width, *_), *unlike = {(x.outputs, x.inputs, x.precision) for x in layers.values()}
+        if unlike or any(layer.has_bias(child) for child, layer in layers.items()):
             return None
         is_packed = len(calls) == 1 and width % 2 == 0
         pair = spellings.halves(*values) if is_packed else values
@@ -205,7 +205,9 @@ class _Fuser:
             # They are read in the forward's order, since a parametrisation may draw random numbers.
             tensors = {x: self._tensors(x, fusion) for x in stretch if x in fusion.layers}
             args = *stretch[0].args, *(x for call in fusion.layers for x in tensors[call])
-            fused = graph.call_function(fusion.function, args, fusion.keywords)
+            precision = self.layers[fusion.layers[0].target].precision
+            keywords = fusion.keywords | {"precision": precision}
+            fused = graph.call_function(fusion.function, args, keywords)
             # A layer would only cast it back, so the usual MLP is spared the pass.
             if has_power and not all(map(self._is_layer, stretch[-1].users)):
                 fused = graph.call_function(widened_like_a_power, (fused,))

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tritongemm.compat import dispatcher, modules
-from tritongemm.models.accelerate import heads
 from tritongemm.models.accelerate.forwards import UnprovenError
-from tritongemm.models.accelerate.recipe import Recipe
+from tritongemm.models.accelerate.recipe import Recipe, skipped_by
 from tritongemm.models.accelerate.survey import Survey, matrices
 from tritongemm.quantized.weight import QuantizedWeight, quantize
 from tritongemm.weights.format import FLOAT_SCALES
@@ -25,7 +24,7 @@ class Place(NamedTuple):
 @torch.inference_mode(False)  # Or else no adapter could be trained on them.
 def parameters(survey: Survey, recipe: Recipe) -> dict[Place, QuantizedWeight]:
     """Quantise the weights that allow it, and tell the survey why the others stay as they are."""
-    wanted, skipped = dict(_places(survey)), recipe.skipped(survey.model)
+    wanted, skipped = dict(_places(survey)), skipped_by(recipe.caller, recipe.skip, survey.model)
     holders = defaultdict(list)
     for module in survey.names:
         for name, x in modules.parameters(module).items():
@@ -64,11 +63,7 @@ def describe(weight: QuantizedWeight) -> str:
 
 def _places(survey: Survey) -> Iterator[tuple[Place, bool]]:
     """Yield the weights outside heads and adapters, each with whether it is stored transposed."""
-    roots = [*survey.heads, *heads.of_other_tasks(survey.model)]
-    for module in survey.names:
-        names = getattr(type(module), "adapter_layer_names", ())
-        roots += [x for name, x in module.named_children() if name in names]
-    dense = {x for root in roots for x in root.modules()}
+    dense = survey.heads_and_adapters()
     for module in survey.names:
         if module in dense:
             if module in survey.layers:

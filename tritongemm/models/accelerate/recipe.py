@@ -13,6 +13,8 @@ from tritongemm.weights.formats import FORMATS
 from tritongemm.weights.plain import GROUP_MULTIPLE, check_group_size
 from tritongemm.weights.rounding import WHOLE_ROW
 
+Skip = str | Iterable[str] | None  # As the user gives it.
+
 
 class Recipe(NamedTuple):
     caller: str  # The public function, which errors name.
@@ -37,20 +39,21 @@ class Recipe(NamedTuple):
             raise UnprovenError(f"groups of {least} do not divide its {inputs} inputs")
         return size
 
-    def skipped(self, model: nn.Module) -> set[nn.Parameter]:
-        """Return the parameters that `skip` names, itself or by a module around them."""
-        parameters = list(model.named_parameters(remove_duplicate=False))
-        found: set[nn.Parameter] = set()
-        for pattern in self.skip:
-            matched = [x for name, x in parameters if _matches(pattern, name)]
-            if not matched:
-                example = f", such as {parameters[-1][0]!r}" if parameters else ""
-                raise ValueError(
-                    f"{self.caller}: {pattern!r} in skip matches nothing. It must be a shell-style "
-                    f"pattern for the name of a module or a parameter{example}"
-                )
-            found.update(matched)
-        return found
+
+def skipped_by(caller: str, skip: Skip, model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that `skip` names, itself or by a module around them."""
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    found: set[nn.Parameter] = set()
+    for pattern in _patterns(caller, skip):
+        matched = [x for name, x in parameters if _matches(pattern, name)]
+        if not matched:
+            example = f", such as {parameters[-1][0]!r}" if parameters else ""
+            raise ValueError(
+                f"{caller}: {pattern!r} in skip matches nothing. It must be a shell-style "
+                f"pattern for the name of a module or a parameter{example}"
+            )
+        found.update(matched)
+    return found
 
 
 def checked(
@@ -59,7 +62,7 @@ def checked(
     weights: str | None,
     activations: str | None,
     group_size: int | None,
-    skip: str | Iterable[str] | None,
+    skip: Skip,
 ) -> Recipe | None:
     """Return None if nothing is to be quantised."""
     format = weights.lower() if isinstance(weights, str) else weights
@@ -71,10 +74,7 @@ def checked(
         raise ValueError(f'{caller}: activations="fp8" needs weights="fp8", not {weights!r}')
     if isinstance(group_size, bool) or not isinstance(group_size, numbers.Integral | None):
         raise TypeError(f"{caller}: group_size must be an integer, not {group_size!r}")
-    is_several = isinstance(skip, Iterable) and not isinstance(skip, str)
-    patterns = [*skip] if is_several else [] if skip is None else [skip]  # type: ignore[misc]
-    if not all(isinstance(x, str) for x in patterns):
-        raise TypeError(f"{caller}: skip must be a pattern or a list of them, not {skip!r}")
+    patterns = _patterns(caller, skip)
     if format is None:
         if group_size is not None or patterns:
             raise ValueError(f"{caller}: group_size and skip apply only together with weights")
@@ -85,7 +85,15 @@ def checked(
             check_group_size(format, group_size, k=WHOLE_ROW)
         except ValueError as error:
             raise ValueError(f"{caller}: {error}") from None
-    return Recipe(caller, format, activations, group_size, tuple(str(x).strip() for x in patterns))
+    return Recipe(caller, format, activations, group_size, patterns)
+
+
+def _patterns(caller: str, skip: Skip) -> tuple[str, ...]:
+    is_several = isinstance(skip, Iterable) and not isinstance(skip, str)
+    patterns = [*skip] if is_several else [] if skip is None else [skip]  # type: ignore[misc]
+    if not all(isinstance(x, str) for x in patterns):
+        raise TypeError(f"{caller}: skip must be a pattern or a list of them, not {skip!r}")
+    return tuple(str(x).strip() for x in patterns)
 
 
 def _matches(pattern: str, name: str) -> bool:

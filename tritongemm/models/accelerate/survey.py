@@ -1,16 +1,18 @@
 """Going through a model for what can be replaced. Nothing here changes it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tritongemm.dispatch.description import FP8_PRECISION
 from tritongemm.models.accelerate import (
     assumptions,
     experts,
     forwards,
+    fp8_layers,
     heads,
     layers,
     mlps,
@@ -29,6 +31,7 @@ NOT_PRODUCTS = (
     *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
     *(nn.Conv1d, nn.ConvTranspose1d),
 )
+OURS_ALREADY = "it runs our kernels already"
 
 
 def matrices(module: nn.Module) -> list[str]:
@@ -42,7 +45,14 @@ def matrices(module: nn.Module) -> list[str]:
 class Survey:
     """The forwards that a model's modules can be given, and why the other modules are left."""
 
-    def __init__(self, model: nn.Module, *, loss: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss: bool,
+        in_fp8: bool = False,
+        skipped: Collection[nn.Parameter] = (),
+    ) -> None:
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
         self.layers: dict[nn.Module, layers.Layer] = {}
@@ -59,6 +69,8 @@ class Survey:
                     with self.or_left(module):
                         self._add_products(module)
             self.heads = heads.find(model, self.layers)
+            if in_fp8:
+                self._use_fp8(skipped)
             for module in filter(self._holds_layers, self.names):
                 with self.or_left(module, "its layers are not fused: "):
                     self._add_fusions(module)
@@ -75,6 +87,14 @@ class Survey:
             why = str(error)
             self.left.append((module, why if why == ACCELERATED_ALREADY else prefix + why))
 
+    def heads_and_adapters(self) -> set[nn.Module]:
+        """Return the modules that are never rounded to fewer bits, with all that is inside them."""
+        roots = [*self.heads, *heads.of_other_tasks(self.model)]
+        for module in self.names:
+            names = getattr(type(module), "adapter_layer_names", ())
+            roots += [x for name, x in module.named_children() if name in names]
+        return {x for root in roots for x in root.modules()}
+
     def _add(self, module: nn.Module, *replacements: Replacement) -> None:
         """Put replacements in front of any that the module has been given so far."""
         if forwards.installed(module):
@@ -87,7 +107,7 @@ class Survey:
         forwards.require_usual_call(module)
         if layers.is_ours(module):
             self.our_layers.add(module)
-            raise UnprovenError("it runs our kernels already")
+            raise UnprovenError(OURS_ALREADY)
         if any(map(is_lazy, module.parameters(recurse=False))):
             raise UnprovenError("it has not been initialised yet")
         if layer := layers.recognise(module):
@@ -98,6 +118,29 @@ class Survey:
             self._add(module, experts.replacement(module, mixture))
         elif matrices(module):
             raise UnprovenError("it is not a linear layer")
+
+    def _use_fp8(self, skipped: Collection[nn.Parameter]) -> None:
+        """Give the layers that would gain new forwards, in place of those that they have so far."""
+        sensitive = self.heads_and_adapters() | fp8_layers.routers(self.model)
+        for module in self.names:
+            is_ours = module in self.our_layers
+            if module in self.experts:
+                self.left.append((module, "not in fp8: experts keep their precision"))
+            if not (is_ours or module in self.layers):
+                continue
+            with self.or_left(module, "not in fp8: "):
+                if module in sensitive:
+                    raise UnprovenError("it belongs to a head, a router or an adapter")
+                layer = layers.described_by(module) if is_ours else self.layers[module]
+                fp8_layers.require_gain(module, layer, skipped)
+                layer = layer._replace(precision=FP8_PRECISION)
+                self.forwards.pop(module, None)
+                if is_ours:
+                    self._add(module, layers.of_our_own(layer))
+                    self.left.remove((module, OURS_ALREADY))
+                else:
+                    self._add(module, *layers.replacements(module, layer))
+                    self.layers[module] = layer
 
     def _holds_layers(self, module: nn.Module) -> bool:
         """Whether it has a forward, and layers other than the head, as children or in a list."""

@@ -102,7 +102,8 @@ def _of_ours(node: Node) -> Head | None:
     arguments: Any = node.args
     call = product_operator.call_from(*arguments)
     product, tensors = call.operation, call.operation.named(call.tensors)
-    is_plain = product.formula is None and not (product.has_factors or product.is_scaled)
+    is_fp8 = product.is_scaled or product.rounds_to_fp8
+    is_plain = product.formula is None and not (product.has_factors or is_fp8)
     if not is_plain or product.wanted or (product.takes_weights and not product.quantization):
         return None
     heads = {PRODUCT: _first(tensors)}

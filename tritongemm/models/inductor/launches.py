@@ -77,7 +77,7 @@ def of(cut: Cut) -> Launch:
     tensors = {name: Reshaped(x, value(x).shape) for name, x in head.operands.items()}
     if heads.has_one_weight(head):
         tensors["a"] = Reshaped(head.tensors["a"], (*frame[:-1], tensors["a"].shape[-1]))
-    tensors |= {new: _in_frame(*read[old], frame) for old, new in renamed.items()}
+    tensors |= {new: in_frame(*read[old], frame) for old, new in renamed.items()}
 
     of_operands = value(head.tensors["a"]).dtype
     dtypes = {position: _stored_dtype(x, of_operands) for x, position in positions.items()}
@@ -113,7 +113,7 @@ def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
     return frame
 
 
-def _in_frame(node: Node, shape: Any, frame: tuple[Any, ...]) -> Reshaped:
+def in_frame(node: Node, shape: Any, frame: tuple[Any, ...]) -> Reshaped:
     """Return an input that broadcasts to `shape` as one that broadcasts to the frame."""
     own = value(node).shape
     if not regions.fits_any_frame(node, shape):
@@ -168,7 +168,7 @@ def insert(launch: Launch) -> None:
         nodes.move_before(x.node, place)
     sized = [*(x.node for x in launch.tensors.values()), *graph.find_nodes(op="placeholder")]
     with graph.inserting_before(place):
-        call = launch.call(lambda x: _reshaped(graph, x.node, x.shape, sized))
+        call = launch.call(lambda x: reshaped(graph, x.node, x.shape, sized))
         node = graph.call_function(product_operator.product, derivative.arguments_of(call))
         fakes = launch.fake_call()
         node.meta["val"] = inductor.on_fakes(fakes.tensors[0], operators.uninitialised, fakes)
@@ -180,7 +180,7 @@ def insert(launch: Launch) -> None:
                 fake = inductor.on_fakes(value(result), value(result).to, dtype)
                 result = graph.call_function(nodes.CAST, (result, dtype))
                 result.meta["val"] = fake
-            replacements[old] = _reshaped(graph, result, value(old).shape, sized)
+            replacements[old] = reshaped(graph, result, value(old).shape, sized)
 
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
@@ -190,7 +190,7 @@ def insert(launch: Launch) -> None:
             graph.erase_node(old)
 
 
-def _reshaped(graph: fx.Graph, node: Node, shape: Any, sized: list[Node]) -> Node:
+def reshaped(graph: fx.Graph, node: Node, shape: Any, sized: list[Node]) -> Node:
     """Add a reshape, if it takes one. A dynamic size is read from one of the `sized` nodes."""
     if inductor.are_equal(tuple(value(node).shape), tuple(shape)):
         return node

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from tritongemm.compat import inductor
 from tritongemm.formulas import lowering
-from tritongemm.formulas.translation import translate
+from tritongemm.formulas.translation import operator_name, translate
 
 aten = torch.ops.aten
 # These keep the order of the elements.
@@ -113,11 +113,19 @@ def readers(node: Node) -> Iterator[Node]:
             yield user
 
 
-def is_stored(node: Node) -> bool:
+def is_stored(node: Node, apart_from: Node | None = None) -> bool:
+    """With `apart_from`, say whether it would be if that reader did not need it."""
     node = base(node)
+    others = (x for x in readers(node) if x is not apart_from)
     return not is_in_a_pass(node) or any(
-        not is_in_a_pass(x) or inductor.mutates(x.target) for x in readers(node)
+        not is_in_a_pass(x) or inductor.mutates(x.target) for x in others
     )
+
+
+def names(steps: list[Node]) -> str:
+    """List the kinds of these steps, for `stats()`."""
+    found = dict.fromkeys(operator_name(x.target) for x in steps if not is_reshape(x))
+    return ", ".join(found).replace("convert_element_type", "cast")
 
 
 def is_elementwise(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch.fx import Node
 from tritongemm.compat import compile_notes, inductor
 from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.formulas.translation import operator_name
-from tritongemm.models.inductor import cuts, estimates, heads, launches, nodes
+from tritongemm.models.inductor import casts, cuts, estimates, heads, launches, nodes
 from tritongemm.models.inductor.cuts import Cut
 from tritongemm.models.inductor.heads import Head
 from tritongemm.models.inductor.launches import Launch
@@ -43,22 +44,28 @@ class Pass:
         found = list(filter(heads.is_product, graph.nodes))
         if stale := next(filter(heads.has_autocasts_dtype, found), None):
             return compile_notes.add(_label(stale), INDUCTOR, STALE)
+        with self._or_left("fp8 casts"):
+            casts.fuse(graph)
         taken: set[Node] = set()  # By an earlier product, as the second of its pair.
         for node in found:
-            if node in taken:
-                continue
-            label = _label(node)
-            try:
-                taken.update(self._take(node, label))
-            except NoKernelError as error:
-                if self.settings.strict:
-                    raise NoKernelError(f"{error}, and strict=True forbids calling torch") from None
-                compile_notes.add(label, INDUCTOR, str(error).partition(": ")[2])
-            except CannotFuseError as error:
-                compile_notes.add(label, INDUCTOR, str(error))
-            except Exception as error:  # The graph changes only once nothing more can fail.
-                log.debug("%s: %s", label, FAILED, exc_info=True)
-                compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
+            if node not in taken:
+                with self._or_left(label := _label(node)):
+                    taken.update(self._take(node, label))
+
+    @contextmanager
+    def _or_left(self, label: str) -> Iterator[None]:
+        """Turn an error in the block into a note. A graph changes only once nothing can fail."""
+        try:
+            yield
+        except NoKernelError as error:
+            if self.settings.strict:
+                raise NoKernelError(f"{error}, and strict=True forbids calling torch") from None
+            compile_notes.add(label, INDUCTOR, str(error).partition(": ")[2])
+        except CannotFuseError as error:
+            compile_notes.add(label, INDUCTOR, str(error))
+        except Exception as error:
+            log.debug("%s: %s", label, FAILED, exc_info=True)
+            compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
 
     def _take(self, node: Node, label: str) -> tuple[Node, ...]:
         """Replace a product, and return the calls that went. An error leaves it as it is."""
@@ -125,7 +132,6 @@ def _label(node: Node) -> str:
 
 
 def _description(cut: Cut) -> str:
-    names = [operator_name(x.target) for x in cut.steps]
-    steps = ", ".join(dict.fromkeys(x.replace("convert_element_type", "cast") for x in names))
+    steps = nodes.names(cut.steps)
     parts = ["the next product of its input"] * (len(cut.head.calls) > 1) + [steps] * bool(steps)
     return f"with {', and '.join(parts)}" if parts else ""

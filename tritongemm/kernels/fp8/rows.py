@@ -1,0 +1,61 @@
+"""Rounding by rows alone, which takes one launch and reads DRAM once."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from tritongemm.kernels.device import overlap, pointers
+from tritongemm.kernels.fp8 import rounding
+from tritongemm.spec.device import Device
+from tritongemm.spec.layout import Layout
+from tritongemm.spec.program import Launch
+
+BLOCK = 2048  # Sixteen values for each thread, which it can put in a weight's order by itself.
+
+
+@triton.jit
+def tritongemm_fp8_rows(
+    source: rounding.Source,
+    codes: pointers.View,
+    scales: tl.tensor,
+    BLOCK: tl.constexpr,
+    IN_PACKED_ORDER: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each block takes a row. It reads the row twice, the second time from a cache."""
+    matrix, row = tl.program_id(0) // source.rows, tl.program_id(0) % source.rows
+    overlap.await_inputs(PDL)
+    largest = tl.zeros((1, BLOCK), tl.float32)
+    for column in range(0, source.columns, BLOCK):
+        x = rounding.load(source, matrix, row, column, 1, BLOCK)[0]
+        largest = tl.maximum(largest, tl.abs(x))
+    scale = rounding.scale_for(tl.max(largest))
+    tl.store(scales + tl.program_id(0), scale)
+    inverse = rounding.inverse(scale)
+    overlap.release(PDL)
+    for column in range(0, source.columns, BLOCK):
+        x = rounding.load(source, matrix, row, column, 1, BLOCK)[0]
+        if IN_PACKED_ORDER:
+            x = x.reshape(BLOCK // 16, 2, 8).permute(0, 2, 1).reshape(1, BLOCK)
+        pointers.store(codes, matrix, row, column, rounding.codes(x, inverse))
+
+
+def launch(
+    device: Device,
+    source: rounding.Source,
+    codes: Layout,
+    scales: Layout,
+    *,
+    in_packed_order: bool = False,
+) -> Launch:
+    """The source is one matrix, or a batch. `in_packed_order` is that of a quantised weight's K."""
+    arguments = {
+        "source": source,
+        "codes": pointers.view(codes),
+        "scales": pointers.pointer(scales),
+        "BLOCK": BLOCK,
+        "IN_PACKED_ORDER": in_packed_order,
+        "PDL": overlap.is_available(device),
+    }
+    return Launch(tritongemm_fp8_rows, arguments, math.prod(codes.shape[:-1]), warps=4)
