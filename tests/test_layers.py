@@ -12,7 +12,7 @@ from tritongemm.kernels import KERNELS
 
 LAYERS = (
     "old_paths compat spec formulas kernels weights rewrites tuning runtime dispatch quantized "
-    "loss ops nn models wiring __main__"
+    "loss mixture ops nn models wiring __main__"
 )
 PACKAGE = ROOT / "tritongemm"
 # Paths that are private whatever names we define. torch promises nothing for these parts of fx.

@@ -10,6 +10,7 @@ from tritongemm.ops.grouped import grouped_mm
 from tritongemm.ops.linear import gated_linear, linear
 from tritongemm.ops.log_probs import linear_log_probs
 from tritongemm.ops.loss import linear_cross_entropy
+from tritongemm.ops.moe import moe
 from tritongemm.ops.plans import plan
 from tritongemm.ops.scaled import scaled_mm
 from tritongemm.quantized.weight import QuantizedWeight, quantize
@@ -34,6 +35,7 @@ __all__ = [
     "linear_log_probs",
     "matmul",
     "mm",
+    "moe",
     "nn",
     "options",
     "override",

@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.calls import SHARED_KB, gpu
-from tests.kernels import compile_for, compile_loss
+from tests.kernels import compile_for, compile_loss, compile_moe
 from tritongemm import rewrites
 from tritongemm.compat import compiler
 from tritongemm.compat.interpreter import TRITON_VERSION
@@ -42,9 +42,7 @@ class Job(NamedTuple):
 
     wanted: compiler.Specialisation
     subject: object  # What it is a test of. Its twins for the other GPUs have the same subject.
-    problem: Problem | None = (
-        None  # The loss's kernels and the casts have no problem and no config.
-    )
+    problem: Problem | None = None  # The kernels with one config have no problem and no config.
     config: Config | None = None
 
     @property
@@ -85,7 +83,10 @@ def all_jobs(arch):
         yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.decoders(arch):
         yield from (x for x in jobs(problem, config, variant=None) if x.kernel in DECODING_KERNELS)
-    for launch in [*compile_loss.launches(gpu(arch)), *compile_for.fp8_casts(arch)]:
+    for problem, config in compile_moe.products(arch):
+        yield from jobs(problem, config, variant=None)
+    fixed = compile_loss.launches(gpu(arch)) + compile_moe.launches(gpu(arch))
+    for launch in [*fixed, *compile_for.fp8_casts(arch)]:
         anywhere = launch._replace(arguments=launch.arguments | {"PDL": False})
         yield Job(binaries.specialise(launch, arch), binaries.specialise(anywhere, arch=0).key())
 

@@ -18,6 +18,7 @@ is_deterministic = _C._get_deterministic_algorithms
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_AUTOGRAD: Any = _C._parse_dispatch_key("AutogradFunctionality")
 
 
 class OperatorFunction(torch.autograd.function._SingleLevelFunction):
@@ -113,7 +114,10 @@ def is_transformed(*tensors: Tensor | None) -> bool:
 def _has_tangent(x: Tensor) -> bool:
     # A graph that is being compiled enters forward mode without telling `forward_ad`.
     possible = forward_ad._current_level >= 0 or torch._guards.TracingContext.try_get() is not None
-    return possible and forward_ad.unpack_dual(x, level=0).tangent is not None
+    # A composite operator may be decomposed below autograd, where even asking is an error.
+    if not possible or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(x, level=0).tangent is not None
 
 
 def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,7 +50,7 @@ def with_ragged_end_apart(columns: list[slice]) -> list[slice]:
 
 def dim_of(call: Call, name: str, x: Tensor, dim: int) -> int | None:
     """Return the dimension of a call's tensor that runs along `dim` of the product, if one does."""
-    is_weight = name in (*WEIGHTS, *PACKED_SCALES)
+    is_weight = name in (*WEIGHTS, *PACKED_SCALES, "group_bias")
     if name == "offsets" or (name, dim) == ("a", COLUMNS) or (is_weight and dim == ROWS):
         return None
     if is_weight and dim == COLUMNS and call.operation.takes_weights:

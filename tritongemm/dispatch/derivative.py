@@ -53,6 +53,8 @@ def tracked(call: Call, compute: Run) -> list[Tensor]:
         return compute(call)
     if product.is_scaled or product.quantization:
         checks.no_derivative("scaled_mm" if product.is_scaled else "quantized", call.tensors)
+    if product.is_step_of_experts:
+        checks.no_derivative("a step of moe", call.tensors)
     named = product.named(call.tensors)
     a, bias, offsets = named["a"], named.get("bias"), named.get("offsets")
     weights = [named[name] for name in WEIGHTS if name in named]

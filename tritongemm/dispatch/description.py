@@ -24,7 +24,9 @@ WEIGHTS = "b", "second_b"
 SCALES = "scale_a", "scale_b"  # Of operands in 8 bits.
 PACKED_SCALES = "b_scales", "second_b_scales"  # Of quantised weights, whose words are `WEIGHTS`.
 # Every other tensor broadcasts to the product, and is read an element at a time.
-OPERANDS = "a", *WEIGHTS, "offsets", *SCALES, *PACKED_SCALES
+OPERANDS = "a", *WEIGHTS, "offsets", "a_rows", "group_bias", *SCALES, *PACKED_SCALES
+# How the columns of one b hold two weights: one after the other, or a column of each in turn.
+PAIRINGS = HALVES, INTERLEAVED = "halves", "interleaved"
 
 
 class Quantization(NamedTuple):
@@ -40,6 +42,10 @@ class Description(NamedTuple):
 
     The one or two products, with the bias, are the **heads**. The **tail** is `formula`, or else
     activation(first head) * second head + residual. `offsets` divide the work into groups.
+
+    With groups of rows, `a_rows` may list the rows of a that are multiplied, in their order, and
+    `group_bias` has a row of bias for each group. These two, `pairing` and `skips_rest` have no
+    derivative: they serve `moe`, which has its own.
 
     A call's tensors are a, b, the bias and then `others`. All but a and b may be None.
     """
@@ -63,6 +69,8 @@ class Description(NamedTuple):
     quantization: Quantization | None = None
     # If any, the results are the gradients of these tensors: see `reducing/gradients.py`.
     wanted: tuple[str, ...] = ()
+    pairing: str | None = None  # One of PAIRINGS, if b and its bias make both heads of a formula.
+    skips_rest: bool = False  # The rows after the last group hold anything, and cost no time.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -81,6 +89,12 @@ class Description(NamedTuple):
     @property
     def rounds_to_fp8(self) -> bool:
         return self.precision == FP8_PRECISION
+
+    @property
+    def is_step_of_experts(self) -> bool:
+        """Whether it uses any of the features that only groups of rows have."""
+        has_tensors = "a_rows" in self.others or "group_bias" in self.others
+        return has_tensors or self.skips_rest or self.pairing is not None
 
     @property
     def reduces(self) -> bool:
@@ -116,6 +130,13 @@ def _built_in(activation: str | None, is_gated: bool, has_residual: bool) -> For
     value = ACTIVATIONS[activation].expression(tensor(PRODUCT)) if activation else tensor(PRODUCT)
     value = value * tensor(SECOND_PRODUCT) if is_gated else value
     return formula(value + tensor("residual") if has_residual else value)
+
+
+def paired_columns(pairing: str, width: int) -> tuple[slice, slice]:
+    """Return the columns of each head, in a product of this width."""
+    if pairing == INTERLEAVED:
+        return slice(0, width, 2), slice(1, width, 2)
+    return slice(0, width // 2, 1), slice(width // 2, width, 1)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

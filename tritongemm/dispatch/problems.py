@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tritongemm.dispatch.description import SECOND_PRODUCT, Description
+from tritongemm.dispatch.description import (
+    HALVES,
+    INTERLEAVED,
+    SECOND_PRODUCT,
+    Description,
+    paired_columns,
+)
 from tritongemm.dispatch.results import has_block_scales
 from tritongemm.formulas import expression
 from tritongemm.formulas.expression import Expression, apply, number, substituted, tensor
@@ -29,7 +35,11 @@ def of(product: Description, device: Device, layouts: Sequence[Any]) -> Problem:
     named, outputs = product.named(layouts), layouts[3 + len(product.others) :]
     if not product.reads_bias:
         named.pop("bias", None)
-    a, b = Operand(named["a"]), _weight(product, named, "b")
+    if "group_bias" in named:
+        named["bias"] = named["group_bias"].unsqueezed(ROWS)
+    if product.pairing:
+        named |= _unpaired(product, named)
+    a, b = Operand(named["a"], index=named.get("a_rows")), _weight(product, named, "b")
     if not product.reads_product:  # A product with K = 0 is zeros.
         a = Operand(a.layout.sliced(COLUMNS, 0, 0))
     has_blocks = product.is_scaled and has_block_scales(named)
@@ -42,7 +52,8 @@ def of(product: Description, device: Device, layouts: Sequence[Any]) -> Problem:
         outputs = Epilogue.spread(formula, outputs, a.layout.shape[ROWS], _columns(product, b))
     groups = None
     if offsets := named.get("offsets"):
-        groups = Groups(DIVIDED[len(a.layout.shape), len(b.layout.shape)], offsets)
+        along = DIVIDED[len(a.layout.shape), len(b.layout.shape)]
+        groups = Groups(along, offsets, product.skips_rest)
     problem = Problem(
         device,
         a,
@@ -50,6 +61,7 @@ def of(product: Description, device: Device, layouts: Sequence[Any]) -> Problem:
         Epilogue.of(formula, named, outputs),
         second_b=_weight(product, named, "second_b") if "second_b" in named else None,
         groups=groups,
+        interleaved=product.pairing == INTERLEAVED,
         arithmetic="fast" if product.precision == "fast" and not has_blocks else "ieee",
         features=_features(product, named, formula, groups),
         # A float32 residual stream does not make a layer's product more precise.
@@ -62,6 +74,23 @@ def of(product: Description, device: Device, layouts: Sequence[Any]) -> Problem:
     return fp8_input.with_input_quantized(problem) if quantizes_input else problem
 
 
+def _unpaired(product: Description, named: dict[str, Layout]) -> dict[str, Layout]:
+    """Return each head's share of the bias, and of a b that has them in halves.
+
+    Quantised halves must each be whole bands of rows: `quantized/products.py` sees to that.
+    """
+    dims = {"bias": COLUMNS}
+    if product.pairing == HALVES:
+        dims["b"] = ROWS if product.quantization or product.takes_weights else COLUMNS
+        dims["b_scales"] = COLUMNS
+    shares = {}
+    for name in dims.keys() & named.keys():
+        x, dim = named[name], dims[name]
+        first, second = paired_columns(str(product.pairing), x.shape[dim])
+        shares |= {name: x.strided(dim, first), f"second_{name}": x.strided(dim, second)}
+    return shares
+
+
 def _weight(product: Description, named: dict[str, Layout], name: str) -> Operand:
     """Return b or the second b, as K×N."""
     layout = named[name]
@@ -69,7 +98,7 @@ def _weight(product: Description, named: dict[str, Layout], name: str) -> Operan
         scheme, scales = product.quantization.scheme, named[f"{name}_scales"]
         weight = packing.operand(scheme, layout, scales, named["a"].dtype)
         return weight.transposed() if product.sums_along_weight_rows else weight
-    is_transposed = product.takes_weights and len(layout.shape) == 2
+    is_transposed = product.takes_weights and len(layout.shape) >= 2
     return Operand(layout.transposed() if is_transposed else layout)
 
 
@@ -92,8 +121,10 @@ def _formula(product: Description, named: dict[str, Layout], a: Operand) -> Form
         bias = tensor("bias")
         first = apply("fma", bias, number(1), first) if product.has_factors else first + bias
     heads: dict[str, Expression] = {PRODUCT: first}
-    if "second_b" in named:
+    if "second_b" in named or product.pairing:
         heads[SECOND_PRODUCT] = expression.product(1)
+    if "second_bias" in named:
+        heads[SECOND_PRODUCT] += tensor("second_bias")
     tail = product.tail(named)
     results = substituted(tail, **heads) if tail else [first]
     return expression.formula(*results, *(heads.values() if product.saves else ()))
@@ -110,6 +141,8 @@ def _features(
         "up": "second_b" in named,
         "saved": product.saves and not is_written,
         product.activation or "": product.activation,
+        "gathered": "a_rows" in named,
+        "interleaved": product.pairing == INTERLEAVED,
         "scalea": product.is_scaled,
         "scaleb": product.is_scaled,
     }

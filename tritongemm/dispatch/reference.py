@@ -17,6 +17,7 @@ from tritongemm.dispatch.description import (
     SECOND_PRODUCT,
     WEIGHTS,
     Description,
+    paired_columns,
     wide,
 )
 from tritongemm.formulas import evaluation
@@ -41,6 +42,11 @@ def of(product: Description, call: Call) -> list[Tensor]:
     return values if call.out is None else [call.out.resize_as_(values[0]).copy_(values[0])]
 
 
+def transposed(weight: Tensor) -> Tensor:
+    """Return a weight, or each of a stack, as K×N. A vector stays as it is."""
+    return weight.mT if weight.dim() > 2 else weight.t()
+
+
 def factors(call: Call) -> tuple[Any, Any]:
     """Return the alpha and beta of a call."""
     if not call.operation.has_factors:
@@ -55,13 +61,16 @@ def dequantized(call: Call) -> Call:
     """Return the same call with dense weights, which hold the values that a kernel multiplies."""
     product = call.operation
     product.results(call.tensors)
-    named, (scheme, transposed, quantizes_input) = product.named(call.tensors), product.quantization
+    named, (scheme, is_transposed, quantizes_input) = (
+        product.named(call.tensors),
+        product.quantization,
+    )
     a = named["a"]
     for weight, scales in zip(WEIGHTS, PACKED_SCALES, strict=True):
         if weight in named:
             packed = packing.Packed(named[weight], named.pop(scales))
             dense = packing.dequantize(packed, scheme, a.dtype)
-            named[weight] = dense.mT if transposed else dense
+            named[weight] = dense.mT if is_transposed else dense
     if quantizes_input:
         named["a"] = fp8_input.in_torch(a).to(a.dtype)
     tensors = tuple(map(named.get, product.names))
@@ -72,11 +81,12 @@ def in_steps(call: Call, multiply: Callable[[Call], Tensor]) -> list[Tensor]:
     """Compute each head by `multiply`, which gets a call with no tail, and the tail in torch."""
     product = call.operation
     named, is_written = product.named(call.tensors), product.formula is not None
-    others = tuple(name for name in ("offsets", *SCALES) if name in product.others)
+    of_head = "offsets", "a_rows", "group_bias", *SCALES
+    others = tuple(name for name in of_head if name in product.others)
     # A formula sees the product as a kernel keeps it. In float16 it could overflow before a cap.
     dtypes = (wide(named["a"].dtype),) if is_written else product.dtypes
     head = product._replace(
-        others=others, dtypes=dtypes, activation=None, formula=None, saves=False
+        others=others, dtypes=dtypes, activation=None, formula=None, saves=False, pairing=None
     )
     numbers = () if is_written else call.numbers
 
@@ -86,6 +96,10 @@ def in_steps(call: Call, multiply: Callable[[Call], Tensor]) -> list[Tensor]:
     heads = {PRODUCT: multiplied(named["b"], named.get("bias"))}
     if "second_b" in named:
         heads[SECOND_PRODUCT] = multiplied(named["second_b"], None)
+    elif product.pairing:
+        both = heads[PRODUCT]
+        first, second = paired_columns(product.pairing, both.shape[-1])
+        heads = {PRODUCT: both[:, first], SECOND_PRODUCT: both[:, second]}
     inputs = {name: x for name, x in named.items() if name not in OPERANDS}
     if is_written:
         shape = heads[PRODUCT].shape
@@ -120,9 +134,13 @@ def _head(call: Call) -> Tensor:
     named, (alpha, beta) = product.named(call.tensors), factors(call)
     if product.takes_weights and b.dim() == 2 and not product.dtypes:
         return F.linear(a, b, bias)
-    b = b.t() if product.takes_weights else b
+    b = transposed(b) if product.takes_weights else b
     if not product.reads_product:
         a, b = a[..., :0], b[..., :0, :]
+    if "a_rows" in named:
+        a = a.index_select(0, named["a_rows"])
+    if "group_bias" in named:
+        bias = bias_of_each_row(named["group_bias"], named["offsets"], len(a))
     multiply = partial(_grouped, named["offsets"]) if "offsets" in named else torch.matmul
 
     if product.dtypes:
@@ -141,6 +159,12 @@ def _head(call: Call) -> Tensor:
     if bias is not None and product.reads_bias:
         value = value.add(bias, alpha=beta)
     return value.to(product.dtypes[0]) if product.dtypes else value
+
+
+def bias_of_each_row(group_bias: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    """Return its group's bias for each row, and zeros for the rows after the last group."""
+    positions = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
+    return F.pad(group_bias, (0, 0, 0, 1))[torch.searchsorted(offsets, positions, right=True)]
 
 
 def _has_out_dtype(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from tritongemm.dispatch import checks
 from tritongemm.dispatch.checks import FLOATS, FP8, HALVES, SCALED_DTYPES
-from tritongemm.dispatch.description import OPERANDS, PACKED_SCALES, SCALES, WEIGHTS, Description
+from tritongemm.dispatch.description import (
+    OPERANDS,
+    PACKED_SCALES,
+    PAIRINGS,
+    SCALES,
+    WEIGHTS,
+    Description,
+)
 from tritongemm.formulas import reductions
 from tritongemm.runtime import devices
 from tritongemm.runtime.call import NoKernelError, Result
@@ -83,9 +90,9 @@ def shape(product: Description, named: dict[str, Tensor]) -> tuple[int, ...]:
     """Return the shape of a @ b, for weights that are dense or have stand-ins."""
     name, a, b = product.name, named["a"], named["b"]
     for weight in b, named.get("second_b", b):
-        if product.takes_weights and weight.dim() > 2:
+        if product.takes_weights and weight.dim() > 2 and not product.is_step_of_experts:
             raise RuntimeError(f"{name}: weight must be 1-D or 2-D, not {tuple(weight.shape)}")
-    b_shape = b.shape[::-1] if product.takes_weights else b.shape
+    b_shape = (*b.shape[:-2], *b.shape[-2:][::-1]) if product.takes_weights else b.shape
     shapes = checks.Shapes(name, a.shape, b_shape, product.takes_weights)
     if "offsets" in product.others:
         whole = _grouped_shape(shapes, named.get("offsets"))
@@ -94,7 +101,29 @@ def shape(product: Description, named: dict[str, Tensor]) -> tuple[int, ...]:
     if "second_b" in named and (named["second_b"].shape != b.shape or b.dim() != 2):
         weights = f"{tuple(b.shape)} and {tuple(named['second_b'].shape)}"
         raise RuntimeError(f"{name}: the weights must be 2-D and of one shape, not {weights}")
-    return whole
+    return _experts_shape(product, named, shapes) if product.is_step_of_experts else whole
+
+
+def _experts_shape(
+    product: Description, named: dict[str, Tensor], shapes: checks.Shapes
+) -> tuple[int, ...]:
+    """Return the shape of each head, where rows of a are gathered or columns of b are paired."""
+    is_plain = not (product.reduces or product.saves or product.has_factors or product.is_scaled)
+    if not ("offsets" in named and (len(shapes.a), len(shapes.b)) == (2, 3) and is_plain):
+        raise shapes.mismatch("a step of experts must be a plain product of groups of rows")
+    (rows, _), (groups, _, width) = shapes.a, shapes.b
+    if (index := named.get("a_rows")) is not None:
+        if index.dim() != 1 or index.dtype not in OFFSET_DTYPES:
+            raise shapes.mismatch(f"its rows are {index.dtype} of shape {tuple(index.shape)}")
+        rows = index.shape[0]
+    if (bias := named.get("group_bias")) is not None:
+        if bias.shape != (groups, width) or bias.dtype not in FLOATS or "bias" in named:
+            raise shapes.mismatch(f"its bias is {bias.dtype} of shape {tuple(bias.shape)}")
+    if product.pairing is None:
+        return rows, width
+    if product.pairing not in PAIRINGS or product.formula is None or width % 2:
+        raise shapes.mismatch(f"its columns cannot be paired as {product.pairing!r}")
+    return rows, width // 2
 
 
 def _grouped_shape(shapes: checks.Shapes, offsets: Tensor | None) -> tuple[int, ...]:

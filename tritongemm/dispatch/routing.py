@@ -112,7 +112,7 @@ def through_dispatcher(call: Call) -> list[Tensor]:
             named["bias"] = named["bias"] * beta
         alpha, beta = float(product.reads_product), float(product.reads_bias)
     if product.takes_weights and not product.quantization:
-        named |= {name: named[name].t() for name in WEIGHTS if name in named}
+        named |= {name: reference.transposed(named[name]) for name in WEIGHTS if name in named}
         product = product._replace(takes_weights=False)
 
     is_row, is_column = named["a"].dim() == 1, named["b"].dim() == 1

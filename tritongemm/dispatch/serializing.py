@@ -86,7 +86,8 @@ def _check_formula(product: Product) -> None:
 def check_fit(formula: Formula, product: Product) -> None:
     """Raise ValueError unless the formula has the product's results, and reads only its tensors."""
     inputs = [name for name in product.others if name not in OPERANDS]
-    heads = reductions.PRODUCT, *[SECOND_PRODUCT] * ("second_b" in product.others)
+    is_pair = "second_b" in product.others or product.pairing is not None
+    heads = reductions.PRODUCT, *[SECOND_PRODUCT] * is_pair
     missing = [name for name in formula.inputs if name not in (*heads, *inputs)]
     if len(formula.outputs) != len(product.dtypes):
         cause = f"has {len(formula.outputs)} outputs, and the call has {len(product.dtypes)} dtypes"

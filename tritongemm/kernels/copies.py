@@ -47,7 +47,7 @@ def wanted_orders(problem: Problem) -> tuple[bool, bool]:
     if size == 4:  # The FMA loop reads b across N, or conflicts on banks.
         return a, False
     if problem.groups:  # A group may start anywhere, which TMA can only along the outer dimension.
-        return {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.groups.along]
+        a, b = {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.groups.along]
     return a, b or problem.second_b is not None  # `paired` sets weights side by side along N.
 
 

@@ -52,6 +52,15 @@ TILES = {
         (16, 16, 16, 2, 1, 1),
     ],
     8: [(64, 64, 16, 3, 2, 1), (64, 32, 16, 4, 2, 1), (32, 32, 32, 3, 4, 1)],
+    # For 16-bit groups of a few rows each, as in decoding. They keep many bytes of b in flight.
+    "short groups": [
+        (16, 32, 256, 3, 2, 1),
+        (16, 32, 128, 5, 2, 1),
+        (16, 64, 128, 4, 4, 1),
+        (16, 64, 256, 3, 4, 1),
+        (16, 128, 128, 3, 4, 1),
+        (16, 16, 256, 4, 2, 1),
+    ],
 }
 MIN_WIDTH = 16  # Of a tile that `tl.dot` takes.
 MAX_PREFETCHING_FLOAT64_WIDTH = 32  # A wider tile has no registers to spare for the code.
@@ -61,6 +70,7 @@ INVARIANT_BLOCK_K = 32  # The FMA loop sums each step apart, so its steps must b
 @triton.jit
 def tritongemm_general(
     a: View,
+    a_index: View,
     b: View,
     second_b: View,
     a_scales: scaling.Scales,
@@ -90,12 +100,17 @@ def tritongemm_general(
     if schedule.grouped == "k":
         a = View(a.base, (a.shape[0], a.shape[1], tile.end), a.strides)
         b = View(b.base, (b.shape[0], tile.end, b.shape[2]), b.strides)
-    a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    if a_index is None:
+        a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    else:
+        a_rows = pointers.open_gathered(a, a_index, tile.row, tile.end, BLOCK_M)
     b_tile = pointers.open_tile(b, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
     total, second_acc, second_total = acc, acc, acc
     if second_b is not None:
-        second_tile = pointers.open_tile(second_b, 0, 0, tile.column, BLOCK_K, BLOCK_N)
+        second_tile = pointers.open_tile(
+            second_b, tile.source, tile.k, tile.column, BLOCK_K, BLOCK_N
+        )
 
     overlap.prefetch(prefetches, PDL)
     if schedule.grouped is None:
@@ -106,13 +121,17 @@ def tritongemm_general(
         for part in tl.static_range(UNROLL):
             k = tile.k + (step * UNROLL + part) * BLOCK_K
             scale = scaling.scale(a_scales, b_scales, tile.row, tile.column, k, acc)
-            x = _load(a_tile, a, SUMMING)
-            y = _load(b_tile, b, SUMMING)
+            if a_index is None:
+                x = _rounded(pointers.load(a_tile, a), SUMMING)
+            else:
+                x = _rounded(pointers.load_gathered(a_rows, a, k, BLOCK_K), SUMMING)
+            y = _rounded(pointers.load(b_tile, b), SUMMING)
             acc = arithmetic.multiply(x, y, acc, SUMMING, scale)
-            a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
+            if a_index is None:
+                a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
             b_tile = pointers.advance(b_tile, b, BLOCK_K, 0)
             if second_b is not None:
-                y = _load(second_tile, second_b, SUMMING)
+                y = _rounded(pointers.load(second_tile, second_b), SUMMING)
                 second_acc = arithmetic.multiply(x, y, second_acc, SUMMING)
                 second_tile = pointers.advance(second_tile, second_b, BLOCK_K, 0)
         if CARRY is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
@@ -130,8 +149,7 @@ def tritongemm_general(
 
 
 @triton.jit
-def _load(tile: tl.tensor, view: View, SUMMING: tl.constexpr) -> tl.tensor:
-    values = pointers.load(tile, view)
+def _rounded(values: tl.tensor, SUMMING: tl.constexpr) -> tl.tensor:
     return arithmetic.round_to_tf32(values) if SUMMING == "tf32" else values
 
 
@@ -154,9 +172,11 @@ class General(Kernel):
         if second and second.layout.strides != problem.b.layout.strides and problem.k:
             return []
         can_unroll = compiler.CHAINS_MMAS_IN_TENSOR_MEMORY or not problem.device.has_tensor_memory
+        size = problem.dtype.itemsize
+        short_groups = self.listed("short groups") if problem.grouped == "m" and size == 2 else []
         return [
             config
-            for config in self.listed(problem.dtype.itemsize)
+            for config in self.listed(size) + short_groups
             if config.block_n >= MIN_WIDTH * problem.products
             and (config.unroll == 1 or can_unroll)
             and scaling.fit(problem, config, mma_width=config.block_n)
@@ -180,6 +200,7 @@ class General(Kernel):
         is_full = problem.dtype.itemsize == 8 and config.block_n > MAX_PREFETCHING_FLOAT64_WIDTH
         arguments = {
             "a": pointers.view(problem.a.layout),
+            "a_index": pointers.row_index(problem.a.index),
             "b": pointers.view(problem.b.layout),
             "second_b": problem.second_b and pointers.view(problem.second_b.layout),
             **scaling.arguments(problem, config),

@@ -57,6 +57,7 @@ BARRIER_BYTES = 64  # More than TMA's barriers take.
 @triton.jit
 def tritongemm_packed(
     a: pointers.View,
+    a_index: pointers.View,
     a_tiles: tma.Tiles,
     b: weights.Weight,
     second_b: weights.Weight,
@@ -82,7 +83,10 @@ def tritongemm_packed(
     if schedule.grouped == "m" and tl.program_id(0) >= count:
         return
     tile = tiles.place(tl.program_id(0), groups, schedule, BLOCK)
-    a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    if a_index is None:
+        a_tile = pointers.open_tile(a, tile.source, tile.row, tile.k, BLOCK_M, BLOCK_K)
+    else:
+        a_rows = pointers.open_gathered(a, a_index, tile.row, tile.end, BLOCK_M)
     acc = tl.zeros((BLOCK_N, BLOCK_M) if SLICES == 1 else (SLICES, BLOCK_N, BLOCK_M), tl.float32)
     total, second_acc, second_total = acc, acc, acc
 
@@ -91,7 +95,9 @@ def tritongemm_packed(
     overlap.release(PDL)  # So early, since its blocks share little through L2.
     for step in tl.range(tile.steps, num_stages=STAGES):
         k = tile.k + step * BLOCK_K
-        if a_tiles is None:
+        if a_index is not None:
+            x = pointers.load_gathered(a_rows, a, k, BLOCK_K)
+        elif a_tiles is None:
             x = pointers.load(a_tile, a)
             a_tile = pointers.advance(a_tile, a, 0, BLOCK_K)
         else:
@@ -185,7 +191,7 @@ def _uses_warp_mma(problem: Problem, config: Config) -> bool:
 
 def _uses_tma(problem: Problem, config: Config) -> bool:
     a = problem.a.layout
-    is_possible = a.regular and not a.column_major and len(a.shape) == 3
+    is_possible = a.regular and not a.column_major and len(a.shape) == 3 and not problem.a.index
     return is_possible and problem.device.arch >= 90 and config.block_m >= MIN_TMA_ROWS
 
 
@@ -261,6 +267,7 @@ class Packed(Kernel):
         uses_tma = _uses_tma(problem, config)
         arguments = {
             "a": pointers.view(a),
+            "a_index": pointers.row_index(problem.a.index),
             "a_tiles": tma.tiles(a, config.block_m, config.block_k) if uses_tma else None,
             "b": weights.argument(problem.b, row_length),
             "second_b": problem.second_b and weights.argument(problem.second_b, row_length),

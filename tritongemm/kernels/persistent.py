@@ -13,6 +13,7 @@ from tritongemm.kernels.device import (
     long_sums,
     overlap,
     paired,
+    pointers,
     scaling,
     tiles,
     tma,
@@ -74,6 +75,7 @@ BLOCK_OVERHEAD_BYTES = 1024  # The shared memory that each resident block costs 
 @triton.jit
 def tritongemm_persistent(
     a: tma.Tiles,
+    a_index: pointers.View,
     b: tma.Tiles,
     b_extra: tma.Tiles,
     flipped: tl.tensor,
@@ -101,7 +103,10 @@ def tritongemm_persistent(
     SUMMING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two."""
+    """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two.
+
+    TMA cannot gather rows, so with an index `a` is a `pointers.View`.
+    """
     PAIRED: tl.constexpr = flipped is not None
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N // 2 if PAIRED else BLOCK_N + EXTRA_N, BLOCK_K
     overlap.prefetch(prefetches, PDL)
@@ -121,10 +126,15 @@ def tritongemm_persistent(
         if EXTRA_N > 0:
             extra = tl.zeros((BLOCK_M, EXTRA_N), ACCUMULATOR)
             extra_total = extra
+        if a_index is not None:
+            a_rows = pointers.open_gathered(a, a_index, tile.row, tile.end, BLOCK_M)
         tl.assume(tile.steps > 0)
         for step in tl.range(tile.steps, num_stages=STAGES):
             k = tile.k + step * BLOCK_K
-            x = tma.load(a, tile.source, tile.row, k, tile.end)
+            if a_index is None:
+                x = tma.load(a, tile.source, tile.row, k, tile.end)
+            else:
+                x = pointers.load_gathered(a_rows, a, k, BLOCK_K)
             y = tma.load(b, tile.source, k, left, tile.end)
             scale = scaling.scale(a_scales, b_scales, tile.row, left, k, acc)
             if EXTRA_N > 0:
@@ -220,7 +230,8 @@ class Persistent(Kernel):
         )
         if problem.groups:
             legal &= max(problem.m, problem.k) <= tma.MAX_GROUPED.value
-        if problem.grouped == "k":  # The operands then cross K, as only 16-bit ones may.
+        # Only 16-bit operands may cross K, and only TMA rounds float32 to TF32.
+        if problem.grouped == "k" or problem.a.index:
             legal &= size == 2
         only_reduces = size == 2 and not problem.epilogue.whole
         return [
@@ -286,6 +297,7 @@ class Persistent(Kernel):
             grouped, tf32 = problem.grouped == "k", problem.arithmetic == "tf32"
             return tma.tiles(layout, rows, columns, grouped=grouped, tf32=tf32)
 
+        a, index = problem.a.layout, problem.a.index
         b, flipped = loads(problem.b.layout, config.block_k, widths.main), None
         if problem.second_b:
             b, flipped = paired.join(b, problem.second_b.layout)
@@ -294,7 +306,8 @@ class Persistent(Kernel):
             b_extra = loads(problem.b.layout, config.block_k, widths.extra)
             extra_ending = epilogue.argument(problem, (config.block_m, widths.extra_store))
         arguments = {
-            "a": loads(problem.a.layout, config.block_m, config.block_k),
+            "a": pointers.view(a) if index else loads(a, config.block_m, config.block_k),
+            "a_index": pointers.row_index(index),
             "b": b,
             "b_extra": b_extra,
             "flipped": flipped,

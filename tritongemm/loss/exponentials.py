@@ -15,7 +15,8 @@ from tritongemm.dispatch.product import Product, call_of
 from tritongemm.formulas.expression import apply, formula, number, tensor, where
 from tritongemm.formulas.partial_reductions import over, per_part
 from tritongemm.formulas.reductions import PRODUCT
-from tritongemm.kernels.loss import normalising, rows
+from tritongemm.kernels.device import rows
+from tritongemm.kernels.loss import normalising
 from tritongemm.loss.head import MAX_FLOAT32_POSITION, NAME, Head, capped
 from tritongemm.runtime import cache
 from tritongemm.runtime.call import Call, StandInError

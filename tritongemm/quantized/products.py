@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import checks, chunks, product_operator, reference, results, routing
-from tritongemm.dispatch.description import OPERANDS, PACKED_SCALES, WEIGHTS, Quantization
+from tritongemm.dispatch.description import HALVES, OPERANDS, PACKED_SCALES, WEIGHTS, Quantization
 from tritongemm.dispatch.product import Product, call_of, with_factors
 from tritongemm.quantized import compiling
 from tritongemm.quantized.weight import Kind, QuantizedWeight, dense_of
@@ -94,11 +94,26 @@ def _on_packed_tensors(call: Call) -> list[Tensor] | None:
     quantizes_input = call.operation.quantization.quantizes_input
     if not (a.dtype in checks.HALVES or (quantizes_input and a.dtype == torch.float32)):
         return None
+    if product.pairing and not _can_pair(call):
+        return None
+    if quantizes_input and "a_rows" in product.others:  # A row's scale could not follow its index.
+        named = call.operation.named(call.tensors)
+        named["a"] = a.index_select(0, named.pop("a_rows"))
+        call = call_of(call.operation, named, call.numbers)
     if order is not None:
         return _in_order(call, order) if a.dim() else None
     if quantizes_input and dispatcher.is_eager():
         return chunks.with_bounded_input(call, routing.run_all)
     return routing.run_all(call)
+
+
+def _can_pair(call: Call) -> bool:
+    """Whether a kernel can tell apart the two heads that one packed weight makes."""
+    product = call.operation
+    if product.pairing != HALVES:
+        return not product.quantization.quantizes_input
+    rows = product.named(call.tensors)["b_scales"].shape[-1]
+    return product.sums_along_weight_rows and rows % (2 * product.quantization.scheme.band) == 0
 
 
 def _in_order(call: Call, order: Tensor) -> list[Tensor] | None:
@@ -107,7 +122,8 @@ def _in_order(call: Call, order: Tensor) -> list[Tensor] | None:
     if product.sums_along_weight_rows and not product.wanted:
         a = a.index_select(-1, order) if a.shape[-1] == len(order) else a  # Or else it is an error.
         return routing.run_all(call._replace(tensors=(a, *rest)))
-    if product.formula or set(product.named(call.tensors)) - set(OPERANDS):
+    names = set(product.named(call.tensors))
+    if product.formula or "group_bias" in names or names - set(OPERANDS):
         return None
     return [torch.empty_like(x).index_copy(-1, order.long(), x) for x in routing.run_all(call)]
 
@@ -116,7 +132,7 @@ def _below_autograd(call: Call) -> list[Tensor]:
     """Run a call that has reached the weight's `__torch_dispatch__`."""
     if values := _on_packed_tensors(call):
         return values
-    if len(_weights(call)) > 1:  # Each of an unlike pair may still have a kernel.
+    if len(_weights(call)) > 1 or call.operation.pairing:  # The heads may still have a kernel.
         return reference.in_steps(call, lambda head: _below_autograd(head)[0])
     named = call.operation.named(call.tensors)
     for name, x in named.items():

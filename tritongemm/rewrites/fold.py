@@ -18,7 +18,10 @@ class Dimension(NamedTuple):
 
 def folded(problem: Problem) -> Problem:
     a, b = problem.a.layout, problem.b.layout
-    epilogue = problem.epilogue.map(lambda x: x.expanded(problem.out.shape))
+    shape = problem.out.shape
+    if problem.groups:  # An input may differ between them.
+        shape = *problem.groups.ends.shape, *shape[-2:]
+    epilogue = problem.epilogue.map(lambda x: x.expanded(shape))
     if len(b.shape) == 1:
         b, epilogue = b.unsqueezed(COLUMNS), epilogue.map(lambda x: x.unsqueezed(COLUMNS))
     if len(a.shape) == 1:

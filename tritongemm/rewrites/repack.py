@@ -1,6 +1,7 @@
 """One copy of an operand that is laid out badly, so that a fast kernel can read it.
 
-A copy is dense, so it may also let a batch of small products join into one large one.
+A copy is dense, so it may also let a batch of small products join into one large one. The copy of
+an operand with an index has its rows gathered, and TMA can then read it.
 
 The copy costs time in proportion to the operand; the product is M or N times more work.
 """
@@ -13,9 +14,9 @@ import triton
 import triton.language as tl
 
 from tritongemm.kernels import copies
-from tritongemm.kernels.device import pointers
+from tritongemm.kernels.device import overlap, pointers
 from tritongemm.rewrites import fold, unpack
-from tritongemm.spec.layout import Layout, Workspace
+from tritongemm.spec.layout import ROWS, Layout, Workspace
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Program
@@ -24,6 +25,7 @@ from tritongemm.spec.program import Program
 class Move(NamedTuple):
     source: Layout
     target: Layout
+    index: Layout | None = None
 
     @property
     def workspace_bytes(self) -> int:
@@ -36,16 +38,29 @@ class Move(NamedTuple):
 def tritongemm_repack(
     source: pointers.View,
     target: pointers.View,
+    index: pointers.View,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    matrix, row, column, values = copies.read(source, target, ROWS, COLUMNS, PDL)
+    if index is None:
+        matrix, row, column, values = copies.read(source, target, ROWS, COLUMNS, PDL)
+    else:
+        matrix, row, column = copies.locate(target, ROWS, COLUMNS)
+        overlap.await_inputs(PDL)
+        rows = pointers.open_gathered(source, index, row, target.shape[-2], ROWS)
+        values = pointers.load_gathered(rows, source, column, COLUMNS)
     pointers.store(target, matrix, row, column, values)
 
 
 def is_needed(problem: Problem) -> bool:
-    return problem.k > 0 and (any(copies.badly_laid_out(problem)) or _joins_rows(problem))
+    is_wanted = any(copies.badly_laid_out(problem)) or _joins_rows(problem) or _gathers(problem)
+    return problem.k > 0 and is_wanted
+
+
+def _gathers(problem: Problem) -> bool:
+    """Whether a has an index that a copy should resolve. A quantised weight leaves it no room."""
+    return problem.a.index is not None and not problem.b.packing
 
 
 @lru_cache(64)
@@ -61,13 +76,14 @@ def _copied(problem: Problem) -> Problem:
     """A pair moves together, since it must be laid out alike."""
     a_moves, b_moves = copies.badly_laid_out(problem)
     a_order, b_order = copies.wanted_orders(problem)
-    if _joins_rows(problem):
+    if _joins_rows(problem) or _gathers(problem):
         a_moves, a_order = True, False
 
     def copy(x: Operand, column_major: bool, name: str) -> Operand:
         if x.packing:
             return unpack.decoded(problem, x)
-        return x.at(copies.padded(x.layout, column_major, purpose=f"copy of {name}"))
+        layout = x.layout.sliced(ROWS, 0, problem.m) if x.index else x.layout
+        return replace(x, layout=copies.padded(layout, column_major, f"copy of {name}"), index=None)
 
     a = copy(problem.a, a_order, "a") if a_moves else problem.a
     if problem.is_symmetric and a_order != b_order:  # One copy serves both.
@@ -88,11 +104,16 @@ def repacked(problem: Problem) -> Problem:
 def moves(problem: Problem) -> list[Move]:
     copied = _copied(problem)
     pairs = zip(problem.operands, copied.operands, strict=True)
-    found = [Move(before.layout, after.layout) for before, after in pairs if before != after]
+    found = [Move(old.layout, new.layout, old.index) for old, new in pairs if old != new]
     return found[:1] if copied.is_symmetric else found
 
 
 def copying(problem: Problem) -> Program:
     """A quantised weight is left to `unpack`."""
     plain = [x for x in moves(problem) if x.source.dtype == x.target.dtype]
-    return [copies.launch(tritongemm_repack, problem.device, *move) for move in plain]
+    return [
+        copies.launch(
+            tritongemm_repack, problem.device, x.source, x.target, index=pointers.row_index(x.index)
+        )
+        for x in plain
+    ]

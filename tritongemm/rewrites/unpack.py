@@ -93,7 +93,8 @@ def _strip(problem: Problem, repacked: Problem, start: int, width: int) -> Strip
         _decoding(problem, source.columns(start, stop), target.layout)
         for source, target in zip(problem.operands[1:], part.operands[1:], strict=True)
     ]
-    epilogue = repacked.epilogue.sliced(COLUMNS, start, stop)
+    shared = problem.columns_for_an_output
+    epilogue = repacked.epilogue.sliced(COLUMNS, start // shared, stop // shared)
     return Strip(decoding, replace(part, epilogue=epilogue))
 
 

@@ -55,7 +55,7 @@ class Config:
         """The same, but for groups the number to expect."""
         if problem.grouped == "m":  # On average, a group's last tile is half empty.
             rows, columns = self.grid(problem)
-            return rows * columns + problem.batch // 2 * columns
+            return (rows + min(problem.batch // 2, max(problem.m - 1, 0))) * columns
         return self.most_tiles(problem)
 
     def steps(self, problem: Problem) -> int:

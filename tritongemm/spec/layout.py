@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from tritongemm.spec.sizes import VECTOR_BYTES, contiguous_strides
+from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div, contiguous_strides
 
 ROWS, COLUMNS = -2, -1
 
@@ -142,3 +142,10 @@ class Layout:
         address = Address(self.address.buffer, self.address.offset + skipped)
         aligned = self.aligned and skipped % VECTOR_BYTES == 0
         return replace(self, shape=tuple(shape), address=address, aligned=aligned)
+
+    def strided(self, dim: int, lines: slice) -> Self:
+        """As `sliced`, for a slice with a start, a stop and a step."""
+        x = self.sliced(dim, lines.start, lines.stop)
+        shape, strides = list(x.shape), list(x.strides)
+        shape[dim], strides[dim] = ceil_div(shape[dim], lines.step), strides[dim] * lines.step
+        return x.viewed(tuple(shape), tuple(strides))

@@ -60,6 +60,8 @@ class Operand:
     scaling: Scaling = UNSCALED
     scales: Layout | None = None  # A matrix with one element for each block of the operand.
     packing: Packing | None = None
+    # For a, a vector of integers: row i of the operand is row index[i] of `layout`.
+    index: Layout | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -75,12 +77,13 @@ class Operand:
     def layouts(self) -> list[Layout]:
         """Of all its memory."""
         scales = self.packing.scales if self.packing else self.scales
-        return [self.layout, scales] if scales else [self.layout]
+        return [x for x in (self.layout, scales, self.index) if x]
 
     def at(self, layout: Layout) -> Self:
         return replace(self, layout=layout)
 
     def transposed(self) -> Self:
+        assert not self.index
         scales = self.scales and self.scales.transposed()
         return type(self)(self.layout.transposed(), self.scaling, scales, self.packing)
 

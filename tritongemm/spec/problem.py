@@ -104,6 +104,7 @@ class Groups(NamedTuple):
 
     along: str  # "m", "n" or "k".
     ends: Layout  # A vector of where each range ends.
+    skips_rest: bool = False  # The rows after the last group are left unwritten, and not zeroed.
 
 
 class Sizes(NamedTuple):
@@ -128,6 +129,9 @@ class Problem:
     epilogue: Epilogue
     second_b: Operand | None = None
     groups: Groups | None = None
+    # The formula's two products are the even and the odd columns of a @ b, so the epilogue's
+    # tensors are N / 2 wide. Only with groups of rows.
+    interleaved: bool = False
     # What may be used besides IEEE's: for float32 one of the public precisions, and for fp8
     # "fast", which leaves the whole sum to the tensor cores.
     arithmetic: str = "ieee"
@@ -165,7 +169,12 @@ class Problem:
 
     @cached_property
     def n(self) -> int:
-        return self.out.shape[COLUMNS]
+        return self.out.shape[COLUMNS] * self.columns_for_an_output
+
+    @property
+    def columns_for_an_output(self) -> int:
+        """How many columns of the product make one column of the results."""
+        return 2 if self.interleaved else 1
 
     @cached_property
     def k(self) -> int:

@@ -5,9 +5,9 @@ import math
 from dataclasses import replace
 
 from tritongemm.spec.formula import Parts
-from tritongemm.spec.layout import Address, Layout
+from tritongemm.spec.layout import ROWS, Address, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand, Packing
-from tritongemm.spec.problem import Groups, Problem, Sizes
+from tritongemm.spec.problem import Problem, Sizes
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
 
 # Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
@@ -69,7 +69,8 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
 def resized(problem: Problem, sizes: Sizes) -> Problem:
     """A problem of other sizes, whose tensors are laid out in the same way."""
     batch, m, n, k = sizes
-    positions = itertools.count()
+    positions, width = itertools.count(), ceil_div(n, problem.columns_for_an_output)
+    n = width * problem.columns_for_an_output
 
     def layout(x: Layout, *shape: int) -> Layout:
         strides = _compact_strides(x, shape)
@@ -84,6 +85,9 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
         """a, or bᵀ."""
         if x.packing:
             return weight(x, x.packing, lines)
+        if x.index:  # Each row is gathered as many times as before.
+            rows = ceil_div(lines * x.layout.shape[ROWS], max(problem.m, 1))
+            return Operand(matrix(x.layout, *batch, rows, k), index=layout(x.index, lines))
         matrices, scales = matrix(x.layout, *batch, lines, k), None
         if x.scales and x.scaling.lines_per_scale:
             blocks = ceil_div(lines, x.scaling.lines_per_scale), ceil_div(k, SCALE_BLOCK)
@@ -105,15 +109,15 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
     is_symmetric = problem.is_symmetric and m == n
     b = (a if is_symmetric else operand(problem.b.transposed(), n)).transposed()
     second_b = problem.second_b and operand(problem.second_b.transposed(), n).transposed()
-    groups = problem.groups and Groups(problem.groups.along, layout(problem.groups.ends, *batch))
-    inputs = tuple(layout(x, *batch, m, n) for x in problem.epilogue.inputs)
+    groups = problem.groups and problem.groups._replace(ends=layout(problem.groups.ends, *batch))
+    inputs = tuple(layout(x, *batch, m, width) for x in problem.epilogue.inputs)
 
     def output(stored: Layout, parts: Parts | None) -> Layout:
-        shape = [*batch, m, n]
+        shape = [*batch, m, width]
         if parts:
             shape[parts.dim] = ceil_div(shape[parts.dim], parts.width)
         new = matrix(stored, *shape)
-        return new.viewed((*batch, m, n), new.strides)
+        return new.viewed((*batch, m, width), new.strides)
 
     outputs = tuple(map(output, problem.epilogue.stored, problem.epilogue.formula.output_parts))
     epilogue = replace(problem.epilogue, inputs=inputs, outputs=outputs)

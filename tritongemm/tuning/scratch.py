@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.spec.formula import BOOL
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.layout import ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import round_up
@@ -70,6 +70,8 @@ class Scratch:
                 if self.problem.groups and layout == self.problem.groups.ends:
                     ends = _group_ends(self.problem)
                     values[:: layout.strides[0] or 1] = ends if layout.strides[0] else ends[-1]
+                elif layout == self.problem.a.index:
+                    values.random_(0, self.problem.a.layout.shape[ROWS], generator=self._generator)
                 elif layout in self._masks:
                     values.random_(0, 2, generator=self._generator)
                 elif layout not in operands and not is_fp8:  # Scales, biases and such.

@@ -31,10 +31,16 @@ class Check:
             starts[problem.groups.along] = [0, *scratch[problem.groups.ends].tolist()][-2]
         widths = problem.epilogue.formula.parts
         self._rows = _spread(starts["m"], problem.m, widths.get(ROWS))
-        self._columns = _spread(starts["n"], problem.n, widths.get(COLUMNS))
+        self._columns = _spread(starts["n"], problem.out.shape[COLUMNS], widths.get(COLUMNS))
 
         a = self._lines(problem.a, self._rows)[:, starts["k"] :]
-        weights = [self._lines(b, self._columns, transposed=True) for b in problem.operands[1:]]
+        start, stop, step = self._columns.indices(problem.n)
+        shared = problem.columns_for_an_output
+        weights = [
+            self._lines(b, slice(start * shared + x, stop * shared, step * shared), transposed=True)
+            for b in problem.operands[1:]
+            for x in range(shared)
+        ]
         sums = [torch.from_numpy(a.numpy() @ b[:, starts["k"] :].numpy().T) for b in weights]
         wide = torch.float64 if problem.accumulator == torch.float64 else torch.float32
         formula = problem.epilogue.formula
@@ -59,6 +65,8 @@ class Check:
 
         if operand.packing:
             return self._weight_lines(operand, lines)
+        if operand.index:
+            return matrix(operand.layout)[self._scratch[operand.index][lines]].cpu().double()
         sharing, values = (
             operand.scaling.lines_per_scale,
             matrix(operand.layout)[lines].cpu().double(),

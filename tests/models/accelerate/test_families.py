@@ -18,6 +18,11 @@ from tests.models.accelerate.tools import (
 from tests.reference import DEVICE, randn
 
 T5 = {"d_ff": 32, "d_kv": 4, "num_decoder_layers": 1, "decoder_start_token_id": 0}
+DEEPSEEK = {
+    **{"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0},
+    **{"q_lora_rank": 8, "kv_lora_rank": 8, "num_key_value_heads": 4},
+    **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4},
+}
 
 # Each family's settings, and something that must be found in it besides its head.
 FAMILIES = {
@@ -30,6 +35,8 @@ FAMILIES = {
     "gpt2": ({}, "layer with gelu_tanh"),
     "bert": ({"kind": "MaskedLM"}, "layer with gelu"),
     "mixtral": ({"output_router_logits": True}, "  experts"),
+    "qwen3_moe": ({}, "  experts"),
+    "deepseek_v3": (DEEPSEEK, "  experts"),
     "granite": ({"logits_scaling": 3.0}, "gated layers with silu"),
     "cohere": ({"logit_scale": 0.3}, "gated layers with silu"),
     "gpt_oss": ({"swiglu_limit": 0.5}, "  experts"),
@@ -79,13 +86,13 @@ def test_a_decoder_layer_takes_six_launches_for_its_seven_products(launches):
     assert len(launches) == 6
 
 
-def test_experts_take_two_launches(launches):
+def test_experts_take_four_launches(launches):
     original, model, _ = twins(tiny("mixtral"))
     x, shares = randn(6, 16), randn(6, 2)
     chosen = torch.tensor([[0, 3]] * 5 + [[3, 1]], device=DEVICE)  # One expert gets nothing.
     ours, theirs = (y.model.layers[0].mlp.experts(x, chosen, shares) for y in (model, original))
     assert_same(ours, theirs)
-    assert len(launches) == 2
+    assert len(launches) == 4
 
 
 def test_experts_that_do_more_are_left():
@@ -129,7 +136,7 @@ def test_experts_in_their_own_loop_need_the_gate_that_it_has_written_out(launche
     original, experts, _ = twins(experts)
     inputs = randn(6, 16), torch.randint(4, (6, 2), device=DEVICE), randn(6, 2)
     assert_same(experts(*inputs), original(*inputs))
-    assert len(launches) == 2
+    assert len(launches) == 4
     experts._apply_gate = lambda rows: rows.chunk(2, -1)[0]  # The loop never calls it.
     assert_same(experts(*inputs), original(*inputs))
 

@@ -34,17 +34,18 @@ class Epilogue(NamedTuple):
     part_columns: Any  # The width of a part, if the formula reduces along rows, and otherwise 0.
     sizes: tuple[Any, ...]  # M and N where the last part is not full, and otherwise 0.
     clipped: bool  # A tile's rows stop at the end of its group.
+    interleaved: bool  # The formula's two products are the tile's even and odd columns.
 
 
 def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue:
     """With `tma_block`, the outputs that TMA can write are stored in blocks of that shape."""
     formula, outputs = problem.epilogue.formula, problem.epilogue.stored
-    clipped = problem.grouped == "m"
+    clipped, shared = problem.grouped == "m", problem.columns_for_an_output
 
     def target(x: Layout, parts: Parts | None) -> View | tma.Tiles:
         # TMA cannot end a group along a row in memory.
         if tma_block and x.regular and not parts and not (clipped and x.column_major):
-            return tma.tiles(x, *tma_block, grouped=clipped)
+            return tma.tiles(x, tma_block[0], tma_block[1] // shared, grouped=clipped)
         return pointers.view(x, is_output=True)
 
     # bf16's rounding is 8 times coarser than the rough activations.
@@ -59,7 +60,7 @@ def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
     named = zip(formula.inputs, problem.epilogue.inputs, strict=True)
     vectors = tuple(name for name, layout in named if not layout.is_full)
     return Epilogue(
-        formula=elementwise.functions(formula, problem.products, vectors, style),
+        formula=elementwise.functions(formula, problem.products * shared, vectors, style),
         inputs=tuple(map(pointers.broadcast, problem.epilogue.inputs)),
         numbers=tuple(map(Number, range(formula.numbers))),
         outputs=tuple(map(target, outputs, formula.output_parts)),
@@ -67,6 +68,7 @@ def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
         part_columns=tl.constexpr(formula.parts.get(COLUMNS, 0)),
         sizes=tuple(Integer(shape[dim]) if dim in ragged else 0 for dim in (ROWS, COLUMNS)),
         clipped=clipped,
+        interleaved=problem.interleaved,
     )
 
 
@@ -129,6 +131,22 @@ def finish(
 
     `wanted` is a mask for a tile that is stored in one piece, through pointers.
     """
+    if epilogue.interleaved:  # An MMA leaves adjacent columns in one thread, so nothing moves.
+        pairs = products[0].reshape(products[0].shape[0], products[0].shape[1] // 2, 2).split()
+        _finish(pairs, epilogue, tile, column // 2, STORE_N // 2, wanted)
+    else:
+        _finish(products, epilogue, tile, column, STORE_N, wanted)
+
+
+@triton.jit
+def _finish(
+    products: tl.tuple,
+    epilogue: Epilogue,
+    tile: Tile,
+    column: tl.tensor,
+    STORE_N: tl.constexpr,
+    wanted: tl.tensor,
+) -> None:
     ROWS: tl.constexpr = products[0].shape[0]
     COLUMNS: tl.constexpr = products[0].shape[1]
     WIDTH: tl.constexpr = epilogue.part_columns if epilogue.part_columns > 0 else STORE_N

@@ -22,10 +22,14 @@ def join(first: Tiles, second: Layout) -> tuple[Tiles, IsBelow]:
     """The tiles of the pair, and whether the second comes first: a stride cannot be negative."""
     single = first.base
     _, rows, columns = single.block
+    if single.shape[0] > 1:  # Stacks of weights keep their batch dimension.
+        single = replace(
+            single, shape=(1, *single.shape), strides=(*single.strides[:1], *single.strides)
+        )
     pair = replace(
         single,
         shape=(2, *single.shape[1:]),
-        block=(2, rows // 2, columns),
+        block=(2, *[1] * (len(single.shape) - 3), rows // 2, columns),
         second_address=second.address,
     )
     return first._replace(base=pair), IsBelow(second.address, single.address)

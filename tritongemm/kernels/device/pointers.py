@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.compat import compiler
-from tritongemm.spec.layout import Layout
+from tritongemm.spec.layout import COLUMNS, Layout
 from tritongemm.spec.program import Integer, Pointer
 from tritongemm.spec.sizes import VECTOR_BYTES
 
@@ -46,6 +46,11 @@ def view(layout: Layout, *, is_output: bool = False) -> View:
         sizes.append(in_vectors(layout.shape[dim]) if is_told else Integer(layout.shape[dim]))
         strides.append(1 if is_contiguous else in_vectors(layout.strides[dim]))
     return View(pointer(layout), (*batch, *sizes), (*batch_strides, *strides))
+
+
+def row_index(index: Layout | None) -> View | None:
+    """An operand's index, if it has one, as a column."""
+    return index and view(index.unsqueezed(COLUMNS))
 
 
 class Broadcast(NamedTuple):
@@ -129,6 +134,30 @@ def advance(tile: tl.tensor, view: View, ROWS: tl.constexpr, COLUMNS: tl.constex
         step = down * view.strides[-2] + right * view.strides[-1]
         tile = tile[0] + step, tile[1] + ROWS, tile[2] + COLUMNS
     return tile
+
+
+@triton.jit
+def open_gathered(
+    view: View, index: View, row: tl.tensor, end: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Return where the rows that `index` names for a tile start, and which of them exist.
+
+    The tile's rows from `end` on read as zeros, and so do those whose index is out of range.
+    """
+    rows = row + tl.arange(0, ROWS)[:, None]
+    sources = tl.load(index.base + rows.to(tl.int64) * index.strides[-2], rows < end, -1)
+    exists = (sources >= 0) & (sources < view.shape[-2])
+    return view.base + sources.to(tl.int64) * view.strides[-2], exists
+
+
+@triton.jit
+def load_gathered(
+    opened: tl.tuple, view: View, column: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Load some columns of the rows from `open_gathered`. `column` is a multiple of COLUMNS."""
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    addresses = opened[0] + columns.to(tl.int64) * view.strides[-1]
+    return tl.load(addresses, opened[1] & (columns < view.shape[-1]), 0.0)
 
 
 @triton.jit

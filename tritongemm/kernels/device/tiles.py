@@ -22,6 +22,7 @@ class Ends(NamedTuple):
     base: Any
     groups: Any
     stride: Any
+    skips_rest: bool
 
 
 class Schedule(NamedTuple):
@@ -53,8 +54,9 @@ class Tile(NamedTuple):
 def schedule(problem: Problem, config: Config) -> Schedule:
     ends, steps = None, config.steps(problem)
     if problem.groups:
-        listed = problem.groups.ends
-        ends = Ends(pointers.pointer(listed), Integer(listed.shape[0]), Integer(listed.strides[0]))
+        _, listed, skips_rest = problem.groups
+        (count,), (stride,) = listed.shape, listed.strides
+        ends = Ends(pointers.pointer(listed), Integer(count), Integer(stride), skips_rest)
     return Schedule(
         m=Integer(problem.m),
         n=Integer(problem.n),
@@ -70,8 +72,10 @@ def schedule(problem: Problem, config: Config) -> Schedule:
 
 
 def arguments(problem: Problem, config: Config) -> dict[str, Any]:
-    """SLOTS is room for every group of rows, and for one more that has the rows after the last."""
-    slots = next_power_of_2(problem.batch + 1) if problem.grouped == "m" else 0
+    """SLOTS is room for every group of rows, and for one more if it zeroes the rows after them."""
+    slots = 0
+    if problem.groups and problem.grouped == "m":
+        slots = next_power_of_2(max(problem.batch + (not problem.groups.skips_rest), 2))
     return {"schedule": schedule(problem, config), "SLOTS": slots}
 
 
@@ -132,7 +136,10 @@ def _group_end(ends: Ends, group: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Between 0 and `size`, whatever the list holds."""
     listed = (group >= 0) & (group < ends.groups)
     end = tl.load(ends.base + group.to(tl.int64) * ends.stride, listed, 0)
-    return tl.where(group < ends.groups, tl.minimum(tl.maximum(end, 0), size), size).to(tl.int32)
+    end = tl.minimum(tl.maximum(end, 0), size)
+    if not ends.skips_rest:
+        end = tl.where(group < ends.groups, end, size)
+    return end.to(tl.int32)
 
 
 @triton.jit

@@ -52,7 +52,9 @@ def coordinates(
     """Return where the descriptor has the block that starts at this row and column."""
     if x.column_major:
         row, column = column, row
-    if len(x.base.block_shape) == 4:
+    if len(x.base.block_shape) == 4 and x.base.block_shape[0] == 2:  # See `paired.join`.
+        return 0, tl.minimum(matrix, x.base.shape[1] - 1), row, column
+    elif len(x.base.block_shape) == 4:
         rows = tl.full((), MAX_GROUPED, tl.int32)
         return rows, end, rows - end + row, column
     else:

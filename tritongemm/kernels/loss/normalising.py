@@ -13,9 +13,8 @@ logit near the maximum will do, and the target's is known beforehand.
 import triton
 import triton.language as tl
 
-from tritongemm.kernels.device import elementwise, overlap
+from tritongemm.kernels.device import elementwise, overlap, rows
 from tritongemm.kernels.device.arithmetic import widen
-from tritongemm.kernels.loss import rows
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Number, Program

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 
 from tritongemm.compat.interpreter import libdevice
-from tritongemm.kernels.device import overlap
+from tritongemm.kernels.device import overlap, rows
 from tritongemm.kernels.device.arithmetic import widen
-from tritongemm.kernels.loss import rows
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Number, Program

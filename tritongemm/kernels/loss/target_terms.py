@@ -7,9 +7,8 @@ sums the whole run, in order: no atomics are needed.
 import triton
 import triton.language as tl
 
-from tritongemm.kernels.device import overlap
+from tritongemm.kernels.device import overlap, rows
 from tritongemm.kernels.device.arithmetic import widen
-from tritongemm.kernels.loss import rows
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Program

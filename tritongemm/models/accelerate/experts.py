@@ -1,10 +1,10 @@
-"""The experts of a mixture, as two grouped products.
+"""The experts of a mixture, as one fused layer.
 
 Their forward cannot be traced, so the match rests on whose code it is. A class that follows
 transformers' interface for experts declares its layout, and transformers runs it by one of a few
-functions that take the steps of `Experts.run`. Any other function is left alone, since no sample
-could show what it does: a limit on an expert's tokens would pass any small one. The module's own
-gate runs between the products, so its clamps and constants hold.
+functions that take the steps of `moe`. Any other function is left alone, since no sample could
+show what it does: a limit on an expert's tokens would pass any small one. The gate between the
+products is the module's own, so its clamps and constants hold.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,10 @@ from tritongemm.compat import experts as interface
 from tritongemm.compat import modules
 from tritongemm.dispatch import sharding
 from tritongemm.dispatch.results import MAX_GROUPS
+from tritongemm.models import mixtures
 from tritongemm.models.accelerate import assumptions, forwards, samples
 from tritongemm.models.accelerate.assumptions import Assumption
 from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
-from tritongemm.ops.grouped import grouped_mm
 
 # torch's grouped product, which the original may call, needs float32 and rows of whole vectors.
 SAMPLE_WIDTH, SAMPLE_INNER = 24, 32
@@ -37,25 +37,10 @@ class Experts(NamedTuple):
     is_transposed: bool  # An expert's matrix is stored as inputs × outputs.
     has_bias: bool
 
-    def run(self, module: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        """Compute the mixture, given the tokens, each one's experts, and those experts' shares."""
-        x, chosen, shares = *args, *kwargs.values()
-        up, down = modules.tensor(module, self.up), modules.tensor(module, self.down)
-        count = up.shape[0]
-        experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
-        if self.has_bias:  # Expert parallelism numbers another rank's experts past the last.
-            experts, shares = experts.clamp(max=count - 1), shares * (chosen < count)
 
-        def layer(rows: Tensor, weight: Tensor, name: str) -> Tensor:
-            weight = weight if self.is_transposed else weight.mT
-            rows = grouped_mm(rows.to(weight.dtype), weight, offs=ends)
-            return rows + modules.tensor(module, f"{name}_bias")[experts] if self.has_bias else rows
-
-        rows = layer(x[order // chosen.shape[1]], up, self.up)
-        rows = layer(interface.activation(module)(rows), down, self.down)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        return (rows.unflatten(0, chosen.shape) * shares.unsqueeze(-1)).sum(1).to(x.dtype)
+def _run(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Each class has its own names for the three arguments."""
+    return mixtures.forward(module, *args, *kwargs.values())
 
 
 def recognise(module: nn.Module) -> Experts | None:
@@ -72,7 +57,7 @@ def recognise(module: nn.Module) -> Experts | None:
         raise UnprovenError("it has other tensors besides its experts")
 
     declared: Any = module
-    up, down = "gate_up_proj" if declared.has_gate else "up_proj", "down_proj"
+    up, down = mixtures.up_name(module), mixtures.DOWN
     experts = Experts(up, down, declared.has_gate, declared.is_transposed, declared.has_bias)
     if down in stacks and not getattr(module, "has_post_expert_norm", False):
         count, width, inner = own[down].mT.shape if experts.is_transposed else own[down].shape
@@ -86,7 +71,7 @@ def _known_code(module: Any) -> list[Assumption]:
     """Assume that the module runs code whose steps we know. Return [] if it does not do so now."""
     choices = interface.implementations(module)
     assert choices is not None
-    # Our own implementation, for quantised checkpoints, calls one of transformers'.
+    # Our own implementation, for quantised checkpoints, is the one that would replace it.
     sources = interface.SHARED, "tritongemm."
     known = [x for x in choices.registered.values() if interface.source(x).startswith(sources)]
     assumed = []
@@ -146,16 +131,16 @@ def _agrees(module: nn.Module, experts: Experts) -> bool:
     inputs += [samples.weight(*x, dtype=torch.float32) for x in (chosen.shape, *shapes.values())]
     original = type(module).forward
     return all(
-        samples.agree(partial(run, original, training), partial(run, experts.run, training), inputs)
+        samples.agree(partial(run, original, training), partial(run, _run, training), inputs)
         for training in (True, False)
     )
 
 
-def replacement(module: nn.Module, experts: Experts) -> Replacement:
+def replacement(module: nn.Module) -> Replacement:
     assumed = [assumptions.attribute(*x) for x in sorted(interface.switches(module).items())]
     assumed += [*_known_code(module), Assumption(_is_whole, "has sharded weights")]
     takes = forwards.exactly_tensors(forwards.parameter_names(module)[:3])
-    return Replacement("experts", experts.run, takes, assumed)
+    return Replacement("experts", _run, takes, assumed)
 
 
 def _is_whole(module: nn.Module) -> bool:

@@ -115,7 +115,7 @@ class Survey:
             self._add(module, *layers.replacements(module, layer))
         elif mixture := experts.recognise(module):
             self.experts[module] = mixture
-            self._add(module, experts.replacement(module, mixture))
+            self._add(module, experts.replacement(module))
         elif matrices(module):
             raise UnprovenError("it is not a linear layer")
 

@@ -11,6 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_expe
 
 from tritongemm.compat import experts as interface
 from tritongemm.compat import huggingface
+from tritongemm.models import mixtures
 from tritongemm.quantized.weight import OPERATORS
 from tritongemm.weights.plain import PlainWeight
 
@@ -57,12 +58,11 @@ def stack(experts: Sequence[Sequence[PlainWeight]]) -> PlainWeight:
 def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Run stacked experts as grouped products, and separate ones in a loop.
-
-    transformers' default changes to batched ones for few tokens, which copy each token's experts.
-    """
-    if not any(isinstance(child, SeparateExperts) for child in experts.children()):
+    """Run stacked experts as one fused layer, and separate ones in a loop."""
+    if getattr(experts, "has_post_expert_norm", False):  # The layer has no place for a norm.
         return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    if not any(isinstance(child, SeparateExperts) for child in experts.children()):
+        return mixtures.forward(experts, hidden_states, top_k_index, top_k_weights)
     result = torch.zeros_like(hidden_states, dtype=torch.float32)
     up = experts.gate_up_proj if experts.has_gate else experts.up_proj
     for expert in top_k_index.unique().tolist():

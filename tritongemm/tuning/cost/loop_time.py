@@ -62,7 +62,10 @@ def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
     tiles = tiles + pace.stays_resident * (waves > 1) * (waves * pace.resident - tiles)
     working = tiles * steps * pace.step + (tiles - 1) * pace.gap
     waiting = waves * steps * pace.lone_step + (waves - 1) * pace.lone_gap
-    moved = sum(x.layout.nbytes for x in problem.operands) + problem.epilogue.stored[0].nbytes
+    a, *weights = (x.layout.nbytes for x in problem.operands)
+    # With fewer rows than groups, most of the groups are empty, and their weights are never read.
+    read = min(problem.m / problem.batch, 1) if problem.grouped == "m" else 1
+    moved = a + read * sum(weights) + problem.epilogue.stored[0].nbytes
     in_dram = moved / problem.device.costs.dram_rate
     return pace.exposed + _larger(working, waiting, in_dram, softness=pace.softness)
 

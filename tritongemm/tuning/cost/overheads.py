@@ -19,7 +19,7 @@ def other_passes(problem: Problem, config: Config) -> list[int]:
     """Return the bytes that each launch before or after the product moves."""
     moved = [split_k.workspace_bytes(problem, config.splits)] if config.splits > 1 else []
     if config.repack:
-        moved += [copies.bytes_worth(*move) for move in repack.moves(problem)]
+        moved += [copies.bytes_worth(x.source, x.target) for x in repack.moves(problem)]
     return moved + KERNELS[config.kernel].passes(problem)
 
 

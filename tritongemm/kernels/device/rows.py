@@ -1,4 +1,4 @@
-"""What the kernels that take one token at a time share."""
+"""Loads and stores for the kernels that take one token at a time."""
 
 from typing import Any, NamedTuple
 

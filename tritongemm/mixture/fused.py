@@ -1,0 +1,181 @@
+"""A layer of experts in four launches, and its derivative.
+
+The forward pass sorts the choices, multiplies the gathered tokens by the first weights with the gate
+in the epilogue, multiplies by the second weights, and sums each token's rows. Of all that has a
+row for each choice, backward needs only the heads.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import dispatcher
+from tritongemm.dispatch import routing
+from tritongemm.dispatch.description import SECOND_PRODUCT
+from tritongemm.dispatch.product import Product
+from tritongemm.formulas import expression
+from tritongemm.formulas.parsing import parse
+from tritongemm.formulas.reductions import PRODUCT
+from tritongemm.mixture import steps, unfused
+from tritongemm.mixture.layer import NAME, Gate, Layer
+from tritongemm.mixture.steps import GateGradients, Sorted
+from tritongemm.runtime.call import Call
+
+# A bias's gradient is a product with a column of ones. So many make a row that TMA can read.
+COLUMNS_OF_ONES = 8
+
+_PLAIN = Product(NAME)
+
+
+def run(layer: Layer, gate: Gate) -> Tensor:
+    """Compute a checked layer whose input is a matrix, and which is not empty."""
+    if dispatcher.is_tracked(*layer.tensors):
+        return Mixture.apply(gate, *layer)
+    return _forward(layer, gate, saves=False)[0]
+
+
+def _forward(layer: Layer, gate: Gate, saves: bool) -> tuple[Tensor, Sorted, list[Tensor]]:
+    """Return the result, the sorted choices, and with `saves` the heads."""
+    order = Sorted(*steps.sort(layer.top_k_index, layer.experts))
+    options = {"skips_rest": True, "takes_weights": not layer.is_transposed}
+    formula, count = (
+        _with_heads(gate.formula, 2 if gate.pairing else 1) if saves else (gate.formula, 1)
+    )
+    hidden, *heads = _by_experts(
+        layer.input,
+        layer.gate_up_weight,
+        {"offsets": order.ends, "a_rows": order.tokens, "group_bias": layer.gate_up_bias},
+        gate.numbers,
+        dtypes=(layer.input.dtype,) * count,
+        formula=formula,
+        pairing=gate.pairing,
+        **options,
+    )
+    named = {"offsets": order.ends, "group_bias": layer.down_bias}
+    (values,) = _by_experts(hidden, layer.down_weight, named, **options)
+    del hidden
+    return steps.sum_choices(values, order.places, layer.top_k_weights), order, heads
+
+
+@lru_cache(256)
+def _with_heads(gate: str, heads: int) -> tuple[str, int]:
+    """Return a formula that has the heads as further outputs, and how many outputs that makes."""
+    saved = map(expression.tensor, (PRODUCT, SECOND_PRODUCT)[:heads])
+    return expression.formula(*expression.substituted(parse(gate)), *saved).text, 1 + heads
+
+
+def _by_experts(
+    a: Tensor, b: Tensor, named: dict[str, Any], numbers: tuple[float, ...] = (), **fields: Any
+) -> list[Tensor]:
+    """Run a grouped product, with those of the named tensors that are not None."""
+    others = {name: x for name, x in named.items() if x is not None}
+    product = Product(NAME, tuple(others), **fields)
+    return routing.run_all(Call(product, (a, b, None, *others.values()), numbers))
+
+
+class Wanted(NamedTuple):
+    """Which of a layer's tensors need a gradient."""
+
+    input: bool
+    gate_up_weight: bool
+    down_weight: bool
+    top_k_index: bool
+    top_k_weights: bool
+    gate_up_bias: bool
+    down_bias: bool
+
+
+class Mixture(torch.autograd.Function):
+    """It is given the gate, and the fields of a `Layer`."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, *fields: Any) -> Tensor:
+        layer = Layer(*fields)
+        result, order, heads = _forward(layer, gate, saves=True)
+        ctx.gate, ctx.is_transposed = gate, layer.is_transposed
+        ctx.save_for_backward(*layer.tensors, *order, *heads)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, wanted = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[1:-1])
+        layer = Layer._make((*saved[: len(wanted)], ctx.is_transposed))
+        tokens, places, ends, *heads = saved[len(wanted) :]
+        with torch.autocast(grad.device.type, enabled=False):
+            if torch.is_grad_enabled() or dispatcher.is_batched_gradient(grad):
+                found = _differentiable_gradients(layer, ctx.gate, wanted, grad)
+            else:
+                order = Sorted(tokens, places, ends)
+                found = _gradients(layer, ctx.gate, wanted, grad, order, heads)
+        return None, *[found.get(name) for name in Wanted._fields], None
+
+
+def _gradients(
+    layer: Layer, gate: Gate, wanted: Wanted, grad: Tensor, order: Sorted, heads: list[Tensor]
+) -> dict[str, Tensor]:
+    """Return the wanted gradients by name. Each large tensor is freed after its last use."""
+    found, groups = {}, {"offsets": order.ends}
+    options = {"skips_rest": True, "takes_weights": layer.is_transposed}
+
+    def of_weight(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
+        left, right = (inputs, grad_outputs) if layer.is_transposed else (grad_outputs, inputs)
+        return _by_experts(left.T, right, groups)[0]
+
+    # A weight's gradient sums over the choices, and no loop gathers along K. So it takes a copy.
+    rows = grad.index_select(0, order.tokens) if wanted.down_weight else grad
+    index = None if wanted.down_weight else order.tokens
+    (grad_hidden,) = _by_experts(rows, layer.down_weight, groups | {"a_rows": index}, **options)
+    wants_heads = wanted.input or wanted.gate_up_weight or wanted.gate_up_bias
+    arguments = grad_hidden, heads, order.places, layer.top_k_weights, *gate
+    of_heads, scored_hidden, of_scores = GateGradients(
+        *steps.gate_gradients(*arguments, [wants_heads, wanted.down_weight])
+    )
+    del grad_hidden, arguments
+    if wanted.down_weight:
+        found["down_weight"] = of_weight(scored_hidden, rows)
+    del rows, scored_hidden
+
+    if wanted.input:
+        (values,) = _by_experts(of_heads, layer.gate_up_weight, groups, **options)
+        found["input"] = steps.sum_choices(values, order.places, None)
+        del values
+    if wanted.gate_up_weight:
+        found["gate_up_weight"] = of_weight(layer.input.index_select(0, order.tokens), of_heads)
+    if wanted.gate_up_bias:
+        ones = of_heads.new_ones(of_heads.shape[0], COLUMNS_OF_ONES)
+        found["gate_up_bias"] = _by_experts(of_heads.T, ones, groups)[0][..., 0]
+    if wanted.top_k_weights:
+        found["top_k_weights"] = of_scores
+    if layer.down_bias is not None and (wanted.down_bias or wanted.top_k_weights):
+        _add_terms_of_down_bias(found, layer, layer.down_bias, wanted, grad)
+    return found
+
+
+def _add_terms_of_down_bias(
+    found: dict[str, Tensor], layer: Layer, bias: Tensor, wanted: Wanted, grad: Tensor
+) -> None:
+    """The bias adds `shares @ bias` to the result, where a token has a share of each expert."""
+    matches = layer.top_k_index[..., None] == torch.arange(layer.experts, device=grad.device)
+    if wanted.top_k_weights:
+        of_shares = routing.run(Call(_PLAIN, (grad, bias.to(grad.dtype).T, None)))
+        found["top_k_weights"] = found["top_k_weights"] + of_shares[:, None].where(matches, 0).sum(
+            2
+        )
+    if wanted.down_bias:
+        shares = layer.top_k_weights[..., None].where(matches, 0).sum(1).to(grad.dtype)
+        found["down_bias"] = routing.run(Call(_PLAIN, (shares.T, grad, None)))
+
+
+def _differentiable_gradients(
+    layer: Layer, gate: Gate, wanted: Wanted, grad: Tensor
+) -> dict[str, Tensor]:
+    """For `create_graph=True`. Through views, since the scores are computed from the input."""
+    names = [name for name in Wanted._fields if getattr(wanted, name)]
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        views = {name: getattr(layer, name).view_as(getattr(layer, name)) for name in names}
+        result = unfused.run(layer._replace(**views), gate)
+    found = torch.autograd.grad(result, list(views.values()), grad, create_graph=creates_graph)
+    return dict(zip(names, found, strict=True))

@@ -1,0 +1,35 @@
+"""The forward of transformers' modules of experts, for `accelerate()` and `from_pretrained`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritongemm.compat import experts as interface
+from tritongemm.mixture import routing
+from tritongemm.mixture.layer import Layer
+from tritongemm.models import gates
+
+DOWN = "down_proj"  # The name of the second stack of weights. A stack's bias is `{name}_bias`.
+
+
+def up_name(module: Any) -> str:
+    """Name the first stack of weights."""
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Compute the mixture, given the tokens, each one's experts, and those experts' shares."""
+    name, input = up_name(module), hidden_states
+    up, down = getattr(module, name), getattr(module, DOWN)
+    biases = [getattr(module, f"{x}_bias") if module.has_bias else None for x in (name, DOWN)]
+    if input.dtype != up.dtype and not torch.is_autocast_enabled(input.device.type):
+        input = input.to(up.dtype)  # As transformers does.
+    layer = Layer(input, up, down, top_k_index, top_k_weights, *biases, module.is_transposed)
+    if gate := gates.of(module, input):
+        result = routing.run(layer, gate)
+    else:
+        result = routing.run_with_function(layer, interface.activation(module), 1 + module.has_gate)
+    return result.to(hidden_states.dtype)
