@@ -65,6 +65,7 @@ COLUMNS = {
         _megabytes,
     ),
     "peer peak MB": Column("The baseline's peak of memory, counted in the same way.", _megabytes),
+    "saved MB": Column("What the forward pass keeps for backward, besides its inputs.", _megabytes),
     MEMORY_TO_PEER: Column(
         "Our peak of memory over the named peer's. Below 1, we use less.", ratio
     ),

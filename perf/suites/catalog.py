@@ -207,6 +207,16 @@ SUITES = {
         jobs="perf.suites.layers:grouped_jobs",
         is_fixed=True,
     ),
+    "moe": Suite(
+        "A whole layer of experts, against transformers': tokens × inner width × width",
+        shapes.mixtures(many=8192, few=(1, 16)),
+        small=[
+            Case((tokens, 64, 64), batch=(2,), mode=mode, variant="uneven")
+            for tokens, mode in ((6, "with backward"), (1, "decoding"), (1, "decoding int4"))
+        ],
+        jobs="perf.suites.moe:jobs",
+        is_fixed=True,
+    ),
     "loss": Suite(
         "An output head with its loss, forward and backward: tokens × vocabulary × width",
         HEADS,

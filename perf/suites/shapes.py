@@ -68,6 +68,23 @@ def experts(count: int, shape: Shape) -> list[Case]:
     ]
 
 
+# The (inner width, width) of Qwen3-30B-A3B, Mixtral 8×7B and gpt-oss-20b, by number of experts.
+MIXTURES = {128: (768, 2048), 8: (14336, 4096), 32: (2880, 2880)}
+CHOICES = {128: 8, 8: 2, 32: 4, 2: 2}  # The experts that each token takes, by the same number.
+
+
+def mixtures(many: int, few: tuple[int, ...]) -> list[Case]:
+    """Return layers of experts with `many` tokens in training, and with a `few` in decoding."""
+    kinds = [(many, x, y) for x in ("forward", "with backward") for y in ("even", "uneven")]
+    decoding = "decoding", "decoding int4", "decoding mxfp4"
+    kinds += [(tokens, mode, "even") for tokens in few for mode in decoding]
+    return [
+        Case((tokens, *widths), batch=(experts,), mode=mode, variant=routing)
+        for experts, widths in MIXTURES.items()
+        for tokens, mode, routing in kinds
+    ]
+
+
 def real_lengths(count: int) -> list[int]:
     """Draw lengths of prompts, log-uniform from 129 to 4096 tokens and the same in every run."""
     draw, lengths = random.Random(0), set[int]()

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import tritongemm
 from tests.formulas.functions import capped
+from tests.ops.moe_reference import assert_near, draw, exact, with_gradients
 from tests.spying import record_launches
 
 
@@ -133,13 +134,28 @@ def compiled(mesh, x):
     assert_close(step(model, x), step(mlp(torch.nn), x))
 
 
+def experts(mesh, _):
+    """Each rank has half of the experts. One marks the other's with -1, and the other with E."""
+    torch.manual_seed(0)
+    input, gate_up, down, index, scores = draw(5, 8, 8, experts=4, dtype=torch.float32)
+    rank, own = mesh.get_rank(), slice(2 * mesh.get_rank(), 2 * mesh.get_rank() + 2)
+    local = (index - own.start).where(index // 2 == rank, 2 if rank else -1)
+    shard = input, gate_up[own], down[own], local, scores
+    results = with_gradients(tritongemm.moe, shard)
+    for position in 0, 1, 4:  # The result, and the gradients of what both ranks have.
+        dist.all_reduce(results[position])
+    rights = exact([input, gate_up, down, index, scores])
+    rights[2:4] = [x[own] for x in rights[2:4]]
+    assert_near(results, rights, 1e-5)
+
+
 def main(rank, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     launches = record_launches()
     x = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
     checks = tensor_parallel, overridden, fully_sharded, placements, fused, scaled, written
-    for check in *checks, log_probs, compiled:
+    for check in *checks, log_probs, compiled, experts:
         launches.clear()
         check(mesh, x)
         assert len(launches) >= 6

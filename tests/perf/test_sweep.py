@@ -103,6 +103,7 @@ def test_accelerated_programs(tmp_path):
         "weights",
         "widened",
         "grouped",
+        "moe",
         "loss",
         "reductions",
         "prefill",

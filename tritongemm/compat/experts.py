@@ -30,7 +30,7 @@ def activation(module: Any) -> Callable[..., Any]:
 
 def switches(module: Any) -> dict[str, bool]:
     """Return the flags that describe the experts, without those that change as they are used."""
-    passing = "training", "_is_hf_initialized"
+    passing = "training", "_is_hf_initialized", "_is_expert_parallel"
     return {name: x for name, x in vars(module).items() if type(x) is bool and name not in passing}
 
 

@@ -109,16 +109,18 @@ def _experts_shape(
 ) -> tuple[int, ...]:
     """Return the shape of each head, where rows of a are gathered or columns of b are paired."""
     is_plain = not (product.reduces or product.saves or product.has_factors or product.is_scaled)
-    if not ("offsets" in named and (len(shapes.a), len(shapes.b)) == (2, 3) and is_plain):
+    if "bias" in named or not (
+        "offsets" in named and (len(shapes.a), len(shapes.b)) == (2, 3) and is_plain
+    ):
         raise shapes.mismatch("a step of experts must be a plain product of groups of rows")
     (rows, _), (groups, _, width) = shapes.a, shapes.b
     if (index := named.get("a_rows")) is not None:
         if index.dim() != 1 or index.dtype not in OFFSET_DTYPES:
             raise shapes.mismatch(f"its rows are {index.dtype} of shape {tuple(index.shape)}")
         rows = index.shape[0]
-    if (bias := named.get("group_bias")) is not None:
-        if bias.shape != (groups, width) or bias.dtype not in FLOATS or "bias" in named:
-            raise shapes.mismatch(f"its bias is {bias.dtype} of shape {tuple(bias.shape)}")
+    bias = named.get("group_bias")
+    if bias is not None and (bias.shape != (groups, width) or bias.dtype not in FLOATS):
+        raise shapes.mismatch(f"its bias is {bias.dtype} of shape {tuple(bias.shape)}")
     if product.pairing is None:
         return rows, width
     if product.pairing not in PAIRINGS or product.formula is None or width % 2:

@@ -1,8 +1,8 @@
 """A layer of experts in four launches, and its derivative.
 
-The forward pass sorts the choices, multiplies the gathered tokens by the first weights with the gate
-in the epilogue, multiplies by the second weights, and sums each token's rows. Of all that has a
-row for each choice, backward needs only the heads.
+The forward pass sorts the choices, multiplies the gathered tokens by the first weights with the
+gate in the epilogue, multiplies by the second weights, and sums each token's rows. Of all that has
+a row for each choice, backward needs only the heads.
 """
 
 from functools import lru_cache

@@ -40,8 +40,11 @@ def dense(
     return _program(model, backend, small) if has_head else _layers_alone(model, backend, small)
 
 
-def with_experts(backend: Backend, small: bool) -> Program:
-    """Build the step of Qwen3-30B-A3B's layers, whose experts run as grouped products."""
+def with_experts(backend: Backend, small: bool, fused: bool = False) -> Program:
+    """Build the step of Qwen3-30B-A3B's layers, whose experts run as grouped products.
+
+    With `fused`, our backend's model has its experts accelerated, so that they run as `moe`.
+    """
     model = serving.language_model(
         _shrunk(QWEN_MOE) if small else QWEN_MOE,
         **(SMALL_EXPERTS if small else EXPERTS),
@@ -49,6 +52,11 @@ def with_experts(backend: Backend, small: bool) -> Program:
         norm_topk_prob=True,
         experts_implementation="grouped_mm",
     )
+    if fused and backend != "inductor":
+        import tritongemm  # The baseline's process runs without it.
+
+        for layer in model.model.layers:
+            tritongemm.accelerate(layer.mlp.experts)
     return _program(model, backend, small, unchecked=UPSET_BY_ROUTING)
 
 

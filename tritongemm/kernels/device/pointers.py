@@ -144,8 +144,8 @@ def open_gathered(
 
     The tile's rows from `end` on read as zeros, and so do those whose index is out of range.
     """
-    rows = row + tl.arange(0, ROWS)[:, None]
-    sources = tl.load(index.base + rows.to(tl.int64) * index.strides[-2], rows < end, -1)
+    rows = row + tl.arange(0, ROWS)
+    sources = tl.load(index.base + rows.to(tl.int64) * index.strides[-2], rows < end, -1)[:, None]
     exists = (sources >= 0) & (sources < view.shape[-2])
     return view.base + sources.to(tl.int64) * view.strides[-2], exists
 

@@ -1,0 +1,166 @@
+"""transformers' experts through `moe`'s path, with their biases, layouts and gates."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tritongemm
+from tests.models.accelerate.tools import assert_same, changed, gradients, tiny, twins
+from tests.ops.moe_reference import assert_near
+from tests.reference import DEVICE, ON_GPU, randn
+
+WIDTH, INNER, EXPERTS = 32, 32, 2
+
+
+def gpt_oss(dtype=torch.float32):
+    """Its weights are transposed and interleaved, and it has biases and a gate with two clamps."""
+    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_local_experts": EXPERTS}
+    experts = tiny("gpt_oss", dtype=dtype, swiglu_limit=0.5, **sizes).model.layers[0].mlp.experts
+    for bias in experts.gate_up_proj_bias, experts.down_proj_bias:
+        nn.init.normal_(bias)
+    return experts
+
+
+def custom(gate=None, **declared):
+    """Return experts that follow transformers' interface, and run its batched forward."""
+    interface = pytest.importorskip("transformers.integrations.moe")
+
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = EXPERTS, nn.GELU()
+            has_gate = declared.get("has_gate", True)
+            up = "gate_up_proj" if has_gate else "up_proj"
+            for name, size in (up, ((1 + has_gate) * INNER, WIDTH)), ("down_proj", (WIDTH, INNER)):
+                shape = size[::-1] if declared.get("is_transposed") else size
+                setattr(self, name, nn.Parameter(randn(EXPERTS, *shape) / 4))
+                if declared.get("has_bias"):
+                    setattr(self, f"{name}_bias", nn.Parameter(randn(EXPERTS, size[0])))
+
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            raise NotImplementedError
+
+    if gate:
+        Experts._apply_gate = gate
+    config = SimpleNamespace(_experts_implementation="batched_mm")
+    return interface.use_experts_implementation(Experts, **declared)(config)
+
+
+def inputs(dtype=torch.float32):
+    chosen = torch.randint(EXPERTS, (5, 2), device=DEVICE)
+    return randn(5, WIDTH, dtype=dtype), chosen, randn(5, 2, dtype=dtype)
+
+
+def step(experts, x, chosen, shares):
+    """Return the result, and every gradient."""
+    experts.zero_grad()
+    x, shares = (y.detach().requires_grad_() for y in (x, shares))
+    result = experts(x, chosen, shares)
+    result.sin().sum().backward()
+    return result, x.grad, shares.grad, gradients(experts)
+
+
+def is_fused(launches):
+    return launches[:1] == ["sort_choices"] and launches[3] == "sum_choices"
+
+
+def with_relu_squared(self, both):
+    return F.relu(both[..., 0::2]).square() * torch.tanh(both[..., 1::2])
+
+
+def with_a_norm(self, both):
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up / (1 + up.square().mean(-1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    ("build", "fuses"),
+    [
+        (gpt_oss, True),
+        (lambda: custom(has_gate=False, has_bias=True), True),
+        (lambda: custom(is_transposed=True, has_bias=True), True),
+        (lambda: custom(with_relu_squared, is_concatenated=False), True),
+        (lambda: custom(with_a_norm, has_bias=True), False),
+        (lambda: custom(with_relu_squared), False),  # Its layout is not what it declares.
+    ],
+    ids=["gpt-oss", "no gate", "transposed", "interleaved", "reducing", "undeclared"],
+)
+def test_results_and_gradients(build, fuses, launches):
+    original, experts, handle = twins(build())
+    arguments = inputs()
+    assert_same(step(experts, *arguments), step(original, *arguments))
+    assert "experts" in changed(handle) and launches and is_fused(launches) == fuses
+
+
+def test_the_gate_is_read_again_on_each_call(launches):
+    original, experts, _ = twins(gpt_oss())
+    arguments = inputs()
+    with torch.inference_mode():
+        for limit in 0.5, 2.0:
+            original.limit = experts.limit = limit
+            assert_same(experts(*arguments), original(*arguments))
+    assert is_fused(launches) and is_fused(launches[4:])
+
+
+def test_a_hook_on_the_activation_sees_the_real_values():
+    original, experts, _ = twins(custom())
+    arguments, seen = inputs(), []
+    for module in original, experts:
+        module.act_fn.register_forward_hook(lambda _, __, x: seen.append(x.shape) or 2 * x)
+    assert_same(experts(*arguments), original(*arguments))
+    assert seen == [(10, INNER)] * 2
+
+
+@pytest.mark.parametrize(
+    ("build", "fuses"),
+    [
+        (gpt_oss, True),
+        (custom, True),
+        (lambda: custom(with_a_norm), False),
+        (lambda: custom(with_relu_squared), False),
+    ],
+    ids=["gpt-oss", "usual", "reducing", "undeclared"],
+)
+def test_compiled(build, fuses, launches):
+    original, experts, _ = twins(build())
+    torch.compiler.reset()
+    backend = "tritongemm" if ON_GPU else "aot_eager"
+    compiled, arguments = torch.compile(experts, backend=backend, fullgraph=True), inputs()
+    for limit in (0.5, 2.0) if build is gpt_oss else (None,):
+        original.limit = experts.limit = limit
+        launches.clear()
+        ours = step(compiled, *arguments)[:3], gradients(experts)
+        assert_same(ours, (step(original, *arguments)[:3], gradients(original)))
+        assert is_fused(launches) == fuses
+
+
+def test_quantised_gpt_oss(launches):
+    experts = gpt_oss(torch.bfloat16)
+    original = copy.deepcopy(experts).float()
+    tritongemm.accelerate(experts, weights="mxfp4")
+    for name in "gate_up_proj", "down_proj":
+        getattr(original, name).data = getattr(experts, name).dequantize().float()
+    # A clamp's slope jumps, so a rounded head could fall on the other side of a low limit.
+    original.limit = experts.limit = 100.0
+    x, chosen, shares = inputs(torch.bfloat16)
+    ours = step(experts, x, chosen, shares)
+    assert_near(ours[:3], step(original, x.float(), chosen, shares.float())[:3], 2**-4)
+    assert launches[:4] == ["sort_choices", "packed", "packed", "sum_choices"]
+
+
+def test_experts_that_are_shared_out_between_two_ranks(launches):
+    """As transformers does it: a rank keeps its own experts, and gives the others the index E."""
+    original, experts, _ = twins(gpt_oss())
+    x, chosen, shares = inputs()
+    parts = []
+    for rank in range(EXPERTS):
+        for name, whole in original.named_parameters():
+            setattr(experts, name, nn.Parameter(whole.detach()[rank : rank + 1]))
+        experts.num_experts, experts._is_expert_parallel = 1, True
+        parts.append(experts(x, (chosen != rank).long(), shares))
+    assert_same(sum(parts), original(x, chosen, shares))
+    assert is_fused(launches) and is_fused(launches[4:])
