@@ -6,7 +6,7 @@ A shape is tokens × inner width × width, and a case's batch is the number of e
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
     input: Tensor
     gate_up: Tensor
     down: Tensor
-    index: Tensor
+    chosen: Tensor
     scores: Tensor
 
 
@@ -91,9 +91,10 @@ def _of_transformers(case: Case) -> Function:
     from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
     (_, inner, width), (experts,) = case.shape, case.batch
-    sizes = {"hidden_size": width, "intermediate_size": inner, "num_local_experts": experts}
+    sizes: Any = {"hidden_size": width, "intermediate_size": inner, "num_local_experts": experts}
+    sizes["experts_implementation"] = "grouped_mm"
     with torch.device("meta"):
-        module = MixtralExperts(MixtralConfig(**sizes, experts_implementation="grouped_mm"))
+        module = MixtralExperts(MixtralConfig(**sizes))
 
     def forward(input: Tensor, gate_up: Tensor, down: Tensor, *routing: Tensor) -> Tensor:
         weights = {"gate_up_proj": gate_up, "down_proj": down}
@@ -111,8 +112,8 @@ def _liger(input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, scores: 
 def _bare_products(inputs: Inputs, has_backward: bool) -> Callable[[], None]:
     """Return a call of the layer's two or six grouped products, with nothing between them."""
     experts, width, inner = inputs.down.shape
-    ends = inputs.index.flatten().bincount(minlength=experts).cumsum(0)
-    wide, hidden, heads = (random(inputs.index.numel(), x) for x in (width, inner, 2 * inner))
+    ends = inputs.chosen.flatten().bincount(minlength=experts).cumsum(0)
+    wide, hidden, heads = (random(inputs.chosen.numel(), x) for x in (width, inner, 2 * inner))
     pairs = [(wide, inputs.gate_up.mT), (hidden, inputs.down.mT)]
     if has_backward:
         pairs += [(wide, inputs.down), (heads, inputs.gate_up), (wide.T, hidden), (heads.T, wide)]
@@ -154,7 +155,7 @@ def _training(suite: Suite, case: Case, peers: dict[str, Function], run: Run) ->
         calls={name: partial(step, function, *inputs) for name, function in providers.items()},
         error=partial(checking.norm_error, rights=rights),
         tolerance=TOLERANCE,
-        products=3 * inputs.index.shape[1] * (3 if has_backward else 1),
+        products=3 * inputs.chosen.shape[1] * (3 if has_backward else 1),
         bare={PRODUCTS: _bare_products(inputs, has_backward)},
         uncapturable=[LIGER],
     )
@@ -193,5 +194,5 @@ def _decoding(suite: Suite, case: Case, format: str, bandwidth: float) -> list[R
     chosen = sum(len(index.unique()) for index, _ in routings) / len(routings)
     moved = sum(x.nbytes for x in stored) * chosen / len(inputs.down)
     seconds = timing.interleave(timers) | {LIMIT: moved / bandwidth}
-    flops = 6 * inputs.index.shape[1] * math.prod(case.shape)
+    flops = 6 * inputs.chosen.shape[1] * math.prod(case.shape)
     return with_times(suite, case, checks | {LIMIT: {}}, seconds, flops, moved)

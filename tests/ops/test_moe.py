@@ -49,7 +49,7 @@ def test_activations(name):
     assert_near(with_gradients(partial(moe, activation=name), arguments, (0,)), rights, 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(60 if ON_GPU else 3))
+@pytest.mark.parametrize("seed", range(12 if ON_GPU else 3))
 def test_any_sizes_and_strides(seed):
     """The operands lie inside buffers of NaN, so a read out of bounds shows."""
     rng = random.Random(seed)

@@ -83,7 +83,7 @@ def _unpaired(product: Description, named: dict[str, Layout]) -> dict[str, Layou
     if product.pairing == HALVES:
         dims["b"] = ROWS if product.quantization or product.takes_weights else COLUMNS
         dims["b_scales"] = COLUMNS
-    shares = {}
+    shares: dict[str, Layout] = {}
     for name in dims.keys() & named.keys():
         x, dim = named[name], dims[name]
         first, second = paired_columns(str(product.pairing), x.shape[dim])

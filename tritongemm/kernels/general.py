@@ -88,11 +88,14 @@ def tritongemm_general(
     CARRY: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
     SUMMING: tl.constexpr,
+    RELEASES_EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K * UNROLL
     if schedule.grouped is not None:
         overlap.await_inputs(PDL)
+    if RELEASES_EARLY:
+        overlap.release(PDL)
     count, groups = tiles.count(schedule, BLOCK, SLOTS)
     if schedule.grouped == "m" and tl.program_id(0) >= count:
         return
@@ -214,6 +217,8 @@ class General(Kernel):
             "UNROLL": config.unroll,
             "CARRY": long_sums.period(problem, config),
             **arithmetic.arguments(problem),
+            # Such tiles share little through L2, and the next launch of a decoding step is short.
+            "RELEASES_EARLY": config in self.listed("short groups"),
             "PDL": overlap.is_available(problem.device),
         }
         return [Launch(tritongemm_general, arguments, blocks, config.warps, config.stages)]

@@ -5,6 +5,7 @@ gate in the epilogue, multiplies by the second weights, and sums each token's ro
 a row for each choice, backward needs only the heads.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,15 +32,22 @@ _PLAIN = Product(NAME)
 
 def run(layer: Layer, gate: Gate) -> Tensor:
     """Compute a checked layer whose input is a matrix, and which is not empty."""
-    if dispatcher.is_tracked(*layer.tensors):
-        return Mixture.apply(gate, *layer)
-    return _forward(layer, gate, saves=False)[0]
+    with _without_autocast(layer.input):
+        if dispatcher.is_tracked(*layer.tensors):
+            return Mixture.apply(gate, *layer)
+        return _forward(layer, gate, saves=False)[0]
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """The layer's casts have been made. Under autocast, each product would look for more."""
+    is_on = dispatcher.is_any_autocast_enabled() and not x.is_meta
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _forward(layer: Layer, gate: Gate, saves: bool) -> tuple[Tensor, Sorted, list[Tensor]]:
     """Return the result, the sorted choices, and with `saves` the heads."""
     order = Sorted(*steps.sort(layer.top_k_index, layer.experts))
-    options = {"skips_rest": True, "takes_weights": not layer.is_transposed}
+    options: Any = {"skips_rest": True, "takes_weights": not layer.is_transposed}
     formula, count = (
         _with_heads(gate.formula, 2 if gate.pairing else 1) if saves else (gate.formula, 1)
     )
@@ -103,7 +111,7 @@ class Mixture(torch.autograd.Function):
         saved, wanted = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[1:-1])
         layer = Layer._make((*saved[: len(wanted)], ctx.is_transposed))
         tokens, places, ends, *heads = saved[len(wanted) :]
-        with torch.autocast(grad.device.type, enabled=False):
+        with _without_autocast(grad):
             if torch.is_grad_enabled() or dispatcher.is_batched_gradient(grad):
                 found = _differentiable_gradients(layer, ctx.gate, wanted, grad)
             else:
@@ -117,7 +125,7 @@ def _gradients(
 ) -> dict[str, Tensor]:
     """Return the wanted gradients by name. Each large tensor is freed after its last use."""
     found, groups = {}, {"offsets": order.ends}
-    options = {"skips_rest": True, "takes_weights": layer.is_transposed}
+    options: Any = {"skips_rest": True, "takes_weights": layer.is_transposed}
 
     def of_weight(inputs: Tensor, grad_outputs: Tensor) -> Tensor:
         left, right = (inputs, grad_outputs) if layer.is_transposed else (grad_outputs, inputs)

@@ -60,10 +60,7 @@ def _fused_if_possible(layer: Layer, gate: Gate) -> Tensor:
     is_empty = 0 in (*layer.top_k_index.shape, *layer.down_weight.shape)
     if is_empty or dispatcher.is_transformed(*layer.tensors):
         return unfused.run(layer, gate)
-    if not dispatcher.is_any_autocast_enabled():
-        return fused.run(layer, gate)
-    with torch.autocast(layer.input.device.type, enabled=False):  # The casts have been made.
-        return fused.run(layer, gate)
+    return fused.run(layer, gate)
 
 
 def _operator(*args: Any) -> Tensor:

@@ -24,10 +24,12 @@ def forward(
     """Compute the mixture, given the tokens, each one's experts, and those experts' shares."""
     name, input = up_name(module), hidden_states
     up, down = getattr(module, name), getattr(module, DOWN)
-    biases = [getattr(module, f"{x}_bias") if module.has_bias else None for x in (name, DOWN)]
+    biases: Any = [getattr(module, f"{x}_bias") if module.has_bias else None for x in (name, DOWN)]
     if input.dtype != up.dtype and not torch.is_autocast_enabled(input.device.type):
         input = input.to(up.dtype)  # As transformers does.
-    layer = Layer(input, up, down, top_k_index, top_k_weights, *biases, module.is_transposed)
+    layer = Layer._make(
+        (input, up, down, top_k_index, top_k_weights, *biases, module.is_transposed)
+    )
     if gate := gates.of(module, input):
         result = routing.run(layer, gate)
     else:

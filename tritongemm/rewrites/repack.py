@@ -25,7 +25,7 @@ from tritongemm.spec.program import Program
 class Move(NamedTuple):
     source: Layout
     target: Layout
-    index: Layout | None = None
+    row_index: Layout | None = None
 
     @property
     def workspace_bytes(self) -> int:
@@ -113,7 +113,11 @@ def copying(problem: Problem) -> Program:
     plain = [x for x in moves(problem) if x.source.dtype == x.target.dtype]
     return [
         copies.launch(
-            tritongemm_repack, problem.device, x.source, x.target, index=pointers.row_index(x.index)
+            tritongemm_repack,
+            problem.device,
+            x.source,
+            x.target,
+            index=pointers.row_index(x.row_index),
         )
         for x in plain
     ]

@@ -50,7 +50,7 @@ def view(layout: Layout, *, is_output: bool = False) -> View:
 
 def row_index(index: Layout | None) -> View | None:
     """An operand's index, if it has one, as a column."""
-    return index and view(index.unsqueezed(COLUMNS))
+    return view(index.unsqueezed(COLUMNS)) if index else None
 
 
 class Broadcast(NamedTuple):

@@ -47,7 +47,7 @@ def tritongemm_gate_gradients(
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inside = columns < grad_hidden.columns
         change = widen(rows.load(grad_hidden, place, columns), WIDE)
-        tiles = (change * score,)
+        tiles = (change * score,)  # type: tuple
         for index in tl.static_range(len(heads)):
             tiles += (widen(rows.load(heads[index], place, columns), WIDE),)
         results = FORMULA(tiles, (), numbers, ())
