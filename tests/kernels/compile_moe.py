@@ -1,19 +1,16 @@
 """The launches of `moe`, for a GPU that need not be here. `compiling.py` compiles them."""
 
-from unittest.mock import patch
-
 import torch
 
 import tritongemm
 from tests.calls import described, meta
 from tests.kernels.compile_for import quantized
-from tests.kernels.compile_loss import launches_of
 from tritongemm.dispatch import routing
 from tritongemm.dispatch.description import HALVES, INTERLEAVED
 from tritongemm.dispatch.product import Product, call_of
 from tritongemm.mixture import steps
 from tritongemm.ops.moe import FORMULAS
-from tritongemm.runtime import cache
+from tritongemm.runtime.call import Call
 from tritongemm.tuning.cost import estimates
 
 WIDTH, INNER, EXPERTS, K = 2048, 768, 128, 8
@@ -48,12 +45,16 @@ def products(arch):
 
 def launches(device):
     """Return those that are no products."""
-    found = []
-    with patch.object(cache, "run", lambda call: found.extend(launches_of(call, device))):
-        for tokens, pairing in (1, HALVES), (8192, INTERLEAVED):
-            hidden, scores = meta(tokens * K, INNER), meta(tokens, K, dtype=torch.float32)
-            _, places, _ = steps._sort(meta(tokens, K, dtype=torch.int64), EXPERTS)
-            steps._sum(hidden, places, scores if tokens == 1 else None)
-            gate = FORMULAS["silu"], [], pairing
-            steps._gate_gradients(hidden, [hidden] * 2, places, scores, *gate, [True, True])
-    return found
+    calls = []
+    for tokens, is_interleaved in (1, False), (8192, True):
+        hidden, scores = meta(tokens * K, INNER), meta(tokens, K, dtype=torch.float32)
+        places = scores.int()
+        gradients = steps.GateGradients(FORMULAS["silu"], is_interleaved, True, True)
+        calls += [
+            Call(steps.Sort(EXPERTS), (places.long(),)),
+            Call(steps.Sum(), (hidden, places, scores if tokens == 1 else None)),
+            Call(gradients, (hidden, places, scores, hidden, hidden)),
+        ]
+    layouts = [x.layouts(x.operation.results(x.tensors)) for x in calls]
+    pairs = zip(calls, layouts, strict=True)
+    return [launch for call, each in pairs for launch in call.operation.program(device, each)]

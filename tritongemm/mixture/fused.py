@@ -21,7 +21,7 @@ from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.mixture import steps, unfused
 from tritongemm.mixture.layer import NAME, Gate, Layer
-from tritongemm.mixture.steps import GateGradients, Sorted
+from tritongemm.mixture.steps import Order
 from tritongemm.runtime.call import Call
 
 # A bias's gradient is a product with a column of ones. So many make a row that TMA can read.
@@ -44,9 +44,9 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
-def _forward(layer: Layer, gate: Gate, saves: bool) -> tuple[Tensor, Sorted, list[Tensor]]:
+def _forward(layer: Layer, gate: Gate, saves: bool) -> tuple[Tensor, Order, list[Tensor]]:
     """Return the result, the sorted choices, and with `saves` the heads."""
-    order = Sorted(*steps.sort(layer.top_k_index, layer.experts))
+    order = Order(*steps.sort(layer.top_k_index, layer.experts))
     options: Any = {"skips_rest": True, "takes_weights": not layer.is_transposed}
     formula, count = (
         _with_heads(gate.formula, 2 if gate.pairing else 1) if saves else (gate.formula, 1)
@@ -64,7 +64,7 @@ def _forward(layer: Layer, gate: Gate, saves: bool) -> tuple[Tensor, Sorted, lis
     named = {"offsets": order.ends, "group_bias": layer.down_bias}
     (values,) = _by_experts(hidden, layer.down_weight, named, **options)
     del hidden
-    return steps.sum_choices(values, order.places, layer.top_k_weights), order, heads
+    return steps.sum_choices(values, order.places, layer.top_k_weights)[0], order, heads
 
 
 @lru_cache(256)
@@ -115,13 +115,13 @@ class Mixture(torch.autograd.Function):
             if torch.is_grad_enabled() or dispatcher.is_batched_gradient(grad):
                 found = _differentiable_gradients(layer, ctx.gate, wanted, grad)
             else:
-                order = Sorted(tokens, places, ends)
+                order = Order(tokens, places, ends)
                 found = _gradients(layer, ctx.gate, wanted, grad, order, heads)
         return None, *[found.get(name) for name in Wanted._fields], None
 
 
 def _gradients(
-    layer: Layer, gate: Gate, wanted: Wanted, grad: Tensor, order: Sorted, heads: list[Tensor]
+    layer: Layer, gate: Gate, wanted: Wanted, grad: Tensor, order: Order, heads: list[Tensor]
 ) -> dict[str, Tensor]:
     """Return the wanted gradients by name. Each large tensor is freed after its last use."""
     found, groups = {}, {"offsets": order.ends}
@@ -136,18 +136,19 @@ def _gradients(
     index = None if wanted.down_weight else order.tokens
     (grad_hidden,) = _by_experts(rows, layer.down_weight, groups | {"a_rows": index}, **options)
     wants_heads = wanted.input or wanted.gate_up_weight or wanted.gate_up_bias
-    arguments = grad_hidden, heads, order.places, layer.top_k_weights, *gate
-    of_heads, scored_hidden, of_scores = GateGradients(
-        *steps.gate_gradients(*arguments, [wants_heads, wanted.down_weight])
+    of_heads, scored_hidden, of_scores = steps.gate_gradients(
+        [grad_hidden, order.places, layer.top_k_weights, *heads],
+        *gate,
+        [wants_heads, wanted.down_weight],
     )
-    del grad_hidden, arguments
+    del grad_hidden
     if wanted.down_weight:
         found["down_weight"] = of_weight(scored_hidden, rows)
     del rows, scored_hidden
 
     if wanted.input:
         (values,) = _by_experts(of_heads, layer.gate_up_weight, groups, **options)
-        found["input"] = steps.sum_choices(values, order.places, None)
+        found["input"] = steps.sum_choices(values, order.places, None)[0]
         del values
     if wanted.gate_up_weight:
         found["gate_up_weight"] = of_weight(layer.input.index_select(0, order.tokens), of_heads)

@@ -8,7 +8,6 @@ from torch import Tensor
 from tritongemm.compat import dynamo
 from tritongemm.dispatch import checks
 from tritongemm.dispatch.results import MAX_GROUPS
-from tritongemm.spec.sizes import MAX_INDEX
 
 NAME = "moe"
 INDEX_DTYPES = torch.int32, torch.int64
@@ -95,9 +94,3 @@ def check_dtypes(layer: Layer) -> None:
     for name, x in ("gate_up_weight", layer.gate_up_weight), ("down_weight", layer.down_weight):
         if x.dtype != layer.input.dtype and not checks.is_quantized(x):
             raise RuntimeError(f"{NAME}: input is {layer.input.dtype}, but {name} is {x.dtype}")
-
-
-def check_size(choices: int) -> None:
-    """The sort counts in 32 bits, and may step past the last choice by one of its spans."""
-    if choices > MAX_INDEX // 2:
-        raise RuntimeError(f"{NAME}: top_k_index has {choices} elements, over {MAX_INDEX // 2}")

@@ -1,9 +1,10 @@
 """The launches of a layer of experts that are not products. Each is an operator for compilers.
 
-Where a step has no kernel, or none yet, torch does it. `kernels/mixture/` explains the words.
+Each has an operation with one config, whose reference lets torch stand in for its kernel.
+`kernels/mixture/` explains the words.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,58 +20,14 @@ from tritongemm.formulas.evaluation import evaluate
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.kernels.mixture import gating, sorting, summing
-from tritongemm.mixture.layer import NAME, check_size
-from tritongemm.runtime import cache
-from tritongemm.runtime.call import Call, NoKernelError
-from tritongemm.runtime.fixed import Fixed
+from tritongemm.mixture.layer import NAME
+from tritongemm.runtime.call import Call, Result
+from tritongemm.spec.device import Device
 from tritongemm.spec.formula import Formula
-
-_SORT = Fixed(NAME, sorting.program)
-_SUM = Fixed(NAME, summing.program)
-_GATE_GRADIENTS = Fixed(NAME, gating.program)
+from tritongemm.spec.program import Program
 
 
-def _step(schema: str, compute: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """Define an operator. Return a function that calls it, or in eager code goes round it."""
-    name = schema.partition("(")[0]
-
-    def without_derivative(below: Callable[..., Any], *args: Any) -> Any:
-        checks.no_derivative(name, args)
-        return below(*args)
-
-    operator = operators.define(
-        schema,
-        kernel=compute,
-        fake=allocate,
-        derivative=without_derivative,
-        flops=lambda *_, **__: 0,
-    )
-
-    def call(*args: Any) -> Any:
-        is_plain = dispatcher.is_eager() and dispatcher.is_ordinary(args[0])
-        return compute(*args) if is_plain else operator(*args)
-
-    return call
-
-
-def _launched(call: Call) -> bool:
-    """Run a step's kernel, or return False if torch must stand in."""
-    try:
-        cache.run(call)
-    except NoKernelError as error:
-        error.raise_if_strict()
-        return False
-    return True
-
-
-def _check_alike(name: str, first: Tensor, *others: Tensor | None) -> None:
-    """An operator's arguments may come from a file, and its kernel trusts their shapes."""
-    for x in others:
-        if x is not None and x.shape != first.shape:
-            raise RuntimeError(f"{name}: the shapes {first.shape} and {x.shape} must be the same")
-
-
-class Sorted(NamedTuple):
+class Order(NamedTuple):
     """The choices in the order of their experts, with the absent ones last. All are int32."""
 
     tokens: Tensor  # The token of each row.
@@ -78,34 +35,47 @@ class Sorted(NamedTuple):
     ends: Tensor  # Where each expert's rows end.
 
 
-def sorted_in_torch(chosen: Tensor, experts: int) -> Sorted:
+class Sort(NamedTuple):
+    """Its tensor is the expert of each choice, and its results are the fields of an `Order`."""
+
+    experts: int
+    name: str = NAME
+
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        tokens, k = tensors[0].shape
+        return [Result(x, torch.int32) for x in ((tokens * k,), (tokens, k), (self.experts,))]
+
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
+        return sorting.program(device, *layouts)
+
+    def reference(self, call: Call) -> list[Tensor]:
+        return list(sorted_in_torch(call.tensors[0], self.experts))
+
+
+def sorted_in_torch(chosen: Tensor, experts: int) -> Order:
     is_present = (chosen >= 0) & (chosen < experts)
     keys, order = chosen.where(is_present, experts).flatten().sort(stable=True)
     every = torch.arange(experts, dtype=keys.dtype, device=keys.device)
     places = order.argsort().view(chosen.shape).where(is_present, -1)
     ends = torch.searchsorted(keys, every, right=True)
-    return Sorted((order // max(chosen.shape[1], 1)).int(), places.int(), ends.int())
+    return Order((order // max(chosen.shape[1], 1)).int(), places.int(), ends.int())
 
 
-def _unsorted(chosen: Tensor, experts: int) -> Sorted:
-    shapes = (chosen.numel(),), chosen.shape, (experts,)
-    return Sorted(*(chosen.new_empty(shape, dtype=torch.int32) for shape in shapes))
+class Sum(NamedTuple):
+    """Its tensors are a row of values for each choice, the places, and any scores."""
 
+    name: str = NAME
 
-def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, ...]:
-    check_size(chosen.numel())
-    results = _unsorted(chosen, experts)
-    call = _SORT.call({"chosen": chosen.contiguous(), **results._asdict()})
-    return tuple(
-        results if chosen.numel() and _launched(call) else sorted_in_torch(chosen, experts)
-    )
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        values, places, scores = tensors
+        _check_alike(places, scores)
+        return [Result((places.shape[0], values.shape[1]), values.dtype)]
 
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
+        return summing.program(device, *layouts)
 
-sort = _step(
-    "moe_sort(Tensor chosen, int experts) -> (Tensor, Tensor, Tensor)",
-    compute=_sort,
-    allocate=lambda *args: tuple(_unsorted(*args)),
-)
+    def reference(self, call: Call) -> list[Tensor]:
+        return [summed_in_torch(*call.tensors)]
 
 
 def summed_in_torch(values: Tensor, places: Tensor, scores: Tensor | None) -> Tensor:
@@ -117,29 +87,61 @@ def summed_in_torch(values: Tensor, places: Tensor, scores: Tensor | None) -> Te
     return terms.sum(1).to(values.dtype)
 
 
-def _unsummed(values: Tensor, places: Tensor, scores: Tensor | None) -> Tensor:
-    return values.new_empty(places.shape[0], values.shape[1])
-
-
-def _sum(values: Tensor, places: Tensor, scores: Tensor | None) -> Tensor:
-    _check_alike("moe_sum", places, scores)
-    out = _unsummed(values, places, scores)
-    tensors = {"values": values.contiguous(), "out": out, "places": places.contiguous()}
-    call = _SUM.call({**tensors, "scores": None if scores is None else scores.contiguous()})
-    return out if values.numel() and _launched(call) else summed_in_torch(values, places, scores)
-
-
-sum_choices = _step(
-    "moe_sum(Tensor values, Tensor places, Tensor? scores) -> Tensor", _sum, _unsummed
-)
-
-
 class GateGradients(NamedTuple):
-    """One that was not wanted has no rows. The rows of absent choices hold anything."""
+    """Its tensors are the gradient of the gate's output, the places, the scores and the heads.
 
-    of_heads: Tensor  # Laid out as the first product is.
-    scored_hidden: Tensor  # The gate's output times the score, for the second weight's gradient.
-    of_scores: Tensor
+    Its results are the heads' gradient, laid out as the first product is; the gate's output times
+    the scores, for the second weight's gradient; and the scores' gradient. In the first two, the
+    rows of absent choices hold anything, and there are no rows at all unless they are wanted.
+    """
+
+    gate: str  # The text of its formula.
+    is_interleaved: bool
+    wants_heads: bool
+    wants_hidden: bool
+    name: str = NAME
+
+    def results(self, tensors: Sequence[Any]) -> list[Result]:
+        change, places, scores, *heads = tensors
+        _check_alike(places, scores)
+        _check_alike(change, *heads)
+        count, width = change.shape
+        return [
+            Result((count if self.wants_heads else 0, len(heads) * width), change.dtype),
+            Result((count if self.wants_hidden else 0, width), change.dtype),
+            Result(tuple(scores.shape), scores.dtype),
+        ]
+
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
+        change, places, scores, *heads, of_heads, scored_hidden, of_scores = layouts
+        return gating.program(
+            device,
+            _with_gradients(self.gate, len(heads)),
+            grad_hidden=change,
+            heads=heads,
+            grad_heads=of_heads if self.wants_heads else None,
+            scored_hidden=scored_hidden if self.wants_hidden else None,
+            interleaved=self.is_interleaved and len(heads) == 2,
+            places=places,
+            scores=scores,
+            grad_scores=of_scores,
+        )
+
+    def reference(self, call: Call) -> list[Tensor]:
+        """The absent choices, whose place is -1, read and write one more row at the end."""
+        grad_hidden, places, scores, *heads = call.tensors
+        change = grad_hidden.to(wide(grad_hidden.dtype))
+        by_row = change.new_zeros(len(change) + 1).index_put_((places,), scores.to(change.dtype))
+        by_row, formula = by_row[:-1, None], _with_gradients(self.gate, len(heads))
+        values = evaluate(formula, {}, call.numbers, [change * by_row, *heads])
+        hidden, *of_heads = (x.expand(change.shape) for x in values)
+        found = (
+            torch.stack(of_heads, 2 if self.is_interleaved else 1).flatten(1),
+            hidden * by_row,
+            F.pad((hidden * change).sum(1), (0, 1))[places],
+        )
+        pairs = zip(found, self.results(call.tensors), strict=True)
+        return [x[: shape[0]].to(dtype) for x, (shape, dtype) in pairs]
 
 
 @lru_cache(256)
@@ -154,62 +156,62 @@ def _with_gradients(gate: str, heads: int) -> Formula:
     return expression.formula(*expression.substituted(original, **products), *gradients)
 
 
-def _no_gradients(grad_hidden: Tensor, heads: list[Tensor], *args: Any) -> GateGradients:
-    _places, scores, *_gate, (wants_heads, wants_hidden) = args
-    count, width = grad_hidden.shape
-    return GateGradients(
-        of_heads=grad_hidden.new_empty(count if wants_heads else 0, len(heads) * width),
-        scored_hidden=grad_hidden.new_empty(count if wants_hidden else 0, width),
-        of_scores=scores.new_empty(scores.shape),
+def _check_alike(first: Tensor, *others: Tensor | None) -> None:
+    """An operator's arguments may come from a file, and its kernel trusts their shapes."""
+    for x in others:
+        if x is not None and x.shape != first.shape:
+            raise RuntimeError(f"{NAME}: a step's shapes {first.shape} and {x.shape} must be equal")
+
+
+def _call(operation: Any, *tensors: Tensor | None, numbers: Sequence[float] = ()) -> Call:
+    """The kernels read only contiguous tensors."""
+    return Call(operation, tuple(x if x is None else x.contiguous() for x in tensors), (*numbers,))
+
+
+def _gate_call(
+    tensors: list[Tensor], gate: str, numbers: list[float], pairing: str | None, wanted: list[bool]
+) -> Call:
+    serializing.check_numbers(parse(gate), len(numbers))
+    wants_heads, wants_hidden = wanted
+    operation = GateGradients(gate, pairing == INTERLEAVED, wants_heads, wants_hidden)
+    return _call(operation, *tensors, numbers=numbers)
+
+
+def _define(schema: str, call_from: Callable[..., Call]) -> Callable[..., list[Tensor]]:
+    """Define an operator. Return a function that calls it, or in eager code goes round it."""
+
+    def compute(call: Call) -> list[Tensor]:
+        if not call.tensors[0].numel():  # A launch needs at least one block.
+            return call.operation.reference(call)
+        return operators.below_autograd(call)
+
+    def without_derivative(below: Callable[..., Any], *args: Any) -> Any:
+        checks.no_derivative("a step of moe", call_from(*args).tensors)
+        return below(*args)
+
+    operator = operators.define(
+        f"{schema} -> Tensor[]",
+        kernel=lambda *args: compute(call_from(*args)),
+        fake=lambda *args: operators.uninitialised(call_from(*args)),
+        derivative=without_derivative,
+        flops=lambda *_, **__: 0,
     )
 
+    def run(*args: Any) -> list[Tensor]:
+        if dispatcher.is_eager() and dispatcher.is_ordinary((call := call_from(*args)).tensors[0]):
+            return compute(call)
+        return operator(*args)
 
-def _gate_gradients(
-    grad_hidden: Tensor,
-    heads: list[Tensor],
-    places: Tensor,
-    scores: Tensor,
-    gate: str,
-    numbers: list[float],
-    pairing: str | None,
-    wanted: list[bool],
-) -> tuple[Tensor, ...]:
-    _check_alike("moe_gate_gradients", places, scores)
-    _check_alike("moe_gate_gradients", grad_hidden, *heads)
-    results = _no_gradients(grad_hidden, heads, places, scores, wanted)
-    formula, (wants_heads, wants_hidden) = _with_gradients(gate, len(heads)), wanted
-    serializing.check_numbers(formula, len(numbers))
-    tensors = {
-        "grad_hidden": grad_hidden.contiguous(),
-        "first_head": heads[0].contiguous(),
-        "second_head": heads[1].contiguous() if heads[1:] else None,
-        "places": places.contiguous(),
-        "scores": scores.contiguous(),
-        "grad_heads": results.of_heads if wants_heads else None,
-        "scored_hidden": results.scored_hidden if wants_hidden else None,
-        "grad_scores": results.of_scores,
-    }
-    constants = {"formula": formula, "interleaved": pairing == INTERLEAVED and len(heads) == 2}
-    if grad_hidden.numel() and _launched(_GATE_GRADIENTS.call(tensors, numbers, **constants)):
-        return tuple(results)
-
-    # The absent choices, whose place is -1, read and write one more row at the end.
-    change = grad_hidden.to(wide(grad_hidden.dtype))
-    by_row = change.new_zeros(len(change) + 1).index_put_((places,), scores.to(change.dtype))
-    by_row = by_row[:-1, None]
-    values = evaluate(formula, {}, numbers, [change * by_row, *heads])
-    hidden, *of_heads = (x.expand(change.shape) for x in values)
-    if wants_heads:
-        results.of_heads.copy_(torch.stack(of_heads, 2 if pairing == INTERLEAVED else 1).flatten(1))
-    if wants_hidden:
-        results.scored_hidden.copy_(hidden * by_row)
-    results.of_scores.copy_(F.pad((hidden * change).sum(1), (0, 1))[places])
-    return tuple(results)
+    return run
 
 
-gate_gradients = _step(
-    "moe_gate_gradients(Tensor grad_hidden, Tensor[] heads, Tensor places, Tensor scores, str gate,"
-    " float[] numbers, str? pairing, bool[] wanted) -> (Tensor, Tensor, Tensor)",
-    compute=_gate_gradients,
-    allocate=lambda *args: tuple(_no_gradients(*args)),
+sort = _define(
+    "moe_sort(Tensor chosen, int experts)", lambda chosen, experts: _call(Sort(experts), chosen)
+)
+sum_choices = _define(
+    "moe_sum(Tensor values, Tensor places, Tensor? scores)", lambda *args: _call(Sum(), *args)
+)
+gate_gradients = _define(
+    "moe_gate_gradients(Tensor[] tensors, str gate, float[] numbers, str? pairing, bool[] wanted)",
+    _gate_call,
 )

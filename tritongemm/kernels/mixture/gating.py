@@ -71,13 +71,12 @@ def tritongemm_gate_gradients(
 
 def program(
     device: Device,
+    formula: Formula,
     *,
     grad_hidden: Layout,
-    first_head: Layout,
-    second_head: Layout | None,
+    heads: list[Layout],
     grad_heads: Layout | None,
     scored_hidden: Layout | None,
-    formula: Formula,
     interleaved: bool,
     **vectors: Layout,
 ) -> Program:
@@ -86,12 +85,11 @@ def program(
     The formula's products are the gradient of the gate's output, and then the heads. Its outputs
     are the gate's output, and then the gradient of each head.
     """
-    heads = tuple(rows.matrix(x) for x in (first_head, second_head) if x)
     is_wide, count = grad_hidden.dtype == torch.float64, grad_hidden.shape[0]
     style = elementwise.Style(is_wide, is_rough=grad_hidden.dtype == torch.bfloat16)
     arguments = {
         "grad_hidden": rows.matrix(grad_hidden),
-        "heads": heads,
+        "heads": tuple(map(rows.matrix, heads)),
         "grad_heads": rows.matrix(grad_heads),
         "scored_hidden": rows.matrix(scored_hidden),
         **{name: rows.vector(layout) for name, layout in vectors.items()},

@@ -21,6 +21,7 @@ CELLS = 8192  # Of the table of choices by experts that one step fills: 32 for e
 FEW_CHOICES = 16  # So many get a shorter step of their own, since decoding waits for it.
 MAX_STEPS_ALONE = 4  # Up to so many, one block is done sooner than a second launch would be.
 MAX_SPANS = 128  # About one for each SM. Every block reads the counts of all the spans.
+MAX_CHOICES = 2**30  # Positions have 32 bits, and the last span may reach well past the end.
 
 
 class Choices(NamedTuple):
@@ -103,10 +104,12 @@ def tritongemm_sort_choices(
 
 
 def program(
-    device: Device, *, chosen: Layout, tokens: Layout, places: Layout, ends: Layout
+    device: Device, chosen: Layout, tokens: Layout, places: Layout, ends: Layout
 ) -> Program:
     """Describe the launches that fill in `tokens`, `places` and `ends`. All are contiguous."""
     (count,), (experts,) = tokens.shape, ends.shape
+    if count > MAX_CHOICES:
+        raise RuntimeError(f"moe: top_k_index has {count} elements, and {MAX_CHOICES} is the most")
     slots = next_power_of_2(max(experts, 2))
     step = min(CELLS // slots, FEW_CHOICES) if count <= FEW_CHOICES else CELLS // slots
     span = round_up(count if count <= MAX_STEPS_ALONE * step else ceil_div(count, MAX_SPANS), step)

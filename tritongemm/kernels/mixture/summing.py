@@ -52,7 +52,7 @@ def tritongemm_sum_choices(
 
 
 def program(
-    device: Device, *, values: Layout, out: Layout, places: Layout, scores: Layout | None
+    device: Device, values: Layout, places: Layout, scores: Layout | None, out: Layout
 ) -> Program:
     """Describe the launch that fills in `out`. All the tensors are contiguous."""
     (tokens, width), k = out.shape, places.shape[-1]
