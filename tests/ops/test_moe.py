@@ -160,7 +160,7 @@ def test_fp8_activations(launches):
     arguments = draw(width=32, inner=32, **SMALL)
     arguments[1:3] = [tritongemm.quantize(x, "fp8", activations="fp8") for x in arguments[1:3]]
     assert_near(with_gradients(moe, arguments, (0,)), exact(arguments, (0,)), 2**-3)
-    assert launches.count("fp8_input") == 2
+    assert launches.count("fp8_rows") == 2
 
 
 def test_the_bits_repeat_and_do_not_depend_on_the_batch():
