@@ -51,6 +51,11 @@ def test_a_ragged_cast_has_torchs_bits(sides, layout):
     assert_same_bits(cache.run(call), call.operation.reference(call))
 
 
+def test_a_long_ragged_row():
+    call = Call(Cast(True, False), (randn(2, 9001),))
+    assert_same_bits(cache.run(call), call.operation.reference(call))
+
+
 def test_a_ragged_cast_computes_its_matrices():
     """Their values past the edges are not zeros, and must not reach a scale or the padding."""
     x, y, row, column = (tensor(name) for name in ("x", "y", "row", "column"))
@@ -140,9 +145,9 @@ def test_small_lines_and_outliers_keep_their_relative_error():
 def test_what_is_not_finite_reaches_just_the_lines_that_read_it(bad):
     (x, weight), grad = operands(), randn(37, 21, dtype=BF16)
     x[5, 6], grad[7, 8] = bad, bad
-    rights = with_gradients(F.linear, x.cpu(), weight.cpu(), grad=grad.cpu())
+    rights = with_gradients(F.linear, x.double(), weight.double(), grad=grad)
     for result, right in zip(with_gradients(linear, x, weight, grad=grad), rights, strict=True):
-        assert torch.equal(result.isfinite().cpu(), right.isfinite())
+        assert torch.equal(result.isfinite(), right.isfinite())
 
 
 def test_a_gradient_scaler_skips_a_step_that_overflowed():

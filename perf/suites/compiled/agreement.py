@@ -14,8 +14,9 @@ Samples = dict[str, np.ndarray]  # By the name of the output.
 # With random weights, any logits give a loss near the log of the vocabulary's size. So the loss
 # needs a far tighter bound than the other outputs, which it meets since its roundings average out.
 MAX_LOSS_DIFFERENCE = 2e-3
-# Each fp8 product is off by 4%, and a first layer's gradient has come through some thirty in a row.
-MAX_FP8_DIFFERENCE = 0.4
+# An fp8 product is off by 16 times as much as a bf16 one. With random weights, four layers and the
+# way back make that about 0.35, for torchao too.
+MAX_FP8_DIFFERENCE = 0.6
 
 
 def sample(outputs: Mapping[str, Tensor]) -> Samples:

@@ -10,8 +10,12 @@ from tritongemm.kernels.fp8 import rounding
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Launch
+from tritongemm.spec.sizes import WARP_THREADS
 
-BLOCK = 2048  # Sixteen values for each thread, which it can put in a weight's order by itself.
+THREAD_VALUES = 16  # So many make a run of a quantised weight's order, and one store of codes.
+# A longer row gets eight warps in place of four. Fewer rows are then open at once, so the second
+# read still finds them in the cache.
+SHORT_ROW = 4096
 
 
 @triton.jit
@@ -50,12 +54,13 @@ def launch(
     in_packed_order: bool = False,
 ) -> Launch:
     """The source is one matrix, or a batch. `in_packed_order` is that of a quantised weight's K."""
+    warps = 4 if codes.shape[-1] <= SHORT_ROW else 8
     arguments = {
         "source": source,
         "codes": pointers.view(codes),
         "scales": pointers.pointer(scales),
-        "BLOCK": BLOCK,
+        "BLOCK": warps * WARP_THREADS * THREAD_VALUES,
         "IN_PACKED_ORDER": in_packed_order,
         "PDL": overlap.is_available(device),
     }
-    return Launch(tritongemm_fp8_rows, arguments, math.prod(codes.shape[:-1]), warps=4)
+    return Launch(tritongemm_fp8_rows, arguments, math.prod(codes.shape[:-1]), warps)

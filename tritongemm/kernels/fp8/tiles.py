@@ -26,14 +26,9 @@ class Tile(NamedTuple):
     warps: int
 
 
-class Tiles(NamedTuple):
-    for_maxima: Tile
-    for_codes: Tile
-
-
-TILES = Tiles(for_maxima=Tile(128, 128, warps=8), for_codes=Tile(64, 128, warps=8))
-# For a formula that reads several whole inputs, which take more registers.
-SMALL_TILES = Tiles(for_maxima=Tile(64, 128, warps=8), for_codes=Tile(64, 64, warps=4))
+# The fastest of ten shapes on an H200, with and without a formula. A narrow tile's maxima take
+# fewer shuffles between threads.
+MAXIMA_TILE, CODES_TILE = Tile(128, 64, warps=4), Tile(64, 128, warps=4)
 MERGED_LINES, MERGED_PARTS = 32, 64  # So few lines for each block that even 4096 fill the GPU.
 
 
@@ -147,7 +142,6 @@ def _inverses(copy: Copy, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 def program(device: Device, source: rounding.Source, targets: Sequence[Target]) -> Program:
-    tiles = TILES if sum(x.is_full for x in source.inputs) <= 1 else SMALL_TILES
     # The tiles cover the copies' padding too, which must be written.
     shapes = [x.codes.shape[::-1] if x.is_by_columns else x.codes.shape for x in targets]
     rows, columns = map(max, zip(*shapes, strict=True))
@@ -156,7 +150,7 @@ def program(device: Device, source: rounding.Source, targets: Sequence[Target]) 
         return ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
 
     def copy(target: Target) -> Copy:
-        down, across = grid(tiles.for_maxima)
+        down, across = grid(MAXIMA_TILE)
         parts, lines = down if target.is_by_columns else across, target.codes.shape[ROWS]
         workspace = partial(target.codes.workspace, dtype=torch.float32)
         return Copy(
@@ -179,7 +173,7 @@ def program(device: Device, source: rounding.Source, targets: Sequence[Target]) 
     merging = {"LINES": MERGED_LINES, "PARTS": MERGED_PARTS, **shared}
     merging_blocks = sum(ceil_div(x.codes.shape[ROWS], MERGED_LINES) for x in targets)
     return [
-        by_tile(tritongemm_fp8_maxima, tiles.for_maxima),
+        by_tile(tritongemm_fp8_maxima, MAXIMA_TILE),
         Launch(tritongemm_fp8_scales, merging, merging_blocks, warps=4),
-        by_tile(tritongemm_fp8_codes, tiles.for_codes),
+        by_tile(tritongemm_fp8_codes, CODES_TILE),
     ]
