@@ -23,6 +23,7 @@ KERNELS: dict[str, Kernel] = {
     )
 }
 if HAS_GLUON:
+    from tritongemm.kernels.specialised.decoding.kernel import Decoding
     from tritongemm.kernels.specialised.kernel import Specialised
 
-    KERNELS[Specialised.name] = Specialised()
+    KERNELS |= {kernel.name: kernel for kernel in (Specialised(), Decoding())}

@@ -60,8 +60,6 @@ def load(
 ) -> tl.tensor:
     """Past an edge its values are finite, but need not be zeros."""
     words = _load_words(weight, matrix, row, column, ROWS, COLUMNS)
-    pairs = _fields(words, weight.bits, 16 // weight.bits).permute(0, 1, 3, 2)
-
     last = weight.scales.shape[-2] - 1
     if weight.word_span is None:
         index = _fixed_index(0, column, ROWS)
@@ -69,12 +67,33 @@ def load(
         index = (column + weight.run * tl.arange(0, COLUMNS // weight.run)) // weight.word_span
         index = tl.minimum(index, last - 1 if weight.has_global_scale else last)
     scales = _load_scales(weight.scales, matrix, row, index, ROWS)
-    if weight.format.scale_dtype is None:
-        scales = _fields(scales, 8, 4)
     global_scale = 0
     if weight.has_global_scale:
         bits = _load_scales(weight.scales, matrix, row, _fixed_index(last, column, ROWS), ROWS)
         global_scale = bits.to(tl.float32, bitcast=True).reshape(ROWS, 1, 1)
+    return decode(weight, words, scales, global_scale, column, COLUMNS)
+
+
+@triton.jit
+def decode(
+    weight: Weight,
+    words: tl.tensor,
+    scales: tl.tensor,
+    global_scale: tl.tensor,
+    column: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """It takes a row of words for each band, and a row of the scales' words for each row."""
+    ROWS: tl.constexpr = scales.shape[0]
+    VECTORS: tl.constexpr = COLUMNS * weight.bits // 128
+    words = words.reshape(words.shape[0], VECTORS, weight.band, 4).permute(0, 2, 1, 3)
+    words = words.reshape(ROWS, VECTORS, 4)
+    pairs = _fields(words, weight.bits, 16 // weight.bits).permute(0, 1, 3, 2)
+    if weight.format.scale_dtype is None:
+        if weight.word_span > COLUMNS:  # The tile has just two of its word's four scales.
+            scales = _fields(scales >> column // COLUMNS % 2 * 16, 8, 2)
+        else:
+            scales = _fields(scales, 8, 4)
 
     GROUPS: tl.constexpr = scales.numel // ROWS
     pairs = pairs.reshape(ROWS, GROUPS, COLUMNS // GROUPS // 2)
@@ -92,7 +111,7 @@ def _load_words(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Shaped (rows, vectors, 4)."""
+    """Shaped (bands, words)."""
     VECTORS: tl.constexpr = COLUMNS * weight.bits // 128
     BANDS: tl.constexpr = ROWS // weight.band
     bands = tl.minimum(row // weight.band + tl.arange(0, BANDS), weight.words.shape[-2] - 1)
@@ -100,9 +119,7 @@ def _load_words(
     start += bands[:, None].to(tl.int64) * weight.words.strides[-2]
     index = column // (128 // weight.bits) * (4 * weight.band)
     index += tl.arange(0, VECTORS * 4 * weight.band)[None, :]
-    words = tl.load(start + index, index < weight.words.shape[-1], 0)
-    words = words.reshape(BANDS, VECTORS, weight.band, 4).permute(0, 2, 1, 3)
-    return words.reshape(ROWS, VECTORS, 4)
+    return tl.load(start + index, index < weight.words.shape[-1], 0)
 
 
 @triton.jit

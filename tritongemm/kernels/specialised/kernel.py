@@ -11,7 +11,7 @@ from tritongemm.kernels.specialised.stages import GROUP_WARPS, Operands
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device, KernelCosts
 from tritongemm.spec.layout import COLUMNS, ROWS
-from tritongemm.spec.problem import Problem
+from tritongemm.spec.problem import Epilogue, Problem
 from tritongemm.spec.program import Launch, Program
 
 # By bytes in an element: block_m, block_n, block_k, stages, and the warps that share a tile. Fewer
@@ -48,7 +48,7 @@ def _loop(problem: Problem, config: Config) -> str:
 
 def _suits(problem: Problem, config: Config) -> bool:
     """Say whether a tile can run the problem, and may win."""
-    ending, is_odd = problem.epilogue, len(room.spans(config)) > 1
+    ending, is_odd = problem.epilogue, len(room.spans(config.block_n)) > 1
     if problem.dtype.itemsize == 1:  # int8 promotes too, with scales in blocks, but into integers.
         return problem.promotes and problem.dtype.is_floating_point and not problem.second_b
     if problem.promotes:
@@ -62,8 +62,19 @@ def _suits(problem: Problem, config: Config) -> bool:
     return not is_odd or (ending.is_light and not problem.second_b)
 
 
-def _ending(problem: Problem, config: Config) -> Ending:
-    ending, (rows, width, ahead, behind) = problem.epilogue, room.pieces(problem, config)
+def has_room_for(ending: Epilogue) -> bool:
+    """Say whether the warpgroups can run an epilogue, whose whole tensors move by TMA."""
+    wholes = ending.whole_inputs + ending.whole
+    is_short = len(ending.formula.steps) <= MAX_STEPS
+    return is_short and all(x.regular and x.dtype.is_floating_point for x in wholes)
+
+
+def _pieces(problem: Problem, config: Config) -> room.Pieces:
+    return room.pieces(problem, config, config.stages * stage_bytes(problem, config))
+
+
+def ending_of(problem: Problem, config: Config, pieces: room.Pieces) -> Ending:
+    ending, (rows, width, ahead, behind) = problem.epilogue, pieces
     element_bytes = sum(x.dtype.itemsize for x in ending.whole_inputs)
     return Ending(
         epilogue.argument(problem, tma_block=(rows, width)),
@@ -81,7 +92,7 @@ def _ending(problem: Problem, config: Config) -> Ending:
 def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
     """With `may_overlap`, the last tiles move back from the edges, and share some lines."""
     rows, columns, depth = config.block_m, config.block_n // problem.products, config.block_k
-    spans, scales = room.spans(config), scaling.arguments(problem, config)
+    spans, scales = room.spans(config.block_n), scaling.arguments(problem, config)
     b, flipped = [tma.tiles(problem.b.layout, depth, width) for width in spans], None
     if problem.second_b:
         b[0], flipped = paired.join(b[0], problem.second_b.layout)
@@ -96,7 +107,7 @@ def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
         operands,
         scales["a_scales"],
         scales["b_scales"],
-        _ending(problem, config),
+        ending_of(problem, config, _pieces(problem, config)),
         tiles.schedule(problem, config),
         block=(tl.constexpr(rows), tl.constexpr(columns), tl.constexpr(depth)),
         carry=tl.constexpr(long_sums.period(problem, config)),
@@ -125,11 +136,8 @@ class Specialised(Kernel):
         ending = problem.epilogue
         is_legal = (
             len(problem.a.layout.shape) == 3
-            and len(ending.formula.steps) <= MAX_STEPS
+            and has_room_for(ending)
             and not (problem.groups or any(copies.badly_laid_out(problem)))
-            and all(
-                x.regular and x.dtype.is_floating_point for x in ending.whole_inputs + ending.whole
-            )
             # A scale for each column would take too many registers, and a sum in a fixed order
             # would need layouts of its own.
             and problem.b.scaling.lines_per_scale != 1
@@ -149,13 +157,14 @@ class Specialised(Kernel):
         """Each piece's vectors wait in registers, beside the sums. A float64 takes two."""
         ending = problem.epilogue
         vectors = len(ending.inputs) - len(ending.whole_inputs)
-        pieces = config.block_n // room.pieces(problem, config).width
+        pieces = config.block_n // _pieces(problem, config).width
         sums = config.block_m * config.block_n // config.threads
         is_full = sums + pieces * vectors > MAX_HELD_VALUES
         return ending.formula.is_wide or (is_full and _loop(problem, config) == "share_tiles")
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
-        return room.shared_bytes(problem, config, room.pieces(problem, config))
+        ring = config.stages * stage_bytes(problem, config)
+        return ring + room.other_bytes(problem, _pieces(problem, config))
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         may_overlap = self.keeps_order(problem, config)

@@ -62,13 +62,13 @@ def tritongemm_specialised(
 
 
 @gluon.jit
-def _count(work: Work) -> tl.tensor:
+def count(work: Work) -> tl.tensor:
     """Return how many tiles this block has."""
     return gl.cdiv(work.schedule.tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def _place(work: Work, number: tl.tensor, first_row: tl.constexpr = 0) -> tiles.Tile:
+def place(work: Work, number: tl.tensor, first_row: tl.constexpr = 0) -> tiles.Tile:
     """Return the block's tile of this number, from `first_row` on."""
     index = gl.program_id(0) + number * gl.num_programs(0)
     tile = tiles.place(index, (0, 0), work.schedule, work.block)
@@ -84,11 +84,13 @@ def _place(work: Work, number: tl.tensor, first_row: tl.constexpr = 0) -> tiles.
 
 @gluon.jit
 def _load(work: Work, ring: Ring) -> None:
-    for number in range(_count(work)):
-        tile = _place(work, number)
+    for number in range(count(work)):
+        tile = place(work, number)
         for step in range(tile.steps):
             k = tile.k + step * work.block[2]
-            stages.fill(ring, number * tile.steps + step, work.operands, tile, k)
+            stage = stages.claim(ring, number * tile.steps + step, work.operands)
+            stages.fill_a(ring, stage, work.operands, tile, k)
+            stages.fill_b(ring, stage, work.operands, tile, k)
 
 
 @gluon.jit
@@ -137,8 +139,8 @@ def _end_steps(ring: Ring, running: Running, stop: tl.tensor) -> tl.tensor:
 @gluon.jit
 def take_turns(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
     """Take every other tile of the block's. Its epilogue runs while the other group multiplies."""
-    for number in range(GROUP, _count(work), 2):
-        tile, done = _place(work, number), number // 2
+    for number in range(GROUP, count(work), 2):
+        tile, done = place(work, number), number // 2
         vectors = ending.start(work.ending, buffers, tile, done)
         acc = _zeros(work, work.block[0], work.operands.widths[0])
         start = number * tile.steps
@@ -157,8 +159,8 @@ def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -
     """
     ROWS: tl.constexpr = work.block[0] // 2
     SPANS: tl.constexpr = len(work.operands.b)
-    for done in range(_count(work)):
-        tile = _place(work, done, GROUP * ROWS)
+    for done in range(count(work)):
+        tile = place(work, done, GROUP * ROWS)
         vectors = ending.start(work.ending, buffers, tile, done)
         accs = ()  # type: tuple
         for span in gl.static_range(SPANS):
@@ -198,8 +200,8 @@ def carry_long_sums(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexp
     Such a carry is over within the other group's MMA, since the two carry at different steps.
     """
     ROWS: tl.constexpr = work.block[0] // 2
-    for done in range(_count(work)):
-        tile = _place(work, done, GROUP * ROWS)
+    for done in range(count(work)):
+        tile = place(work, done, GROUP * ROWS)
         vectors = ending.start(work.ending, buffers, tile, done)
         acc = _zeros(work, ROWS, work.block[1])
         of_left = narrow_totals.zeros(halves(acc)[0])
@@ -234,8 +236,8 @@ def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr)
     """
     ROWS: tl.constexpr = work.block[0] // 2
     HALF: tl.constexpr = work.block[1] // 2
-    for done in range(_count(work)):
-        tile = _place(work, done, GROUP * ROWS)
+    for done in range(count(work)):
+        tile = place(work, done, GROUP * ROWS)
         vectors = ending.start(work.ending, buffers, tile, done)
         part = _zeros(work, ROWS, HALF)
         left, right, scales = part, part, _scales(work, tile, 0, part)

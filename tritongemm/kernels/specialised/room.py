@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.kernels.kernel import stage_bytes
 from tritongemm.kernels.specialised.stages import GROUP_WARPS
 from tritongemm.spec.config import Config
 from tritongemm.spec.layout import COLUMNS, ROWS
@@ -30,32 +29,33 @@ def groups_for_a_tile(config: Config) -> int:
     return config.warps // GROUP_WARPS.value
 
 
-def spans(config: Config) -> list[int]:
+def spans(width: int) -> list[int]:
     """Return the powers of two that make up a tile's width, from the widest down."""
-    powers = (1 << bit for bit in reversed(range(config.block_n.bit_length())))
-    return [width for width in powers if config.block_n & width]
+    powers = (1 << bit for bit in reversed(range(width.bit_length())))
+    return [span for span in powers if width & span]
 
 
-def shared_bytes(problem: Problem, config: Config, pieces: Pieces) -> int:
+def other_bytes(problem: Problem, pieces: Pieces) -> int:
+    """Return the shared memory that a block takes besides its ring of stages."""
     ending = problem.epilogue
     moved = *ending.whole_inputs * pieces.ahead, *ending.whole * pieces.behind
     buffers = pieces.rows * pieces.width * sum(x.dtype.itemsize for x in moved)
     # A row of an input goes to all the warps, and a column's partial results come from them all.
     exchanged = GROUP_WARPS.value if ROWS in ending.formula.parts else 1
     of_group = buffers + exchanged * pieces.width * torch.int64.itemsize
-    return config.stages * stage_bytes(problem, config) + GROUPS * of_group + OTHER_SHARED_BYTES
+    return GROUPS * of_group + OTHER_SHARED_BYTES
 
 
-def pieces(problem: Problem, config: Config) -> Pieces:
-    """Return the best way whose buffers fit, or else the one that takes least."""
+def pieces(problem: Problem, config: Config, ring_bytes: int) -> Pieces:
+    """Return the best way whose buffers fit beside the ring, or else the one that takes least."""
     rows, columns = config.block_m // groups_for_a_tile(config), config.block_n // problem.products
     part = problem.epilogue.formula.parts.get(COLUMNS)
-    widths = [part] if part else [min(x, spans(config)[-1], columns) for x in PIECE_WIDTHS]
+    widths = [part] if part else [min(x, spans(columns)[-1]) for x in PIECE_WIDTHS]
     ways = [
         Pieces(rows, width, min(ahead, columns // width), behind)
         for ahead in range(MOST_AHEAD, 0, -1)
         for width in dict.fromkeys(widths)
         for behind in range(min(MOST_BEHIND, max(PIECE_WIDTHS[0] // width, 1)), 0, -1)
     ]
-    limit = problem.device.shared_bytes
-    return next((x for x in ways if shared_bytes(problem, config, x) <= limit), ways[-1])
+    limit = problem.device.shared_bytes - ring_bytes
+    return next((x for x in ways if other_bytes(problem, x) <= limit), ways[-1])

@@ -69,10 +69,16 @@ def make_buffers(x: tma.Tiles, COUNT: tl.constexpr) -> Shared:
 
 
 @gluon.jit
+def make_each(several: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    made = ()  # type: tuple
+    for index in gl.static_range(len(several)):
+        made += (make_buffers(several[index], COUNT),)
+    return made
+
+
+@gluon.jit
 def make_ring(operands: Operands, STAGES: tl.constexpr, READERS: tl.constexpr) -> Ring:
-    a, b = make_buffers(operands.a, STAGES), ()  # type: Shared, tuple
-    for span in gl.static_range(len(operands.b)):
-        b += (make_buffers(operands.b[span], STAGES),)
+    a, b = make_buffers(operands.a, STAGES), make_each(operands.b, STAGES)
     return Ring(a, b, make_barriers(STAGES), make_barriers(STAGES, READERS), make_barriers(2))
 
 
@@ -88,41 +94,50 @@ def as_matrix(x: tma.Tiles, buffer: Shared) -> Shared:
 
 
 @gluon.jit
-def fill(ring: Ring, position: tl.tensor, operands: Operands, tile: Tile, k: tl.tensor) -> None:
-    STAGES: tl.constexpr = ring.a.shape[0]
+def claim(ring: Ring, position: tl.tensor, operands: Operands) -> tl.tensor:
+    """Wait until a position's stage is empty, and return it. All its loads must then follow."""
+    STAGES: tl.constexpr = ring.filled.shape[0]
     stage = position % STAGES
     # A new barrier counts as having passed the odd phase, so the first lap does not wait.
     mbarrier.wait(ring.emptied.index(stage), (position // STAGES + 1) & 1)
+    mbarrier.expect(ring.filled.index(stage), operands.stage_bytes)
+    return stage
+
+
+@gluon.jit
+def fill_a(ring: Ring, stage: tl.tensor, operands: Operands, tile: Tile, k: tl.tensor) -> None:
+    place = tma.coordinates(operands.a, tile.source, tile.row, k)
+    gluon.start_load(operands.a.base, place, ring.filled.index(stage), ring.a.index(stage))
+
+
+@gluon.jit
+def fill_b(ring: Ring, stage: tl.tensor, operands: Operands, tile: Tile, k: tl.tensor) -> None:
     filled = ring.filled.index(stage)
-    mbarrier.expect(filled, operands.stage_bytes)
-    of_a = tma.coordinates(operands.a, tile.source, tile.row, k)
-    gluon.start_load(operands.a.base, of_a, filled, ring.a.index(stage))
     for span in gl.static_range(len(operands.b)):
-        of_b = tma.coordinates(
-            operands.b[span], tile.source, k, tile.column + operands.starts[span]
-        )
-        gluon.start_load(operands.b[span].base, of_b, filled, ring.b[span].index(stage))
+        column = tile.column + operands.starts[span]
+        place = tma.coordinates(operands.b[span], tile.source, k, column)
+        gluon.start_load(operands.b[span].base, place, filled, ring.b[span].index(stage))
 
 
 @gluon.jit
 def wait(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
-    STAGES: tl.constexpr = ring.a.shape[0]
+    STAGES: tl.constexpr = ring.filled.shape[0]
     mbarrier.wait(ring.filled.index(position % STAGES), position // STAGES & 1, pred=is_due)
 
 
 @gluon.jit
 def a_at(ring: Ring, position: tl.tensor, operands: Operands) -> Shared:
-    return as_matrix(operands.a, ring.a.index(position % ring.a.shape[0]))
+    return as_matrix(operands.a, ring.a.index(position % ring.filled.shape[0]))
 
 
 @gluon.jit
 def b_at(ring: Ring, position: tl.tensor, operands: Operands, SPAN: tl.constexpr = 0) -> Shared:
-    return as_matrix(operands.b[SPAN], ring.b[SPAN].index(position % ring.a.shape[0]))
+    return as_matrix(operands.b[SPAN], ring.b[SPAN].index(position % ring.filled.shape[0]))
 
 
 @gluon.jit
 def release(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
     """Hand a stage back. One thread tells the loader, once all four warps have finished with it."""
     gluon.barrier()
-    mbarrier.arrive(ring.emptied.index(position % ring.a.shape[0]), pred=is_due)
+    mbarrier.arrive(ring.emptied.index(position % ring.filled.shape[0]), pred=is_due)
     gluon.barrier()  # Gluon would add one anyway, and just before the next MMA.
