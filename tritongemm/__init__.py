@@ -4,6 +4,7 @@ from tritongemm import nn, old_paths, wiring
 from tritongemm.models.accelerate.handle import accelerate
 from tritongemm.models.override.handle import override
 from tritongemm.models.pretrained.loading import from_pretrained
+from tritongemm.models.quantized_model import dequantize
 from tritongemm.ops.dense import addmm, baddbmm, bmm, matmul, mm
 from tritongemm.ops.epilogue import epilogue
 from tritongemm.ops.grouped import grouped_mm
@@ -26,6 +27,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "dequantize",
     "epilogue",
     "from_pretrained",
     "gated_linear",

@@ -76,6 +76,20 @@ def save(folder, config, tensors, quantization_config=None, shards=1):
     return folder
 
 
+def assert_same_bits(model, original):
+    """Every tensor of two quantised models, as the kernels read it."""
+    state, expected = model.state_dict(), original.state_dict()
+    assert state.keys() == expected.keys()
+    for name, x in expected.items():
+        assert type(state[name]) is type(x), name
+        if hasattr(x, "from_checkpoint"):
+            assert state[name]._kind == x._kind, name
+            assert state[name]._words.cpu().equal(x._words.cpu()), name
+            assert state[name]._scales.cpu().equal(x._scales.cpu()), name
+        else:
+            assert state[name].cpu().equal(x.cpu()), name
+
+
 def assert_same_weights(model, dense_model, tolerance=0):
     """Also that some are quantised, and that nothing of the loading is left in the model."""
 

@@ -114,7 +114,7 @@ class Views(nn.Module):
 
 
 def test_which_weights_are_viewed():
-    from tritongemm.models.pretrained.viewed_weights import viewed_weights
+    from tritongemm.models.viewed_weights import viewed_weights
 
     always = {"0.through_a_variable.weight", "0.by_the_input.weight", "0.in_a_helper.weight"}
     assert viewed_weights(nn.Sequential(Views(slices=1))) == always

@@ -199,14 +199,9 @@ def test_no_dense_weight_is_made(tmp_path):
     assert largest.elements == embedding.numel() < smallest.numel()
 
 
-def test_saving(tmp_path, caplog):
+def test_state_dict_and_copies(tmp_path):
     checkpoint = Checkpoint(tmp_path, awq)
     model = checkpoint.load()
-    with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path / "saved")
-    assert "torch.save" in caplog.text
-    assert not (tmp_path / "saved").exists()
-
     torch.save(model.state_dict(), tmp_path / "state.pt")
     other = Checkpoint(tmp_path / "other", awq)
     other.quantize(f"{Q_PROJ}.weight", awq, (128, 128))

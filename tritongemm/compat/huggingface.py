@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers.integrations.moe  # noqa: F401 (It defines the operator below.)
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
 
 # What compiled experts call in place of torch's `grouped_mm`, unless they are bf16.
@@ -41,6 +47,34 @@ def key_renamer(model: Any, known_keys: Iterable[str]) -> Callable[[str], Rename
         return Renamed(name, destination, is_rearranged=converted_by is not None)
 
     return rename
+
+
+def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Drop tied copies, and name and arrange the rest as the model's published checkpoints do."""
+    if len(state) > 1:
+        state = remove_tied_weights_from_state_dict(dict(state), model)
+    return revert_weight_conversion(model, state)
+
+
+def keep_own_names(model: Any) -> None:
+    """Have `as_saved` leave the model's tensors as they are."""
+    model._weight_conversions = []
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether it was given an adapter by its own `add_adapter` or `load_adapter`."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def forget_quantizer(model: Any) -> None:
+    """Remove what says that a model came from a quantised checkpoint, and from which keys."""
+    for name in "hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions":
+        vars(model).pop(name, None)
+    configs = [model.config]
+    for config in configs:
+        configs += filter(None, (getattr(config, name, None) for name in config.sub_configs))
+        for name in "quantization_config", "transformers_weights", "_is_quantized":
+            vars(config).pop(name, None)
 
 
 class Quantizer(HfQuantizer):

@@ -52,6 +52,11 @@ def parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
+def state_dict_hooks(module: Module) -> dict[int, Any]:
+    """Return the hooks that run after `state_dict`. A copied module has no handles to them."""
+    return module._state_dict_hooks
+
+
 def buffers(module: Module) -> dict[str, Any]:
     return module._buffers
 

@@ -66,7 +66,10 @@ def _are_alike(x: QuantizedWeight, y: QuantizedWeight) -> bool:
 
 def _set_data(weight: QuantizedWeight, source: Tensor) -> None:
     if not isinstance(source, QuantizedWeight):
-        raise RuntimeError("a QuantizedWeight's data cannot be dense; replace the parameter itself")
+        raise RuntimeError(
+            "a QuantizedWeight's data cannot be dense; replace the parameter itself, or call "
+            "tritongemm.dequantize(model), as before merging an adapter"
+        )
     with subclasses.ignoring_functions():
         weight.data = source
     weight._words, weight._scales = packed_of(source)

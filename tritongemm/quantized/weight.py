@@ -130,6 +130,11 @@ class QuantizedWeight(Tensor):
         return self._kind.activations
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether it is the (K, N) view, whose groups run down its columns."""
+        return self._kind.transposed
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that it takes."""
         return sum(x.nbytes for x in tensors_of(self).values())
@@ -141,10 +146,11 @@ class QuantizedWeight(Tensor):
         return torch.ops.aten.dequantize.self(self.to(dtype or self.dtype).detach())
 
     def storage(self) -> NoReturn:
-        """safetensors asks for it before it writes, and so does `save_pretrained`."""
+        """safetensors asks for it before it writes."""
         raise RuntimeError(
-            "a QuantizedWeight has no storage of dense values, so safetensors and save_pretrained "
-            "cannot write it; use torch.save(model.state_dict(), file)"
+            "a QuantizedWeight has no storage of dense values, so safetensors cannot write it; use "
+            "torch.save(model.state_dict(), file), or for a transformers model, call "
+            "tritongemm.accelerate() on the whole of it before save_pretrained"
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -204,7 +210,8 @@ class QuantizedWeight(Tensor):
         if any(isinstance(x, cls) for x in subclasses.aliased_arguments(op, args, kwargs)):
             raise RuntimeError(
                 f"{op}: a QuantizedWeight cannot be written to, or viewed in this way; "
-                "dequantize() gives an ordinary tensor"
+                "dequantize() gives an ordinary tensor, and tritongemm.dequantize(model) a model "
+                "that adapters can be merged into"
             )
         args, kwargs = subclasses.map_only(cls, dense_of, (args, kwargs))
         return op(*args, **kwargs)

@@ -12,6 +12,7 @@ from tritongemm.weights.format import Rounded, WeightFormat, in_steps, largest
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1 = (*_MAGNITUDES, *(-x for x in _MAGNITUDES))
 E2M1_LARGEST_EXPONENT = 2
+LARGEST_DIVISOR = 2.0**126  # Its reciprocal is the smallest normal float32.
 # Quantiles of the normal distribution, as QLoRA defines them.
 NORMAL_FLOATS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -74,7 +75,9 @@ def _round_mxfp4(groups: Tensor, dtype: torch.dtype) -> Rounded:
 def _round_nvfp4(groups: Tensor, dtype: torch.dtype) -> Rounded:
     """The global scale takes the largest of the groups' scales to e4m3's largest value."""
     wanted = largest(groups) / _MAGNITUDES[-1]
-    global_scale = wanted.max() / fp8.LARGEST
+    # compressed-tensors stores its reciprocal, so it is a number that such a file can hold.
+    divisor = torch.where(wanted.max() == 0, 1, fp8.LARGEST / wanted.max())
+    global_scale = 1 / divisor.clamp(max=LARGEST_DIVISOR)
     scales = in_steps(wanted, global_scale).clamp(max=fp8.LARGEST).to(fp8.E4M3)
     levels = _e2m1_codes(in_steps(groups, scales.float() * global_scale))
     return Rounded(levels, scales, global_scale=global_scale)

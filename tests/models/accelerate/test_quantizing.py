@@ -188,11 +188,22 @@ def test_bad_options(options, message):
         tritongemm.accelerate(layers((32, 32)), **options)
 
 
-def test_save_pretrained_says_what_to_do_and_keeps_the_old_weights(tmp_path):
-    model = tiny("llama", **HALF)
-    model.save_pretrained(tmp_path)
-    saved = (tmp_path / "model.safetensors").read_bytes()
-    tritongemm.accelerate(model, weights="int4")
-    with pytest.raises(RuntimeError, match=r"cannot write it; use torch\.save"):
-        model.save_pretrained(tmp_path)
-    assert (tmp_path / "model.safetensors").read_bytes() == saved
+def test_a_timm_classifier_stays_dense():
+    timm = pytest.importorskip("timm")
+    sizes = {"img_size": 16, "embed_dim": 32, "depth": 1, "num_heads": 2, "num_classes": 16}
+    for name in "vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224":
+        model = timm.create_model(name, **sizes)
+        tritongemm.accelerate(model, weights="int8")
+        assert len(quantized_names(model)) == 4
+        assert all(name.startswith("blocks.") for name in quantized_names(model))
+
+
+def test_a_weight_that_the_model_slices_stays_dense():
+    class Slicing(nn.Sequential):
+        def forward(self, x):
+            return self.first(x) @ self.second.weight[:8].T
+
+    model = Slicing()
+    model.first, model.second = layers((32, 32), (32, 32))
+    assert "slices its weight" in left(tritongemm.accelerate(model, weights="int8"))
+    assert quantized_names(model) == {"first.weight"}

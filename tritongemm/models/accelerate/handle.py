@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from tritongemm.models import quantized_model
 from tritongemm.models.accelerate import forwards, fp8_layers, heads, quantizing, recipe, report
 from tritongemm.models.accelerate.assumptions import first_broken
 from tritongemm.models.accelerate.survey import Survey
@@ -90,6 +91,7 @@ def accelerate(
             setattr(module, name, weight)
         on_failure.pop_all()
     _accelerated.update(survey.forwards)
+    quantized_model.equip(model)
     heads.set_fusing(model, loss)
     described = [(module, quantizing.describe(x)) for (module, _), x in quantized.items()]
     return Acceleration(survey, described)

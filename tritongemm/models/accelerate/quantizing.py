@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from tritongemm.compat import dispatcher, modules
 from tritongemm.models.accelerate.forwards import UnprovenError
 from tritongemm.models.accelerate.recipe import Recipe, skipped_by
 from tritongemm.models.accelerate.survey import Survey, matrices
+from tritongemm.models.viewed_weights import viewed_weights
 from tritongemm.quantized.weight import QuantizedWeight, quantize
 from tritongemm.weights.format import FLOAT_SCALES
 from tritongemm.weights.formats import FORMATS
@@ -21,37 +22,60 @@ class Place(NamedTuple):
     name: str
 
 
-@torch.inference_mode(False)  # Or else no adapter could be trained on them.
-def parameters(survey: Survey, recipe: Recipe) -> dict[Place, QuantizedWeight]:
-    """Quantise the weights that allow it, and tell the survey why the others stay as they are."""
+class Choice(NamedTuple):
+    """A weight that is to be quantised."""
+
+    name: str
+    places: list[Place]  # It has several if it is tied.
+    is_transposed: bool
+    group_size: int | None
+
+    @torch.inference_mode(False)  # Or else no adapter could be trained on it.
+    def apply(self, weight: Tensor, recipe: Recipe) -> nn.Parameter:
+        matrix = weight.mT if self.is_transposed else weight
+        try:
+            result = quantize(
+                matrix, recipe.format, group_size=self.group_size, activations=recipe.activations
+            )
+        except ValueError as error:
+            raise ValueError(f"{recipe.caller}: {self.name}: {error}") from None
+        return nn.Parameter(result.mT if self.is_transposed else result, requires_grad=False)
+
+
+def parameters(survey: Survey, recipe: Recipe) -> dict[Place, Any]:
+    """Quantise the weights that allow it."""
+    new = {}
+    for choice in choose(survey, recipe):
+        module, name = choice.places[0]
+        new |= dict.fromkeys(choice.places, choice.apply(getattr(module, name), recipe))
+    return new
+
+
+def choose(survey: Survey, recipe: Recipe, *, is_loading: bool = False) -> list[Choice]:
+    """Find the weights that can be quantised, and tell the survey why the others stay dense."""
     wanted, skipped = dict(_places(survey)), skipped_by(recipe.caller, recipe.skip, survey.model)
+    viewed = viewed_weights(survey.model)
     holders = defaultdict(list)
     for module in survey.names:
         for name, x in modules.parameters(module).items():
             holders[x].append(Place(module, name))
 
-    new: dict[Place, QuantizedWeight] = {}
+    chosen: dict[Tensor, Choice] = {}
     for place, is_transposed in wanted.items():
-        if place in new:
-            continue
         with survey.or_left(place.module, "not quantised: "):
             weight = _plain(modules.parameters(place.module).get(place.name))
+            name = f"{survey.names[place.module]}.{place.name}".removeprefix(".")
+            if weight.is_meta and not is_loading:
+                raise UnprovenError("its weight has not been loaded yet")
             if weight in skipped:
                 raise UnprovenError("skip names it")
+            if name in viewed:
+                raise UnprovenError("the model reshapes or slices its weight")
             if any(wanted.get(x) != is_transposed for x in holders[weight]):
                 raise UnprovenError("its weight is tied to one that stays dense")
-            matrix = weight.mT if is_transposed else weight
-            name = f"{survey.names[place.module]}.{place.name}".removeprefix(".")
-            size = recipe.group_size_for(name, matrix.shape[-1])
-            try:
-                result = quantize(
-                    matrix, recipe.format, group_size=size, activations=recipe.activations
-                )
-            except ValueError as error:
-                raise ValueError(f"{recipe.caller}: {name}: {error}") from None
-            parameter = nn.Parameter(result.mT if is_transposed else result, requires_grad=False)
-            new |= dict.fromkeys(holders[weight], parameter)  # type: ignore[arg-type]
-    return new
+            size = recipe.group_size_for(name, weight.shape[-2 if is_transposed else -1])
+            chosen.setdefault(weight, Choice(name, holders[weight], is_transposed, size))
+    return list(chosen.values())
 
 
 def describe(weight: QuantizedWeight) -> str:
@@ -89,8 +113,6 @@ def _plain(weight: Tensor | None) -> Tensor:
         raise UnprovenError(f"it is {weight.format} already")
     if weight is None:
         raise UnprovenError("its weight is computed from other tensors")
-    if weight.is_meta:
-        raise UnprovenError("its weight has not been loaded yet")
     if type(weight) not in dispatcher.PLAIN_TYPES or weight.layout != torch.strided:
         raise UnprovenError(f"its weight is a {type(weight).__name__} of layout {weight.layout}")
     if weight.dtype not in FLOAT_SCALES or not weight.numel():

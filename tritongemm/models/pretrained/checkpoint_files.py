@@ -21,17 +21,14 @@ SETTINGS_FILES = MODELOPT_FILE, GPTQ_FILE, "quant_config.json"  # The last is Au
 LFS_POINTER = b"version https://git-lfs"  # How the file starts that git leaves for a large one.
 
 
-def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    """Return the scheme in the model's config, or else that in a file beside it."""
+def quantization_config(source: str, config: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the scheme in the model's config or in a file beside it. A dense model has none."""
     for holder in config, config.get_text_config():
         if found := getattr(holder, "quantization_config", None):
             return found | _refused_keys_beside(source, hub) if isinstance(found, dict) else found
     file = _first_found(source, SETTINGS_FILES, hub)
     if file is None:
-        raise ValueError(
-            f"{source} is not quantised: its config.json has no quantization_config,"
-            f" and none of {', '.join(SETTINGS_FILES)} was found"
-        )
+        return None
     settings = _read_json(file)
     if file.name == MODELOPT_FILE:
         return _section(settings, "quantization", file)

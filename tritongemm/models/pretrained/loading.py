@@ -1,9 +1,11 @@
-"""`from_pretrained`: a transformers model from a quantised checkpoint."""
+"""`from_pretrained`: a transformers model with quantised weights, from a checkpoint."""
 
 import copy
 import os
+from collections.abc import Iterable
 from typing import Any
 
+from tritongemm.models.accelerate import recipe
 from tritongemm.weights import checkpoints
 
 # These say where the files are, so the config and the model both need them.
@@ -19,26 +21,42 @@ HUB_KEYWORDS = (
     "trust_remote_code",
 )
 UNSUPPORTED_KEYWORDS = {
-    "quantization_config": "the checkpoint says how it is quantised",
+    "quantization_config": "the checkpoint or `weights` says how it is quantised",
     "gguf_file": "GGUF's formats are not supported",
     **dict.fromkeys(
         ["device_mesh", "distributed_config", "tp_plan", "tp_size"],
-        "quantised weights cannot be sharded",
+        "shard the loaded model, with torch's fully_shard or parallelize_module",
     ),
 }
 
 
-def from_pretrained(folder_or_name: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """The transformers model of a quantised checkpoint, with a `QuantizedWeight` in each layer.
+def from_pretrained(
+    folder_or_name: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    activations: str | None = None,
+    group_size: int | None = None,
+    skip: str | Iterable[str] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The transformers model of a checkpoint, with a `QuantizedWeight` in each layer.
 
-    The keywords are those of transformers' `from_pretrained`, such as `dtype` and `device_map`.
-    The weights are unpacked one at a time, on their device, and the dense model is never made.
+    A dense checkpoint needs `weights`, which with `activations`, `group_size` and `skip` is as in
+    `accelerate`. The other keywords are transformers', such as `dtype` and `device_map`. The
+    weights are unpacked or rounded one at a time, so the dense model is never made.
     """
+    wanted = recipe.checked(
+        "from_pretrained",
+        weights=weights,
+        activations=activations,
+        group_size=group_size,
+        skip=skip,
+    )
     try:
         import transformers
     except ModuleNotFoundError as error:
         raise ImportError("from_pretrained needs the extra `tritongemm[models]`") from error
-    from tritongemm.models.pretrained import checkpoint_files, quantizer
+    from tritongemm.models.pretrained import checkpoint_files, quantizer, rounding
 
     for keyword, reason in UNSUPPORTED_KEYWORDS.items():
         if kwargs.get(keyword) is not None:
@@ -48,11 +66,25 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **kwargs: Any) -> An
     wants_report = kwargs.pop("output_loading_info", False)
     config, kwargs = _model_config(source, hub, kwargs)
     scheme = checkpoint_files.quantization_config(source, config, hub)
-    checkpoints.method_of(scheme)  # An unknown one is refused before the weights are downloaded.
-    # transformers chooses a quantizer by the config, and allows no second one for "gptq".
-    config.quantization_config = {"quant_method": quantizer.NAME, "checkpoint": scheme}
-    if file := checkpoint_files.autogptq_weights(source, scheme, hub):
-        config.transformers_weights = file
+    if scheme is None:
+        if wanted is None:
+            raise ValueError(
+                f"{source} is not quantised: its config.json has no quantization_config, and none "
+                f"of {', '.join(checkpoint_files.SETTINGS_FILES)} was found. To quantise it as it "
+                'loads, pass a format, such as weights="int4"'
+            )
+        config.quantization_config = {"quant_method": rounding.NAME, "recipe": wanted._asdict()}
+    elif wanted is not None:
+        raise ValueError(
+            f"{source} is quantised already, so it takes no weights={weights!r}. To change its "
+            "format, load it, and call dequantize() and then accelerate()"
+        )
+    else:
+        checkpoints.method_of(scheme)  # An unknown one is refused before any weight is downloaded.
+        # transformers chooses a quantizer by the config, and allows no second one for "gptq".
+        config.quantization_config = {"quant_method": quantizer.NAME, "checkpoint": scheme}
+        if file := checkpoint_files.autogptq_weights(source, scheme, hub):
+            config.transformers_weights = file
 
     architecture, *_ = config.architectures or ["AutoModelForCausalLM"]
     # One that transformers does not have comes with the checkpoint, as remote code.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from tritongemm.compat import huggingface
 from tritongemm.compat.experts import is_experts
@@ -63,6 +64,28 @@ def place(model: Any, checkpoint: Mapping[str, Tensor]) -> dict[str, Source]:
     return sources
 
 
+def owner(model: Any, name: str) -> tuple[Any, str]:
+    """Return a parameter's module, and its name there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether it holds a matrix as (K, N). Checkpoints have it as (N, K) all the same."""
+    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+
+
+def has_plain_experts(module: Any) -> bool:
+    """Whether each of its stacks is just its experts' matrices, one after the other."""
+    return module.is_concatenated and not module.has_bias
+
+
+def matrices_of(module: Any) -> dict[str, list[str]]:
+    """Name the matrices that each expert has in each of a module's stacks, in order."""
+    up = {"gate_up_proj": ["gate_proj", "up_proj"]} if module.has_gate else {"up_proj": ["up_proj"]}
+    return up | {"down_proj": ["down_proj"]}
+
+
 def prediction_layers(config: Any) -> list[str]:
     """Return patterns for the keys of layers that predict further tokens, which no model runs.
 
@@ -95,14 +118,11 @@ def _has_codes(tensors: Tensors) -> bool:
 def _place_experts(
     name: str, module: Any, found: dict[tuple[int, str], Tensors]
 ) -> dict[str, Source]:
-    if module.has_bias or not module.is_concatenated:
+    if not has_plain_experts(module):
         raise ValueError(f"{name}: {type(module).__name__} can only be read from stacked tensors")
-    first = (
-        {"gate_up_proj": ["gate_proj", "up_proj"]} if module.has_gate else {"up_proj": ["up_proj"]}
-    )
     indices = range(len(module.down_proj))
     sources = {}
-    for parameter, matrices in (first | {"down_proj": ["down_proj"]}).items():
+    for parameter, matrices in matrices_of(module).items():
         keys = [(index, matrix) for index in indices for matrix in matrices]
         missing = [key for key in keys if key not in found]
         if missing == keys:

@@ -4,7 +4,6 @@ transformers builds the model on the meta device. We take the quantised paramete
 the others, and we put ours back.
 """
 
-import logging
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -18,16 +17,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritongemm.compat import huggingface
 from tritongemm.compat.experts import is_experts
-from tritongemm.models.pretrained import experts, scaled_activations
-from tritongemm.models.pretrained.placement import Source, Tensors, place, prediction_layers
-from tritongemm.models.pretrained.viewed_weights import viewed_weights
+from tritongemm.models import quantized_model
+from tritongemm.models.pretrained import experts, placement, scaled_activations
+from tritongemm.models.pretrained.placement import Source, Tensors, owner, place, prediction_layers
+from tritongemm.models.viewed_weights import viewed_weights
 from tritongemm.quantized.weight import QuantizedWeight
 from tritongemm.weights import checkpoints
 from tritongemm.weights.checkpoints.layer import ACTIVATION_SCALES, split
 from tritongemm.weights.plain import PlainWeight
 
 NAME = "tritongemm"
-log = logging.getLogger("tritongemm")
 
 
 @register_quantization_config(NAME)
@@ -38,22 +37,20 @@ class QuantizationConfig(QuantizationConfigMixin):
         self.checkpoint, self.quant_method = checkpoint, quant_method
 
 
-@register_quantizer(NAME)
-class Quantizer(huggingface.Quantizer):
+class BaseQuantizer(huggingface.Quantizer):
+    """What holds for a quantised checkpoint, and for a dense one that is quantised as it loads."""
+
     quantization_config: Any
+    shapes: dict[str, torch.Size]  # Those of the parameters, as the config calls for them.
     is_trainable = True  # With adapters.
     is_compileable = True
 
-    def __init__(self, quantization_config: QuantizationConfig, **_: Any) -> None:
+    def __init__(self, quantization_config: QuantizationConfigMixin, **_: Any) -> None:
         # What transformers loads is dense. Told otherwise, it would not cast all of it to `dtype`.
         super().__init__(quantization_config, pre_quantized=False)
 
     def is_serializable(self) -> bool:
-        log.warning(
-            "save_pretrained cannot write a QuantizedWeight. Keep the checkpoint that the model"
-            " came from, or use torch.save(model.state_dict(), file)."
-        )
-        return False
+        return True  # By the method that `quantized_model.equip` gives the model.
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """Refuse to offload weights, which is also what "cpu" means in a map beside a GPU."""
@@ -63,6 +60,20 @@ class Quantizer(huggingface.Quantizer):
                 f"quantised weights cannot be offloaded, but the device_map uses {sorted(devices)}"
             )
 
+    def check_shapes(self, model: Any) -> None:
+        """With a quantizer, transformers 5.17 does not."""
+        for name, x in model.named_parameters():
+            _check_shape(name, x.shape, expected=self.shapes.get(name, x.shape))
+
+    def finish(self, model: Any) -> None:
+        stacks = [x for module in filter(is_experts, model.modules()) for x in module.parameters()]
+        if any(isinstance(x, QuantizedWeight) for x in stacks):
+            model.set_experts_implementation(experts.IMPLEMENTATION)
+        quantized_model.equip(model)
+
+
+@register_quantizer(NAME)
+class Quantizer(BaseQuantizer):
     def before_loading(self, model: Any, checkpoint_files: list[str]) -> None:
         # The files are mapped into memory, so this reads no weight yet.
         checkpoint = {
@@ -92,20 +103,12 @@ class Quantizer(huggingface.Quantizer):
         huggingface.ignore(model, map(re.escape, names))
 
     def after_loading(self, model: Any) -> None:
-        for name, x in model.named_parameters():  # With a quantizer, transformers 5.17 does not.
-            _check_shape(name, x.shape, expected=self.shapes.get(name, x.shape))
-        if any(is_experts(_owner(model, name)[0]) for name in self.sources):
-            model.set_experts_implementation(experts.IMPLEMENTATION)
+        self.check_shapes(model)
         while self.sources:
             name, source = self.sources.popitem()
             config = self.quantization_config.checkpoint
             _put_back(model, name, source, config, is_dense=name in self.dense)
-
-
-def _owner(model: Any, name: str) -> tuple[Any, str]:
-    """Return a parameter's module, and its name there."""
-    path, _, attribute = name.rpartition(".")
-    return model.get_submodule(path), attribute
+        self.finish(model)
 
 
 def _untie(model: Any, quantized: Collection[str], checkpoint: Tensors) -> None:
@@ -127,7 +130,7 @@ def _must_be_dense(model: Any, quantized: Collection[str]) -> set[str]:
     viewed = viewed_weights(model)
 
     def is_only_multiplied(name: str) -> bool:
-        module, _ = _owner(model, name)
+        module, _ = owner(model, name)
         is_product = isinstance(module, nn.Linear | Conv1D) or is_experts(module)
         return is_product and name not in viewed
 
@@ -136,7 +139,7 @@ def _must_be_dense(model: Any, quantized: Collection[str]) -> set[str]:
 
 def _take_out(model: Any, name: str, source: Source, *, is_dense: bool) -> None:
     """Swap a parameter for a buffer of its final size, which `device_map` counts and places."""
-    module, attribute = _owner(model, name)
+    module, attribute = owner(model, name)
     dense = getattr(module, attribute)
     delattr(module, attribute)
     setattr(module, attribute, dense.detach())  # No longer a parameter, but models initialise it.
@@ -149,7 +152,7 @@ def _take_out(model: Any, name: str, source: Source, *, is_dense: bool) -> None:
 
 def _drop_empty_biases(model: Any, name: str, source: Source) -> None:
     """Have the loader skip the bias of zeros that AutoGPTQ stores for a layer that has none."""
-    module, _ = _owner(model, name)
+    module, _ = owner(model, name)
     if getattr(module, "bias", None) is not None:
         return
     biases = {
@@ -166,13 +169,13 @@ def _drop_empty_biases(model: Any, name: str, source: Source) -> None:
 def _put_back(
     model: Any, name: str, source: Source, config: dict[str, Any], *, is_dense: bool
 ) -> None:
-    module, attribute = _owner(model, name)
+    module, attribute = owner(model, name)
     dense, device = getattr(module, attribute), getattr(module, f"{attribute}_reserve").device
     delattr(module, attribute)
     delattr(module, f"{attribute}_reserve")
-    # These hold a matrix as (K, N). Checkpoints have it as (N, K) all the same.
-    is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+    is_transposed = placement.is_transposed(module)
     shape = dense.mT.shape if is_transposed else dense.shape
+    activations = checkpoints.activations(next(source.layers()), config)
 
     def read(layer: Tensors, shape: Sequence[int]) -> PlainWeight:
         plain = checkpoints.read({key: x.to(device) for key, x in layer.items()}, config)
@@ -183,7 +186,7 @@ def _put_back(
         if is_dense:
             weight = plain.dequantize(dense.dtype)
         else:
-            weight = QuantizedWeight.from_plain(plain, dense.dtype)
+            weight = QuantizedWeight.from_plain(plain, dense.dtype, activations)
         return nn.Parameter(weight.mT if is_transposed else weight, requires_grad=False)
 
     if source.layer is not None:

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from tritongemm.compat import huggingface
+from tritongemm.models.pretrained import placement
 
 
 class ScaledActivation(nn.Module):
@@ -38,3 +40,25 @@ def insert(model: Any, checkpoint: Mapping[str, Tensor]) -> None:
                 )
             empty = scales.to("meta", model.dtype)
             model.set_submodule(path, ScaledActivation(model.get_submodule(path), empty))
+
+
+def fold(model: nn.Module, path: str) -> None:
+    """Unwrap a function, and divide the dense weights that read its result by its scales."""
+    mlp, name = placement.owner(model, path)
+    scales = getattr(mlp, name).scales
+    readers = {child: found for child in mlp.children() if (found := _readers(child, len(scales)))}
+    if len(readers) != 1:
+        raise ValueError(f"dequantize: {path}: it is not clear which layer undoes AWQ's scales")
+    for weight in readers.popitem()[1]:
+        weight.div_(scales)
+    setattr(mlp, name, getattr(mlp, name).function)
+
+
+def _readers(layer: nn.Module, inputs: int) -> list[Tensor]:
+    """Return a layer's (N, K) weights of so many inputs. With an adapter, it has two."""
+    weights: list[Any] = [
+        x.weight.mT if placement.is_transposed(x) else x.weight
+        for x in layer.modules()
+        if isinstance(x, nn.Linear | Conv1D)
+    ]
+    return [x for x in weights if x.shape[-1] == inputs]

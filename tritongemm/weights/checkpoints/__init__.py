@@ -48,6 +48,12 @@ def read(tensors: Mapping[str, Tensor], config: Config) -> PlainWeight:
     return weight
 
 
+def activations(tensors: Mapping[str, Tensor], config: Config) -> str | None:
+    """Return the format that a layer's products rounded their input to, if we saved it."""
+    is_ours = compressed_tensors.SIGNATURE.items() <= config.items()
+    return compressed_tensors.activations(Layer(tensors), config) if is_ours else None
+
+
 def method_of(config: Config) -> str:
     """The key of the config's reader. Raises ValueError for a config that no reader can honour."""
     if not isinstance(config, Mapping):

@@ -25,6 +25,9 @@ from tritongemm.weights.checkpoints.unpacking import (
 )
 from tritongemm.weights.plain import PlainWeight
 
+# It marks the configs that we write. Only in those do we apply a scheme for the activations.
+SIGNATURE = {"producer": "tritongemm"}
+
 
 def read(layer: Layer, config: Config) -> PlainWeight:
     if section(config, "sparsity_config").get("format", "dense") != "dense":
@@ -34,6 +37,11 @@ def read(layer: Layer, config: Config) -> PlainWeight:
     groups = _candidate_groups(config, layer.name)
     group = groups[0] if len(groups) == 1 else _group_that_fits(layer, groups, config)
     return _read_as(layer, group, config)
+
+
+def activations(layer: Layer, config: Config) -> str | None:
+    group, *_ = _candidate_groups(config, layer.name)
+    return "fp8" if group.get("input_activations") else None
 
 
 def _read_as(layer: Layer, group: Config, config: Config) -> PlainWeight:

@@ -1,0 +1,1 @@
+"""`save_pretrained` for a transformers model that has quantised weights."""
