@@ -10,7 +10,7 @@ from tritongemm.dispatch.results import RANKS
 from tritongemm.models.accelerate import samples
 from tritongemm.models.override import aten
 from tritongemm.ops import dense, linear
-from tritongemm.quantized import products, views, weight
+from tritongemm.quantized import collectives, products, sharding, views, weight
 from tritongemm.runtime import settings
 from tritongemm.runtime.launching import native
 
@@ -26,8 +26,10 @@ def connect() -> None:
     checks.quantized_types.add(weight.QuantizedWeight)
     routing.quantized = products
     as_matmul = dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], dense.matmul)
-    weight.FUNCTIONS |= views.FUNCTIONS | as_matmul | {F.linear: linear.linear}
+    weight.FUNCTIONS |= views.FUNCTIONS | sharding.FUNCTIONS | as_matmul | {F.linear: linear.linear}
     weight.OPERATORS |= views.OPERATORS | products.OPERATORS
+    weight.OPERATORS |= sharding.OPERATORS | collectives.OPERATORS
+    weight.ON_FIRST_WEIGHT += [collectives.join_buckets]
 
     routing.sample_types.add(samples.Sample)
 

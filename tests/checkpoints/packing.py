@@ -145,6 +145,34 @@ def dividing_fp8(n, k, method="block"):
     return Packed({"weight": codes, "weight_scale_inv": divisors}, config, weight)
 
 
+def auto_round(n, k, packing="auto_round:auto_gptq", bits=4):
+    """Its first packing stores each zero point less one, field by field, and has no g_idx."""
+    if "awq" in packing:
+        tensors, _, weight = awq(n, k)
+    else:
+        tensors, _, weight = gptq(n, k, bits=bits, v2=True)
+        del tensors["g_idx"]
+        if packing == "auto_round:auto_gptq":
+            weight -= tensors["scales"].T.float().repeat_interleave(32, 1)
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    return Packed(tensors, config | {"bits": bits, "group_size": 32, "sym": False}, weight)
+
+
+def fp8_by_row(n, k, writer="fbgemm"):
+    codes, scales = fp8(n, k).tensors["weight"], scales_near(2e-4, n, 1)
+    if writer == "fbgemm":
+        config, stored = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, scales
+    else:
+        config, stored = {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, scales.flatten()
+    return Packed({"weight": codes, "weight_scale": stored}, config, codes.float() * scales)
+
+
+def modelopt_fp8_blocks(n, k):
+    tensors, _, weight = fp8(n, k)
+    tensors["weight_scale"] = tensors.pop("weight_scale_inv")[:, None, :, None]
+    return Packed(tensors, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, weight)
+
+
 def deepseek_v4_fp8(n, k):
     """The scales are powers of two, under the name `scale`."""
     tensors, config, _ = fp8(n, k)

@@ -16,10 +16,10 @@ from tests.checkpoints.oracles import by_transformers, config_in, tensors_in  # 
 
 # How many checkpoints each package writes.
 CASES = {
-    "auto_round": 9,
+    "auto_round": 11,
     "bitsandbytes": 4,
     "compressed_tensors": 11,
-    "modelopt": 3,
+    "modelopt": 5,
     "transformers": 5,
 }
 # Every other is exact. This one divides by a scale, where we multiply by its rounded reciprocal.

@@ -60,6 +60,12 @@ def test_experts(kind, layout, is_stacked, tmp_path, launches):
     assert len(launches) >= 4  # Two products for each token.
 
 
+@pytest.mark.parametrize("layout", [packing.auto_round, packing.fp8_by_row])
+def test_schemes_that_transformers_has_a_quantizer_for(layout, tmp_path):
+    checkpoint = Checkpoint(tmp_path, layout)
+    assert_same_weights(checkpoint.load(), checkpoint.dense_model())
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_compiled_experts(dtype, tmp_path, launches):
     checkpoint = Checkpoint(tmp_path, awq, "mixtral", ("w1", "w2", "w3"), intermediate_size=64)

@@ -37,6 +37,12 @@ LAYOUTS = {
     "nvfp4": nvfp4,
     "nf4": nf4,
     "fp8": fp8,
+    "auto-round": packing.auto_round,
+    "auto-round-own-zeros": partial(packing.auto_round, packing="auto_round", bits=8),
+    "auto-round-awq": partial(packing.auto_round, packing="auto_round:auto_awq"),
+    "fbgemm": packing.fp8_by_row,
+    "modelopt-rows": partial(packing.fp8_by_row, writer="modelopt"),
+    "modelopt-blocks": packing.modelopt_fp8_blocks,
 }
 
 
@@ -66,6 +72,23 @@ def test_values_and_product(layout, launches):
     assert launches
     assert config == before[1]
     assert all(tensors[part].double().equal(x.double()) for part, x in before[0].items())
+
+
+def test_auto_rounds_settings_for_a_layer():
+    tensors, config, expected = packing.auto_round(N, K)
+    for key in LAYER, r".*mlp\.down_proj.*":
+        extra = {".*up_proj.*": {"bits": 2}, key: {"bits": 4, "group_size": None}}
+        assert values(named(tensors), config | {"bits": 8, "extra_config": extra}).equal(expected)
+    with pytest.raises(ValueError, match="give the tensors' whole names"):
+        values(tensors, config | {"extra_config": extra})
+
+
+def test_modelopts_partial_blocks():
+    tensors, config, expected = packing.modelopt_fp8_blocks(136, 272)
+    assert values(tensors, config).equal(expected)
+    tensors["weight_scale"] = tensors["weight_scale"].transpose(0, 2)
+    with pytest.raises(ValueError, match=r"weight_scale has the shape \(3, 1, 2, 1\)"):
+        values(tensors, config)
 
 
 def test_the_dtype_is_that_of_16_bit_scales():
@@ -268,6 +291,8 @@ def test_two_classes_whose_schemes_both_fit():
         (pack_quantized, {"transform_config": {"config_groups": {}}}, "transform_config"),
         (pack_quantized, {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
         (pack_quantized, {"config_groups": {}}, "none of the config_groups"),
+        (packing.auto_round, {"packing_format": "mlx"}, "'mlx' is not supported"),
+        (packing.auto_round, {"data_type": "mx_fp"}, "'mx_fp' is not supported"),
         (nvfp4, {"quant_algo": "W4A8_AWQ"}, "'w4a8_awq' is not supported"),
         (nf4, {"bnb_4bit_quant_type": "fp4"}, "'fp4' is not supported"),
         (nf4, {"load_in_8bit": True}, "load_in_8bit"),
@@ -288,7 +313,7 @@ def test_each_tensor_missing_cut_or_of_another_dtype(layout):
         part, x = key.removeprefix("weight."), tensors[key]
         assert_refused(without(tensors, key), config, f"{part} is missing")
         assert_refused(tensors | {key: x.double()}, config, f"{part} is torch.float64")
-        if x.dim() and (layout, key) != ("fp8", "weight"):  # Its last block may be partial.
+        if x.dim() and (key, x.dtype) != ("weight", FP8):  # Such a row may have any length.
             assert_refused(tensors | {key: x[..., :-1]}, config, "(shape|codes|divide|JSON)")
 
 

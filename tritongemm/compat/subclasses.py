@@ -70,19 +70,32 @@ def forbid_as_data(cls: type, message: str) -> None:
 @functools.cache
 def _actions_before_use_as_data() -> dict[type, Callable[[Any], object]]:
     """The wrapper is never asked, so this needs a kernel for the operator that torch does ask."""
-    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
-    original = torch.library.get_kernel(op, key)
     actions: dict[type, Callable[[Any], object]] = {}
 
-    @dynamo.never_a_frame
-    def kernel(keys: Any, target: Tensor, source: Tensor) -> bool:
+    def act(target: Tensor, source: Tensor) -> Any:
         for cls, action in list(actions.items()):  # Another thread may add one.
             if isinstance(source, cls) and not isinstance(target, cls):
                 action(source)
-        return original.call_boxed(keys, target, source)
+        return NotImplemented
+
+    intercept(torch.ops.aten._has_compatible_shallow_copy_type.default, act)
+    return actions
+
+
+def intercept(op: Any, function: Callable[..., Any]) -> None:
+    """Offer `function` each call of an operator that has a subclass among its arguments.
+
+    It comes before autograd and decompositions. torch goes on if it returns NotImplemented.
+    """
+    key = "PythonTLSSnapshot"
+    original = torch.library.get_kernel(op, key)
+
+    @dynamo.never_a_frame
+    def kernel(keys: Any, *args: Any) -> Any:
+        result = function(*args)
+        return original.call_boxed(keys, *args) if result is NotImplemented else result
 
     _library.impl(op, kernel, key, with_keyset=True)
-    return actions
 
 
 def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -16,10 +16,10 @@ from torch.nn import Module
 _IDLE_HOOK_ID = -1  # torch numbers its own hooks from 0.
 
 
-def is_inside(package: str, function: str) -> bool:
-    """Whether a function of this name, from this package, is among the callers."""
+def is_inside(package: str, *functions: str) -> bool:
+    """Whether a function of one of these names, from this package, is among the callers."""
     return any(
-        frame.f_code.co_name == function
+        frame.f_code.co_name in functions
         and frame.f_globals.get("__name__", "").startswith(f"{package}.")
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )

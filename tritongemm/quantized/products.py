@@ -4,14 +4,14 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import checks, chunks, product_operator, reference, results, routing
 from tritongemm.dispatch.description import HALVES, OPERANDS, PACKED_SCALES, WEIGHTS, Quantization
 from tritongemm.dispatch.product import Product, call_of, with_factors
-from tritongemm.quantized import compiling
-from tritongemm.quantized.weight import Kind, QuantizedWeight, dense_of
+from tritongemm.quantized import compiling, strips
+from tritongemm.quantized.weight import Kind, QuantizedWeight, dense_of, for_autograd
 from tritongemm.runtime.call import Call
 from tritongemm.runtime.launching import native
 
@@ -22,8 +22,10 @@ def run(call: Call) -> list[Tensor]:
     """Run the call of a public function. With no gradient, it skips the dispatcher."""
     if torch.compiler.is_dynamo_compiling():
         return compiling.on_packed_tensors(call) or routing.through_dispatcher(call)
-    is_plain = dispatcher.is_plain(x for x in call.tensors if not _is_constant(x))
-    return (is_plain and _on_packed_tensors(call)) or routing.through_dispatcher(call)
+    is_plain = dispatcher.is_plain(x for x in call.tensors if type(x) is not QuantizedWeight)
+    if is_plain and (values := _on_packed_tensors(call)):
+        return values
+    return routing.through_dispatcher(call._replace(tensors=for_autograd(call.tensors)))
 
 
 def repeat(call: Call) -> list[Tensor] | None:
@@ -31,8 +33,6 @@ def repeat(call: Call) -> list[Tensor] | None:
     weights = _weights(call)
     for x in weights:
         if type(x) is not QuantizedWeight or x._order is not None or x._kind != weights[0]._kind:
-            return None
-        if is_grad_enabled() and x.requires_grad:
             return None
     try:
         return native.run_public(_packed(call, weights))
@@ -45,10 +45,6 @@ def dequantized(call: Call) -> Call:
     dtype = a.dtype if a.dtype in checks.FLOATS else None
     tensors = [x.dequantize(dtype) if type(x) is QuantizedWeight else x for x in call.tensors]
     return call._replace(tensors=tuple(tensors))
-
-
-def _is_constant(x: Any) -> bool:
-    return type(x) is QuantizedWeight and not x.requires_grad
 
 
 def _weights(call: Call) -> list[Any]:
@@ -134,6 +130,8 @@ def _below_autograd(call: Call) -> list[Tensor]:
         return values
     if len(_weights(call)) > 1 or call.operation.pairing:  # The heads may still have a kernel.
         return reference.in_steps(call, lambda head: _below_autograd(head)[0])
+    if strips.are_needed(call):
+        return reference.in_steps(call, strips.multiply)
     named = call.operation.named(call.tensors)
     for name, x in named.items():
         if type(x) is QuantizedWeight:

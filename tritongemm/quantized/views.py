@@ -21,17 +21,17 @@ from tritongemm.weights.packing import Packed
 aten = torch.ops.aten
 
 
-def _mapped(weight: QuantizedWeight, change: Callable[[Tensor], Tensor], **kind: Any) -> Tensor:
+def mapped(weight: QuantizedWeight, change: Callable[[Tensor], Tensor], **kind: Any) -> Tensor:
     tensors = {name: change(x) for name, x in tensors_of(weight).items()}
     return QuantizedWeight.__tensor_unflatten__(tensors, weight._kind._replace(**kind))
 
 
 def _alias(weight: QuantizedWeight) -> Tensor:
-    return _mapped(weight, Tensor.detach)
+    return mapped(weight, Tensor.detach)
 
 
 def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
-    return _mapped(weight, Tensor.clone)
+    return mapped(weight, Tensor.clone)
 
 
 def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
@@ -40,7 +40,7 @@ def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: 
     if dtype not in checks.FLOATS:
         return NotImplemented
     options = {"non_blocking": rest.get("non_blocking", False), "copy": True}
-    return _mapped(weight, lambda x: x.to(device, **options), dtype=dtype)
+    return mapped(weight, lambda x: x.to(device, **options), dtype=dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
@@ -61,7 +61,10 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 def _are_alike(x: QuantizedWeight, y: QuantizedWeight) -> bool:
     has_same_tensors = x.shape == y.shape and tensors_of(x).keys() == tensors_of(y).keys()
-    return has_same_tensors and x._kind._replace(dtype=y.dtype) == y._kind
+    return (
+        has_same_tensors
+        and x._kind._replace(dtype=y.dtype, whole_length=y._kind.whole_length) == y._kind
+    )
 
 
 def _set_data(weight: QuantizedWeight, source: Tensor) -> None:
@@ -82,6 +85,11 @@ def _share_memory(weight: QuantizedWeight) -> Tensor:
     return weight
 
 
+def _stay_frozen(weight: QuantizedWeight, *_: Any, **__: Any) -> Tensor:
+    """No optimiser could write to it. So it stays frozen when a whole model is made trainable."""
+    return weight
+
+
 def _on_dense(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a function that only reads its arguments, but through views."""
     args, kwargs = subclasses.map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
@@ -92,7 +100,7 @@ def _permute(weight: QuantizedWeight, dims: list[int]) -> Any:
     *experts, rows, columns = (dim % weight.dim() for dim in dims)
     if experts not in ([], [0]):
         return NotImplemented
-    return _mapped(weight, Tensor.detach, transposed=weight._kind.transposed != (rows > columns))
+    return mapped(weight, Tensor.detach, transposed=weight._kind.transposed != (rows > columns))
 
 
 def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Any:
@@ -129,6 +137,10 @@ def _as_strided(weight: QuantizedWeight, shape: list[int], strides: list[int], *
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: _stay_frozen,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: _stay_frozen,
+    Tensor.pin_memory: lambda weight: mapped(weight, Tensor.pin_memory),
+    Tensor.is_pinned: lambda weight: weight._words.is_pinned(),
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda weight: weight._words.is_shared(),
     **{x: partial(_on_dense, x) for x in (torch.einsum, F.multi_head_attention_forward)},

@@ -4,6 +4,7 @@ Autograd, autocast and compilers see an ordinary constant. Only below them, in `
 does a product find the codes. So a product's derivative works on it unchanged.
 """
 
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from tritongemm import old_paths
 from tritongemm.compat import compile_caches, dynamo, subclasses
-from tritongemm.dispatch import checks
+from tritongemm.dispatch import checks, sharding
+from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights import checkpoints, packing, rounding, saving
 from tritongemm.weights.packing import Packed, Scheme
 from tritongemm.weights.plain import PlainWeight
@@ -22,6 +24,8 @@ from tritongemm.weights.plain import PlainWeight
 # What it does in torch's functions and operators. `wiring.py` fills these in.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+ON_FIRST_WEIGHT: list[Callable[[], None]] = []  # They change torch, which an import must not.
 
 _NOT_AS_DATA = (
     "a dense tensor's data cannot be a QuantizedWeight; replace the parameter itself, with "
@@ -61,6 +65,7 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     activations: str | None = None
     transposed: bool = False  # It is the K×N view.
+    whole_length: int | None = None  # Of a shard of FSDP2's: the whole weight's first side.
 
 
 class QuantizedWeight(Tensor):
@@ -71,8 +76,16 @@ class QuantizedWeight(Tensor):
     _order: Tensor | None  # As `PlainWeight`'s.
     _kind: Kind
 
-    def __new__(cls, packed: Packed, order: Tensor | None, kind: Kind) -> "QuantizedWeight":
-        subclasses.forbid_as_data(QuantizedWeight, _NOT_AS_DATA)
+    def __new__(
+        cls, packed: Any, order: Any = None, kind: Any = None, requires_grad: bool = False
+    ) -> Any:
+        """It takes a `Packed`, an order and a `Kind`.
+
+        accelerate's offloading calls a parameter's class as it would call `Parameter`, on a weight.
+        """
+        if kind is None:
+            return torch.nn.Parameter(packed, requires_grad=False)
+        _meet_torch()
         *experts, _, n = packed.scales.shape
         k = kind.scheme.columns
         shape, strides = ((k, n), (1, k)) if kind.transposed else ((n, k), (k, 1))
@@ -82,7 +95,7 @@ class QuantizedWeight(Tensor):
         self._order, self._kind = order, kind
         return self
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         """`__new__` has done it all."""
 
     @classmethod
@@ -153,6 +166,31 @@ class QuantizedWeight(Tensor):
             "tritongemm.accelerate() on the whole of it before save_pretrained"
         )
 
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[Packed, tuple[int, Tensor | None]]:
+        """Give FSDP2 this shard's tensors to gather, and what the next method needs besides.
+
+        With torch's longer signature, each tensor of an uneven shard must have the dense shape.
+        """
+        whole = self._kind.whole_length or len(self) * mesh.size()
+        lines = packing.to_lines(packed_of(self), self._kind.scheme, ceil_div(whole, mesh.size()))
+        return lines, (whole, self._order)
+
+    def fsdp_post_all_gather(
+        self, gathered: Packed, notes: tuple[int, Any], dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        """Return the whole weight and any memory that FSDP2 is to free, or else refill `out`."""
+        whole, order = notes
+        packed = packing.from_lines(Packed(*(x[:whole] for x in gathered)), self._kind.scheme)
+        own = packed if self.dim() == 2 else ()  # A stack lies in the gathered tensors themselves.
+        if out is None:
+            return QuantizedWeight(
+                packed, order, self._kind._replace(dtype=dtype, whole_length=None)
+            ), own
+        targets = packed_of(out.to_local() if sharding.is_distributed(out) else out)
+        for target, source in zip(targets, own, strict=False):
+            target.copy_(source)
+        return None
+
     def __repr__(self) -> str:  # type: ignore[override]
         activations = f", activations={self.activations!r}" if self.activations else ""
         return (
@@ -193,7 +231,7 @@ class QuantizedWeight(Tensor):
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
         with subclasses.ignoring_functions():
-            return func(*args, **(kwargs or {}))
+            return func(*for_autograd(args), **(kwargs or {}))
 
     @classmethod
     @dynamo.never_a_frame
@@ -217,9 +255,28 @@ class QuantizedWeight(Tensor):
         return op(*args, **kwargs)
 
 
+@functools.cache
+def _meet_torch() -> None:
+    subclasses.forbid_as_data(QuantizedWeight, _NOT_AS_DATA)
+    for step in ON_FIRST_WEIGHT:
+        step()
+
+
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     """By their attributes' names."""
     return {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]}
+
+
+def for_autograd(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Swap each weight for an alias, if a graph may keep it.
+
+    `Module.to` exchanges a subclass's contents, which torch refuses while anything else holds it.
+    """
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return tensors
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+        return tensors
+    return tuple(x.detach() if type(x) is QuantizedWeight else x for x in tensors)
 
 
 def packed_of(weight: QuantizedWeight) -> Packed:

@@ -27,6 +27,7 @@ from tritongemm.weights.plain import PlainWeight
 
 LANES = VECTOR_BYTES // 2
 WORD_BYTES = 4
+WORDS = VECTOR_BYTES // WORD_BYTES  # In a vector.
 BAND = 8
 VALUES_AT_ONCE = 2**23  # Dequantising so many takes about 100 MB.
 
@@ -94,10 +95,50 @@ def dequantize(packed: Packed, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     dense = packed.words.new_empty(*experts, n, scheme.columns, dtype=dtype)
     step = round_up(ceil_div(VALUES_AT_ONCE, math.prod(experts) * scheme.columns), scheme.band)
     for start in range(0, n, step):
-        words = packed.words[..., start // scheme.band : (start + step) // scheme.band, :]
-        rows = Packed(words, packed.scales[..., start : start + step])
-        dense[..., start : start + step, :] = unpack(rows, scheme).dequantize(dtype)
+        strip = rows(packed, scheme, start, start + step)
+        dense[..., start : start + step, :] = unpack(strip, scheme).dequantize(dtype)
     return dense
+
+
+def rows(packed: Packed, scheme: Scheme, start: int, stop: int) -> Packed:
+    """Return a view of some rows of each matrix. `start` must be the first of a band."""
+    words = packed.words[..., start // scheme.band : ceil_div(stop, scheme.band), :]
+    return Packed(words, packed.scales[..., start:stop])
+
+
+def first(packed: Packed, scheme: Scheme, count: int) -> Packed:
+    """Return a view of a stack's first experts, or of a matrix's first rows."""
+    if packed.words.dim() == 3:
+        return Packed(packed.words[:count], packed.scales[:count])
+    return rows(packed, scheme, 0, count)
+
+
+def to_lines(packed: Packed, scheme: Scheme, length: int) -> Packed:
+    """Give both tensors one line for each expert, or each row of a matrix, so that shards can join.
+
+    Lines of zeros are added up to `length`. A stack that needs none is returned as it is.
+    """
+    words, scales = packed
+    if words.dim() == 2:
+        vectors = words.unflatten(1, (words.shape[1] // (scheme.band * WORDS), scheme.band, WORDS))
+        words, scales = vectors.transpose(1, 2).flatten(2).flatten(0, 1), scales.T
+    padding = length - len(scales)
+    return Packed(*(_padded(x[: len(scales)], padding).contiguous() for x in (words, scales)))
+
+
+def from_lines(lines: Packed, scheme: Scheme) -> Packed:
+    """Undo `to_lines`. A matrix gets memory of its own, and a stack stays where it is."""
+    words, scales = lines
+    if words.dim() == 3:
+        return lines
+    vectors = _padded(words, -len(words) % scheme.band).unflatten(1, (-1, WORDS))
+    bands = vectors.unflatten(0, (-1, scheme.band)).transpose(1, 2)
+    bands, scales = (x.clone(memory_format=torch.contiguous_format) for x in (bands, scales.T))
+    return Packed(bands.flatten(1), scales)
+
+
+def _padded(x: Tensor, lines: int) -> Tensor:
+    return torch.cat([x, x.new_zeros(lines, *x.shape[1:])]) if lines else x
 
 
 def operand(scheme: Scheme, words: Layout, scales: Layout, dtype: torch.dtype) -> Operand:

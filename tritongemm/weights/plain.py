@@ -1,6 +1,6 @@
 """A quantised weight in the order of its elements. Rounding, checkpoints and files meet here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,6 +37,24 @@ class PlainWeight:
             values -= spread(self.zeros)
         values = values.mul_(spread(self.float_scales())).to(dtype)
         return values if self.order is None else values[..., self.order.argsort()]
+
+    def rows(self, start: int, stop: int) -> "PlainWeight":
+        zeros = None if self.zeros is None else self.zeros[..., start:stop, :]
+        codes, scales = self.codes[..., start:stop, :], self.scales[..., start:stop, :]
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def columns(self, start: int, stop: int) -> "PlainWeight":
+        """Raises ValueError if that would cut a group, unless the group is a whole row."""
+        codes, size, k = self.codes[..., start:stop], self.group_size, self.codes.shape[-1]
+        if self.order is not None:
+            raise ValueError("the groups of an act-order weight are scattered over its inputs")
+        if size == k and not FORMATS[self.format].has_fixed_groups:
+            return replace(self, codes=codes, group_size=codes.shape[-1])
+        if start % size or (stop < k and stop % size):
+            raise ValueError(f"a share of {stop - start} inputs would cut its groups of {size}")
+        groups = slice(start // size, ceil_div(stop, size))
+        zeros = None if self.zeros is None else self.zeros[..., groups]
+        return replace(self, codes=codes, scales=self.scales[..., groups], zeros=zeros)
 
     def values(self) -> Tensor:
         """What each code stands for."""

@@ -1,4 +1,4 @@
-"""GPTQ and AWQ."""
+"""GPTQ, AWQ and auto-round's own format."""
 
 import gc
 import json
@@ -26,7 +26,21 @@ def write(folder, format, kind="llama", **scheme):
     rounder = AutoRound(str(dense), iters=0, disable_opt_rtn=True, device_map="cpu", **scheme)
     _, written = rounder.quantize_and_save(str(dense / "quantized"), format=format)
     Path(written).rename(folder)
-    write_dequantized(folder, ".qweight", from_awq if format == "auto_awq" else from_gptq)
+    dequantize = from_awq if format == "auto_awq" else from_gptq
+    if format == "auto_round":  # It is the package that chooses how to pack this one.
+        is_less_one = "auto_gptq" in config_in(folder)["quantization_config"]["packing_format"]
+        dequantize = partial(from_own, module=qlinear_torch_zp if is_less_one else qlinear_torch)
+    write_dequantized(folder, ".qweight", dequantize)
+
+
+def from_own(parts, module):
+    """Its bits are those at which the zero points fill their words."""
+    groups, n = parts["scales"].shape
+    bits = 32 * parts["qzeros"].shape[1] // n
+    k = 32 * len(parts["qweight"]) // bits
+    layer = module.QuantLinear(bits, k // groups, k, n, bias=False)
+    layer.load_state_dict(parts)
+    return layer.float()(torch.eye(k)).T
 
 
 def from_awq(parts):
@@ -74,6 +88,8 @@ if __name__ == "__main__":
     write(out / "gptq-dynamic", "auto_gptq", bits=4, group_size=32, layer_config=mixed)
     write(out / "awq", "auto_awq", bits=4, group_size=32, sym=False)
     write(out / "awq-experts", "auto_awq", "qwen3_moe", bits=4, group_size=32, sym=False)
+    write(out / "own", "auto_round", bits=4, group_size=32, sym=True, layer_config=mixed)
+    write(out / "own-zeros", "auto_round", bits=4, group_size=64, sym=False)
     derive(out / "gptq-act-order", out / "gptq-zeros", shuffle_groups, from_gptq, desc_act=True)
     from_v2 = partial(from_gptq, module=qlinear_torch)
     derive(

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tritongemm.compat import huggingface
 from tritongemm.compat.experts import is_experts
@@ -101,15 +100,6 @@ def _expert_layers(model: Any, name: str, weights: list[QuantizedWeight]) -> lis
 
 def _taken_apart(layers: list[str], weights: list[QuantizedWeight]) -> dict[str, PlainWeight]:
     matrices = [plain_of(x) for w in weights for x in (w.unbind() if w.dim() == 3 else [w])]
-    parts = [part for x in matrices for part in _in_parts(x, len(layers) // len(matrices))]
+    rows = sum(len(x.codes) for x in matrices) // len(layers)  # A gate's and an up's are as many.
+    parts = [x.rows(i, i + rows) for x in matrices for i in range(0, len(x.codes), rows)]
     return dict(zip(layers, parts, strict=True))
-
-
-def _in_parts(weight: PlainWeight, count: int) -> Iterator[PlainWeight]:
-    """Share out a matrix's rows, as between a gate's and an up projection's."""
-    by_row: dict[str, Tensor] = {
-        name: x for name in ("codes", "scales", "zeros") if (x := getattr(weight, name)) is not None
-    }
-    for index in range(count):
-        part: dict[str, Any] = {name: x.chunk(count)[index] for name, x in by_row.items()}
-        yield replace(weight, **part)

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from tritongemm.weights.checkpoints import awq, bitsandbytes, compressed_tensors, floats, gptq
+from tritongemm.weights.checkpoints import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    floats,
+    gptq,
+)
 from tritongemm.weights.checkpoints.layer import Layer
 from tritongemm.weights.checkpoints.settings import Config, choice, settings_for_layer
 from tritongemm.weights.plain import PlainWeight
@@ -14,11 +21,13 @@ Reader = Callable[[Layer, Config], PlainWeight]
 READERS: dict[str, Reader] = {
     "gptq": gptq.read,
     "awq": awq.read,
+    "auto-round": auto_round.read,
     "compressed-tensors": compressed_tensors.read,
     "mxfp4": floats.read_mxfp4,
     "modelopt": floats.read_modelopt,
     "bitsandbytes": bitsandbytes.read,
     "fp8": floats.read_fp8,
+    "fbgemm_fp8": floats.read_fbgemm,
 }
 # With any of these keys, the weights are right only together with a step that we do not take.
 # Nothing in a layer's tensors need show it, so the config is all that there is to go by.

@@ -4,8 +4,15 @@ from dataclasses import replace
 
 import torch
 
+from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.checkpoints.layer import FLOATS, Layer
-from tritongemm.weights.checkpoints.settings import Config, choice, is_by_gptqmodel, two_sizes
+from tritongemm.weights.checkpoints.settings import (
+    Config,
+    choice,
+    is_by_gptqmodel,
+    setting,
+    two_sizes,
+)
 from tritongemm.weights.checkpoints.unpacking import from_e2m1, in_blocks, unpack
 from tritongemm.weights.plain import PlainWeight
 
@@ -13,6 +20,9 @@ from tritongemm.weights.plain import PlainWeight
 # All others say `weight_scale_inv`.
 OTHER_SCALE_NAMES = "weight_scale", "scale", "qscale_weight"
 FP4_PAIRS = torch.int8, torch.float4_e2m1fn_x2  # The dtypes of two e2m1 codes in a byte.
+# ModelOpt's names for fp8 with a scale for the matrix, for each row, and for each square block.
+MODELOPT_FP8 = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo"
+MODELOPT_BLOCK = 128  # The side of a block, where the config does not give it.
 
 
 def read_fp8(layer: Layer, config: Config) -> PlainWeight:
@@ -52,11 +62,30 @@ def read_mxfp4(layer: Layer, config: Config) -> PlainWeight:
     return PlainWeight("mxfp4", unpack(blocks.flatten(-2), bits=4), scales, group_size=32)
 
 
+def read_fbgemm(layer: Layer, config: Config) -> PlainWeight:
+    codes = layer.take("weight", torch.float8_e4m3fn, ranks=[2])
+    return in_blocks("fp8", codes, layer, "weight_scale", block=(1, codes.shape[1]))
+
+
 def read_modelopt(layer: Layer, config: Config) -> PlainWeight:
-    if choice(config, "quant_algo", among=("nvfp4", "w4a16_nvfp4", "fp8")) == "fp8":
-        codes = layer.take("weight", torch.float8_e4m3fn, ranks=[2])
-        return in_blocks("fp8", codes, layer, "weight_scale", block=None)
+    algorithm = choice(config, "quant_algo", among=("nvfp4", "w4a16_nvfp4", *MODELOPT_FP8))
+    if algorithm in MODELOPT_FP8:
+        return _modelopt_fp8(layer, config, algorithm)
     choice(config, "group_size", among=(16,), default=16)
     packed = layer.take("weight", torch.uint8, ranks=[2])
     global_scale = layer.take_one_each("weight_scale_2", *FLOATS, experts=torch.Size())
     return from_e2m1("nvfp4", packed, layer, global_scale=global_scale.float())
+
+
+def _modelopt_fp8(layer: Layer, config: Config, algorithm: str) -> PlainWeight:
+    codes = layer.take("weight", torch.float8_e4m3fn, ranks=[2])
+    if algorithm == "fp8":
+        return in_blocks("fp8", codes, layer, "weight_scale", block=None)
+    n, k = codes.shape
+    if algorithm == "fp8_per_channel_per_token":
+        rows, columns = 1, k
+    else:
+        side = setting(config, "group_size", default=MODELOPT_BLOCK)
+        rows, columns = two_sizes({"group_size": [side, side]}, "group_size")
+    layer.allow_sides_of_one("weight_scale", (ceil_div(n, rows), ceil_div(k, columns)))
+    return in_blocks("fp8", codes, layer, "weight_scale", (rows, columns))

@@ -14,6 +14,7 @@ ACTIVATION_SCALES = frozenset(
         "activation_scale",
         "input_global_scale",
         "input_scale",
+        "input_scale_ub",
         "input_zero_point",
         "output_scale",
         "output_zero_point",
@@ -84,6 +85,12 @@ class Layer:
                 f" but the config and the other tensors call for {tuple(shape)}"
             )
         return tensor.detach()
+
+    def allow_sides_of_one(self, part: str, shape: Sequence[int]) -> None:
+        """Give a tensor this shape, if its own differs only by sides of 1."""
+        x = self._parts.get(part)
+        if isinstance(x, Tensor) and [*x.squeeze().shape] == [side for side in shape if side != 1]:
+            self._parts[part] = x.reshape(shape)
 
     def take_one_each(self, part: str, *dtypes: torch.dtype, experts: torch.Size) -> Tensor:
         """One number for each matrix. Writers store it with any number of sides of 1."""

@@ -58,6 +58,8 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
             for target in (("Linear",) if x.is_linear and not groups else x.targets)
         ]
         groups.append(json.loads(text) | {"targets": list(dict.fromkeys(targets))})
+    # compressed-tensors warns of each name that comes after the class which also matches it.
+    groups.sort(key=lambda group: "Linear" in group["targets"])
     formats = {group["format"] for group in groups}
     config = {
         "quant_method": "compressed-tensors",
