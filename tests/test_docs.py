@@ -11,6 +11,7 @@ EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
+    if "SmolLM2" not in code  # checkpoints/test_worked_example.py runs that one.
 ]
 
 

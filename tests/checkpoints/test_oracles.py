@@ -1,6 +1,7 @@
-"""Checkpoints that other packages wrote, against their own dequantisers. See oracles/."""
+"""Checkpoints that other packages write or read, against their dequantisers. See oracles/."""
 
 import os
+import pickle
 from importlib.util import find_spec
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 
 import tritongemm
 from tests.reference import python
+from tests.weights.making import FORMATS
 
 transformers = pytest.importorskip("transformers")
 
-from tests.checkpoints.models import assert_same_weights, save  # noqa: E402
+from tests.checkpoints.models import assert_same_weights, save, small_model  # noqa: E402
 from tests.checkpoints.oracles import by_transformers, config_in, tensors_in  # noqa: E402
 
 # How many checkpoints each package writes.
@@ -24,23 +26,58 @@ CASES = {
 }
 # Every other is exact. This one divides by a scale, where we multiply by its rounded reciprocal.
 TOLERANCES = {"NVFP4": 2.0**-21}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None, "HF_HUB_OFFLINE": "1"}
+
+
+def require(package):
+    can_run = find_spec(package) and (package != "modelopt" or hasattr(torch.jit, "script"))
+    if not can_run and os.environ.get("TRITONGEMM_TEST_ORACLES") != "required":
+        pytest.skip("needs the extra `oracles`, and for ModelOpt a torch with torch.jit.script")
 
 
 @pytest.mark.parametrize("package", CASES)
 def test_checkpoints_of(package, tmp_path):
-    can_run = find_spec(package) and (package != "modelopt" or hasattr(torch.jit, "script"))
-    if not can_run and os.environ.get("TRITONGEMM_TEST_ORACLES") != "required":
-        pytest.skip("needs the extra `oracles`, and for ModelOpt a torch with torch.jit.script")
+    require(package)
     if package == "transformers":
         by_transformers.write_all(tmp_path)
     else:
-        on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": None, "HF_HUB_OFFLINE": "1"}
         script = f"tests.checkpoints.oracles.by_{package}"
-        python("-m", script, tmp_path, AR_DISABLE_META_LOAD="1", **on_cpu)
+        python("-m", script, tmp_path, AR_DISABLE_META_LOAD="1", **ON_CPU)
     folders = [file.parent for file in tmp_path.glob("*/dequantized.pt")]
     assert len(folders) == CASES[package]
     for folder in folders:
         check(folder, tolerance=TOLERANCES.get(folder.name, 0))
+
+
+def test_other_packages_read_what_we_save(tmp_path):
+    require("bitsandbytes")
+    require("compressed_tensors")
+    cases = {
+        f"{kind}-{x}": (kind, {"weights": x}) for kind in ("llama", "mixtral") for x in FORMATS
+    }
+    cases |= {
+        "llama-two-groups": ("llama", {"weights": "int4"}),
+        "llama-fp8-groups": ("llama", {"weights": "fp8", "group_size": 64}),
+        "llama-nf4-rows": ("llama", {"weights": "nf4", "group_size": -1, "skip": "o_proj"}),
+        "gpt_oss": ("gpt_oss", {"weights": "mxfp4", "skip": "self_attn"}),
+    }
+    expected = {}
+    for name, (kind, recipe) in cases.items():
+        narrow = {"intermediate_size": 96} if name.endswith(("two-groups", "rows")) else {}
+        model = small_model(kind, **narrow).eval()
+        tritongemm.accelerate(model, **recipe)
+        if kind != "gpt_oss":
+            model.save_pretrained(tmp_path / "by-layer" / name)
+        if name not in ("mixtral-int4", "mixtral-nvfp4", "mixtral-nf4"):  # The manual says why.
+            model.save_pretrained(tmp_path / "whole" / name)
+            plain = pickle.loads(pickle.dumps(tritongemm.dequantize(model)))  # It runs in torch.
+            expected[name] = plain(torch.arange(4)[None]).logits.float()
+    python("-m", "tests.checkpoints.oracles.reading", tmp_path, **ON_CPU)
+    for folder in list(tmp_path.glob("by-layer/*")):
+        check(folder, tolerance=TOLERANCES["NVFP4"] if "nvfp4" in folder.name else 0)
+    for name, logits in expected.items():
+        found = torch.load(tmp_path / "whole" / name / "logits.pt").float()
+        assert (found - logits).norm() < 0.02 * logits.norm(), name  # A few of bf16's roundings.
 
 
 def check(folder, tolerance):
