@@ -36,8 +36,12 @@ def find(model: nn.Module, layers: Mapping[nn.Module, Layer]) -> set[nn.Module]:
 
 
 def of_other_tasks(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield what a transformers model adds to its base model, such as a classifier."""
+    """Yield what a transformers model adds to its base model, and a timm model's classifiers."""
     for module in model.modules():
+        if get_classifier := getattr(type(module), "get_classifier", None):
+            found = get_classifier(module)
+            several = found if isinstance(found, tuple | list) else [found]  # As when distilled.
+            yield from (x for x in several if isinstance(x, nn.Module))
         children = dict(module.named_children())
         if children.pop(getattr(type(module), "base_model_prefix", ""), None) is not None:
             yield from children.values()
