@@ -181,6 +181,15 @@ def test_the_base_model_saves_too(tmp_path):
     reloaded(quantized().model, tmp_path)
 
 
+def test_a_model_inside_pefts_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = quantized()
+    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="q_proj has an adapter"):
+        model.save_pretrained(tmp_path)
+    assert not contents(tmp_path)
+
+
 def test_an_adapter_of_transformers_own_is_saved_alone(tmp_path):
     peft = pytest.importorskip("peft")
     model = quantized()
@@ -190,9 +199,10 @@ def test_an_adapter_of_transformers_own_is_saved_alone(tmp_path):
     assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2
 
 
-def test_trainer_saves_what_it_has_trained(tmp_path):
+def test_trainer_saves_and_resumes(tmp_path):
     pytest.importorskip("accelerate")
-    model = quantized(settings={"hidden_size": 32, "intermediate_size": 32, "head_dim": 16})
+    small = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    model = quantized(weights="nf4", settings=small)
     before = model.lm_head.weight.clone()
     arguments = transformers.TrainingArguments(
         tmp_path, max_steps=1, learning_rate=0.01, report_to=[], use_cpu=DEVICE == "cpu"
@@ -202,3 +212,7 @@ def test_trainer_saves_what_it_has_trained(tmp_path):
     transformers.Trainer(model, arguments, train_dataset=data).train()
     assert not model.lm_head.weight.equal(before)
     assert_same_bits(tritongemm.from_pretrained(tmp_path / "checkpoint-1"), model)
+    resumed = quantized(weights="nf4", settings=small)
+    trainer = transformers.Trainer(resumed, arguments, train_dataset=data)
+    trainer.train(resume_from_checkpoint=True)
+    assert_same_bits(resumed, model)

@@ -32,6 +32,11 @@ def is_in_distribute_tensor() -> bool:
     return is_inside("torch.distributed.tensor", "distribute_tensor")
 
 
+def is_in_redistribute() -> bool:
+    """Whether a DTensor's shards are being gathered or exchanged, as by `full_tensor()`."""
+    return is_inside("torch.distributed.tensor", "redistribute_local_tensor")
+
+
 def on_bucketing(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """Take over the operators by which DDP and `DataParallel` put tensors of a class in one buffer.
 

@@ -52,9 +52,11 @@ def parameters(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
-def state_dict_hooks(module: Module) -> dict[int, Any]:
-    """Return the hooks that run after `state_dict`. A copied module has no handles to them."""
-    return module._state_dict_hooks
+def remove_state_hooks(module: Module, *functions: Any) -> None:
+    """Remove hooks of `state_dict` and `load_state_dict`. A copy has no handles to them."""
+    for hooks in module._state_dict_hooks, module._load_state_dict_pre_hooks:
+        for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in functions]:
+            del hooks[key]
 
 
 def buffers(module: Module) -> dict[str, Any]:

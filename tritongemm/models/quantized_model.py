@@ -20,11 +20,12 @@ def equip(model: nn.Module) -> None:
     if not _is_quantized(model):
         return
     for module in filter(_is_of_transformers, model.modules()):
-        if _is_quantized(module):
+        if _is_quantized(module) and "save_pretrained" not in vars(module):
             # A deep copy or a pickle of a partial function is bound to the new model.
             vars(module).update({name: partial(x, module) for name, x in METHODS.items()})
-    hooks = modules.state_dict_hooks(model)
-    if _tied_names(model) and keep_ties not in hooks.values():
+            module.register_load_state_dict_pre_hook(pass_over_codes)
+    if _tied_names(model):
+        modules.remove_state_hooks(model, keep_ties)  # That of an earlier call.
         model.register_state_dict_post_hook(keep_ties)
 
 
@@ -43,8 +44,21 @@ def keep_ties(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> N
     """
     for names in _tied_names(model):
         keys = [prefix + name for name in names if prefix + name in state]
-        if keys and type(state[keys[0]]) in (Tensor, QuantizedWeight):
-            state.update(dict.fromkeys(keys, nn.Parameter(state[keys[0]], requires_grad=False)))
+        x = state[keys[0]] if keys else None
+        if type(x) in (Tensor, QuantizedWeight) and not isinstance(x, nn.Parameter):
+            state.update(dict.fromkeys(keys, nn.Parameter(x, requires_grad=False)))
+
+
+def pass_over_codes(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Have `load_state_dict` count a quantised weight as missing, if it is given bare codes.
+
+    `Trainer` resumes by loading the saved tensors loosely. Some layouts keep their codes under the
+    weight's own name, and a frozen weight has not changed since they were saved.
+    """
+    for name, x in model.named_parameters(remove_duplicate=False):
+        given = state.get(prefix + name)
+        if isinstance(x, QuantizedWeight) and isinstance(given, Tensor) and given.itemsize == 1:
+            del state[prefix + name]
 
 
 def dequantize(model: Model) -> Model:
@@ -71,9 +85,7 @@ def dequantize(model: Model) -> Model:
         for name, function in METHODS.items():
             if getattr(vars(module).get(name), "func", None) is function:
                 delattr(module, name)
-        hooks = modules.state_dict_hooks(module)
-        for key in [key for key, hook in hooks.items() if hook is keep_ties]:
-            del hooks[key]
+        modules.remove_state_hooks(module, keep_ties, pass_over_codes)
     return model
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritongemm.compat import distributed, subclasses
 from tritongemm.quantized import views
-from tritongemm.quantized.weight import QuantizedWeight, packed_of, plain_of
+from tritongemm.quantized.weight import QuantizedWeight, dense_of, packed_of, plain_of
 from tritongemm.weights import packing
 from tritongemm.weights.packing import Packed
 
@@ -67,6 +67,13 @@ def _empty_like(weight: QuantizedWeight, **_: Any) -> Any:
     return views.mapped(weight, torch.empty_like)
 
 
+def _clone(weight: QuantizedWeight, memory_format: Any = None) -> Tensor:
+    """DTensor gathers the dense values, and torch 2.11 needs them to be contiguous first."""
+    if memory_format == torch.contiguous_format and distributed.is_in_redistribute():
+        return dense_of(weight).contiguous()
+    return views.mapped(weight, Tensor.clone)
+
+
 def _or_itself(op: Any) -> Callable[..., Any]:
     """FSDP2 keeps a flat view that it never reads, and restates the gathered weight's strides."""
 
@@ -88,6 +95,7 @@ def _is_contiguous(weight: QuantizedWeight, *args: Any, **kwargs: Any) -> bool:
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {Tensor.is_contiguous: _is_contiguous}
 OPERATORS: dict[Any, Callable[..., Any]] = {
+    aten.clone.default: _clone,
     aten.split.Tensor: _split,
     aten.new_zeros.default: _new_zeros,
     aten.slice.Tensor: _slice,

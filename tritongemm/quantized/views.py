@@ -30,10 +30,6 @@ def _alias(weight: QuantizedWeight) -> Tensor:
     return mapped(weight, Tensor.detach)
 
 
-def _clone(weight: QuantizedWeight, **_: Any) -> Tensor:
-    return mapped(weight, Tensor.clone)
-
-
 def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
     """A dtype only says what it decodes to."""
     dtype, device = dtype or weight.dtype, device or weight.device
@@ -148,7 +144,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.alias.default: _alias,
     aten.detach.default: _alias,
-    aten.clone.default: _clone,
     aten._to_copy.default: _to,
     aten.copy_.default: _copy,
     aten.dequantize.self: dense_of,

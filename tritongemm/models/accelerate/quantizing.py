@@ -44,7 +44,7 @@ class Choice(NamedTuple):
 
 def parameters(survey: Survey, recipe: Recipe) -> dict[Place, Any]:
     """Quantise the weights that allow it."""
-    new = {}
+    new: dict[Place, nn.Parameter] = {}
     for choice in choose(survey, recipe):
         module, name = choice.places[0]
         new |= dict.fromkeys(choice.places, choice.apply(getattr(module, name), recipe))

@@ -31,7 +31,8 @@ def save(model: Any, *args: Any, **kwargs: Any) -> None:
     target = Path(options.pop("save_directory")).expanduser()
     if options.get("push_to_hub"):
         options.setdefault("repo_id", target.name)
-    state = options.pop("state_dict", None) or model.state_dict()
+    given = options.pop("state_dict", None)
+    state = model.state_dict() if given is None else given
 
     twin = copy.copy(model)  # It has the same layers, and a config that we may change.
     twin.config = copy.deepcopy(model.config)
@@ -52,6 +53,11 @@ def _tensors(model: Any, state: dict[str, Any], wants_original_names: bool) -> d
     for name, module in model.named_modules():
         if isinstance(module, ScaledActivation):
             raise NotHeldError(f"{name}: only AWQ's layout has scales on an activation function")
+        if hasattr(type(module), "adapter_layer_names"):
+            raise ValueError(
+                f"save_pretrained: {name} has an adapter; save the PEFT model around this one, or "
+                "call tritongemm.dequantize(model) and merge it"
+            )
     if sharded := [key for key, x in state.items() if is_distributed(x)]:
         raise ValueError(
             f"save_pretrained: {sharded[0]} is sharded; gather the tensors, and pass them as "

@@ -99,7 +99,8 @@ def _expert_layers(model: Any, name: str, weights: list[QuantizedWeight]) -> lis
 
 
 def _taken_apart(layers: list[str], weights: list[QuantizedWeight]) -> dict[str, PlainWeight]:
-    matrices = [plain_of(x) for w in weights for x in (w.unbind() if w.dim() == 3 else [w])]
+    each: list[Any] = [x for w in weights for x in (w.unbind() if w.dim() == 3 else [w])]
+    matrices = [plain_of(x) for x in each]
     rows = sum(len(x.codes) for x in matrices) // len(layers)  # A gate's and an up's are as many.
     parts = [x.rows(i, i + rows) for x in matrices for i in range(0, len(x.codes), rows)]
     return dict(zip(layers, parts, strict=True))

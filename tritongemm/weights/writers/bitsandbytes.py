@@ -15,7 +15,7 @@ SMALLEST_BLOCK, LARGEST_BLOCK = 32, 4096  # Its kernels take the powers of two i
 
 
 def write(entries: Sequence[Entry], dense: list[str]) -> Written:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for entry in entries:
         dtype = str(entry.dtype).removeprefix("torch.")
         for name, weight in entry.layers().items():

@@ -49,7 +49,7 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
         }
         members[json.dumps(group)].append(entry)
 
-    groups = []
+    groups: list[dict[str, Any]] = []
     for text in sorted(members, key=lambda text: -len(members[text])):
         # The largest group goes by class, and the others by name, which counts for more.
         targets = [

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from tritongemm.weights.format import join_nibbles
 from tritongemm.weights.writers.entry import Entry, Written, keyed, layers_of
 
 
 def write_mxfp4(entries: Sequence[Entry], dense: list[str]) -> Written:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in layers_of(entries):
         blocks = join_nibbles(weight.codes.unflatten(-1, (-1, weight.group_size)))
         tensors |= keyed(f"{name}_", {"blocks": blocks, "scales": weight.scales})
@@ -15,7 +17,7 @@ def write_mxfp4(entries: Sequence[Entry], dense: list[str]) -> Written:
 
 
 def write_modelopt(entries: Sequence[Entry], dense: list[str]) -> Written:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in layers_of(entries):
         assert weight.global_scale is not None
         parts = {
