@@ -10,7 +10,7 @@ from torch import nn
 
 import tritongemm
 from tests.memory import with_peak
-from tests.models.accelerate.tools import tiny, tokens
+from tests.models.accelerate.tools import assert_same, tiny, tokens, train_step
 from tests.reference import DEVICE, assert_right, python, randn
 from tests.weights.making import shuffled, weight
 from tritongemm import QuantizedWeight
@@ -151,6 +151,18 @@ def test_strips_under_each_kind_of_product(monkeypatch):
     with tritongemm.options(precision="ieee"):
         expected = products(*(w.dequantize() for w in (gate, up, stack)))
         torch.testing.assert_close(products(gate, up, stack), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_strips_of_experts_with_biases(monkeypatch):
+    monkeypatch.setattr(strips, "FEWEST_VALUES", 2048)
+    model, x = tiny("gpt_oss", hidden_size=32, head_dim=8), tokens(1, 3)
+    for name, bias in model.named_parameters():
+        if name.endswith("proj_bias"):
+            bias.data.normal_()
+    tritongemm.accelerate(model, weights="int8", skip="self_attn")
+    twin = tritongemm.dequantize(copy.deepcopy(model))
+    with tritongemm.options(precision="ieee"):
+        assert_same(train_step(model, x), train_step(twin, x))
 
 
 @pytest.mark.gpu

@@ -44,7 +44,7 @@ def keep_ties(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> N
     """
     for names in _tied_names(model):
         keys = [prefix + name for name in names if prefix + name in state]
-        x = state[keys[0]] if keys else None
+        x: Any = state[keys[0]] if keys else None
         if type(x) in (Tensor, QuantizedWeight) and not isinstance(x, nn.Parameter):
             state.update(dict.fromkeys(keys, nn.Parameter(x, requires_grad=False)))
 
