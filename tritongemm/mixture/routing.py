@@ -14,6 +14,7 @@ from tritongemm.dispatch.product import Product
 from tritongemm.formulas.parsing import parse
 from tritongemm.mixture import fused, unfused
 from tritongemm.mixture.layer import NAME, Gate, Layer, check, check_dtypes
+from tritongemm.quantized.weight import for_autograd
 
 
 def run(layer: Layer, gate: Gate) -> Tensor:
@@ -53,7 +54,7 @@ def _on_matrices(compute: Callable[[Layer, Any], Tensor], layer: Layer, gate: An
             down_weight=operators.autocast(layer.down_weight),
         )
     check_dtypes(layer)
-    return compute(layer, gate)
+    return compute(Layer._make(for_autograd(layer)), gate)
 
 
 def _fused_if_possible(layer: Layer, gate: Gate) -> Tensor:
