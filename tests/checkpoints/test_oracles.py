@@ -18,7 +18,7 @@ from tests.checkpoints.oracles import by_transformers, config_in, tensors_in  # 
 
 # How many checkpoints each package writes.
 CASES = {
-    "auto_round": 11,
+    "auto_round": 12,
     "bitsandbytes": 4,
     "compressed_tensors": 11,
     "modelopt": 5,

@@ -28,8 +28,11 @@ def write(folder, format, kind="llama", **scheme):
     Path(written).rename(folder)
     dequantize = from_awq if format == "auto_awq" else from_gptq
     if format == "auto_round":  # It is the package that chooses how to pack this one.
-        is_less_one = "auto_gptq" in config_in(folder)["quantization_config"]["packing_format"]
-        dequantize = partial(from_own, module=qlinear_torch_zp if is_less_one else qlinear_torch)
+        dequantize = {
+            "auto_round": partial(from_own, module=qlinear_torch),
+            "auto_round:auto_gptq": partial(from_own, module=qlinear_torch_zp),
+            "auto_round:auto_awq": from_awq,
+        }[config_in(folder)["quantization_config"]["packing_format"]]
     write_dequantized(folder, ".qweight", dequantize)
 
 
@@ -88,8 +91,12 @@ if __name__ == "__main__":
     write(out / "gptq-dynamic", "auto_gptq", bits=4, group_size=32, layer_config=mixed)
     write(out / "awq", "auto_awq", bits=4, group_size=32, sym=False)
     write(out / "awq-experts", "auto_awq", "qwen3_moe", bits=4, group_size=32, sym=False)
-    write(out / "own", "auto_round", bits=4, group_size=32, sym=True, layer_config=mixed)
-    write(out / "own-zeros", "auto_round", bits=4, group_size=64, sym=False)
+    # Without a model, it would start worker processes, which takes most of a minute.
+    own = partial(write, format="auto_round", disable_model_free=True)
+    own(out / "own", bits=4, group_size=32, sym=True, layer_config=mixed)
+    own(out / "own-awq", bits=4, group_size=64, sym=False)
+    one_wide = {"model.layers.0.mlp.up_proj": {"bits": 8, "sym": True}}  # That rules AWQ's out.
+    own(out / "own-zeros", bits=4, group_size=64, sym=False, layer_config=one_wide)
     derive(out / "gptq-act-order", out / "gptq-zeros", shuffle_groups, from_gptq, desc_act=True)
     from_v2 = partial(from_gptq, module=qlinear_torch)
     derive(
