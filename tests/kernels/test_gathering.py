@@ -12,6 +12,7 @@ from tests.weights.making import call_of
 from tritongemm.dispatch import routing
 from tritongemm.dispatch.description import HALVES, INTERLEAVED, paired_columns
 from tritongemm.rewrites import unpack
+from tritongemm.runtime import loading
 from tritongemm.tuning import candidates
 
 TOKENS, ROWS, WIDTH, INNER = (301, 700, 520, 328) if ON_GPU else (7, 20, 72, 24)
@@ -48,7 +49,9 @@ def test_each_config(pairing, weights):
     configs = candidates.candidates(calls.problem_of(call))
     kinds = {(x.kernel, x.repack): x for x in configs}
     assert len(kinds) >= 2
-    for config in configs if ON_GPU else kinds.values():
+    configs = configs if ON_GPU else list(kinds.values())
+    loading.load(calls.problem_of(call), configs)  # It compiles them side by side.
+    for config in configs:
         assert_right(calls.run(call, config=config), right)
 
 

@@ -38,7 +38,7 @@ def test_result_and_gradients(dtype):
 def test_it_takes_four_launches_and_no_product_of_torchs(launches):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         moe(*draw())
-    assert (len(launches), launches[0], launches[-1]) == (4, "sort_choices", "sum_choices")
+    assert (len(launches), launches[0], launches[-1]) == (4, "sort_few_choices", "sum_choices")
     assert not [x.name for x in profile.events() if x.name.endswith(("mm", "sort", "index"))]
 
 
@@ -92,7 +92,7 @@ def test_nothing_to_do(size):
 
 @pytest.mark.parametrize("shape", [(2, 3), ()])
 def test_leading_dimensions(shape):
-    arguments = draw(tokens=torch.Size(shape).numel(), experts=2)
+    arguments = draw(tokens=torch.Size(shape).numel(), experts=2, dtype=torch.float32)
     for position in 0, 3, 4:
         arguments[position] = arguments[position].view(*shape, -1)
     check(arguments, wanted=(4,))
@@ -103,20 +103,14 @@ def test_one_weights_gradient_alone(position):
     check(draw(**SMALL), wanted=(position,))
 
 
-@pytest.mark.parametrize(
-    ("count", "experts", "cells"), [(1, 1, 8192), (16, 130, 8192), (27, 3, 32), (333, 7, 32)]
-)
-def test_the_sort_is_stable(count, experts, cells, monkeypatch, launches, cold):
-    monkeypatch.setattr(sorting, "CELLS", cells)
-    monkeypatch.setattr(sorting, "MAX_SPANS", 9)
-    chosen = torch.randint(-2, experts + 2, (count, 1), device=DEVICE).view(
-        -1, 3 if count % 3 == 0 else 1
-    )
-    for ours, right in zip(
-        steps.sort(chosen, experts), steps.sorted_in_torch(chosen, experts), strict=True
-    ):
-        assert ours.equal(right)
-    assert launches == ["count_choices"] * (count > 100) + ["sort_choices"]
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (5, 130), (42, 3), (43, 1), (333, 8)])
+def test_the_sort_is_stable(tokens, experts, monkeypatch, launches, cold):
+    monkeypatch.setattr(sorting, "COUNTS_AT_ONCE", 32)
+    monkeypatch.setattr(sorting, "MAX_SPANS", 4)
+    chosen = torch.randint(-2, experts + 2, (tokens, 3), device=DEVICE)
+    rights = steps.sorted_in_torch(chosen, experts)
+    assert all(map(torch.equal, steps.sort(chosen, experts), rights))
+    assert launches == (["count_choices", "sort_choices"] if tokens > 42 else ["sort_few_choices"])
     cache.clear()
 
 
@@ -207,7 +201,7 @@ def test_compiled(backend, format, launches):
         if format:
             arguments[1:3] = [tritongemm.quantize(x, format) for x in arguments[1:3]]
         check(arguments, compiled, wanted=(0, 4) if format else (0, 1, 2, 4))
-    assert {"sort_choices", "sum_choices", "gate_gradients"} <= set(launches)
+    assert {"sort_few_choices", "sum_choices", "gate_gradients"} <= set(launches)
     with torch.inference_mode():
         assert compiled(*arguments).equal(moe(*arguments))
 

@@ -55,11 +55,9 @@ TILES = {
     # For 16-bit groups of a few rows each, as in decoding. They keep many bytes of b in flight.
     "short groups": [
         (16, 32, 256, 3, 2, 1),
-        (16, 32, 128, 5, 2, 1),
         (16, 64, 128, 4, 4, 1),
         (16, 64, 256, 3, 4, 1),
         (16, 128, 128, 3, 4, 1),
-        (16, 16, 256, 4, 2, 1),
     ],
 }
 MIN_WIDTH = 16  # Of a tile that `tl.dot` takes.

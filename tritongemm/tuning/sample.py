@@ -17,11 +17,14 @@ MAX_K, CHECKED_ELEMENTS = 2**17, 64
 LONG_K = 1024  # From here on, a tile's time is mostly its loop.
 TILE = 256  # The widest. Sizes shrink by multiples of it, so that their last tiles stay alike.
 MANY_WAVES = 8  # With so many, the last one's waste no longer ranks configs.
+GROUPS_FOR_A_ROW = 2  # With so many, the cost model still expects each row in a group of its own.
 
 
 def of(problem: Problem) -> Problem:
     """Each of its layouts is a tensor of its own, numbered as `inputs` and then outputs."""
     sizes = problem.sizes
+    if problem.grouped == "m":  # Weights that are never read would take the room of those that are.
+        sizes = sizes._replace(batch=(min(problem.batch, GROUPS_FOR_A_ROW * max(problem.m, 1)),))
     while True:
         sample = resized(problem, sizes)
         smaller = _halved(problem, sizes)

@@ -65,7 +65,7 @@ def step(experts, x, chosen, shares):
 
 
 def is_fused(launches):
-    return launches[:1] == ["sort_choices"] and launches[3] == "sum_choices"
+    return launches[:1] == ["sort_few_choices"] and launches[3] == "sum_choices"
 
 
 def with_relu_squared(self, both):
@@ -149,7 +149,7 @@ def test_quantised_gpt_oss(launches):
     x, chosen, shares = inputs(torch.bfloat16)
     ours = step(experts, x, chosen, shares)
     assert_near(ours[:3], step(original, x.float(), chosen, shares.float())[:3], 2**-4)
-    assert launches[:4] == ["sort_choices", "packed", "packed", "sum_choices"]
+    assert launches[:4] == ["sort_few_choices", "packed", "packed", "sum_choices"]
 
 
 def test_experts_that_are_shared_out_between_two_ranks(launches):

@@ -1,7 +1,8 @@
-"""Sorts the choices by expert, with a counting sort that keeps their order and needs no atomics.
+"""Sorts the choices by expert. The sort is stable, so the rows are in the same order each time.
 
-Each block takes one span of the choices. A first launch counts each span's choices of each expert,
-which tells the blocks of the second where theirs go. A few choices need only the second.
+A choice's **key** is its expert, or the number of experts if it is absent. A few choices are
+compared with each other, in one launch. More take a counting sort, in which each block has one
+span of them: a first launch counts each span's keys, and that tells the second where they go.
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +18,9 @@ from tritongemm.spec.program import Integer, Launch, Program
 from tritongemm.spec.sizes import ceil_div, next_power_of_2, round_up
 
 WARPS = 8
-CELLS = 8192  # Of the table of choices by experts that one step fills: 32 for each thread.
-FEW_CHOICES = 16  # So many get a shorter step of their own, since decoding waits for it.
-MAX_STEPS_ALONE = 4  # Up to so many, one block is done sooner than a second launch would be.
+STEP = 128  # Choices that are compared with each other at once: 64 pairs for each thread.
+SHORT_STEP = 16  # For the choices of a token or two, since decoding waits for the sort.
+COUNTS_AT_ONCE = 16384  # Of a table with a column for each key: again 64 for each thread.
 MAX_SPANS = 128  # About one for each SM. Every block reads the counts of all the spans.
 MAX_CHOICES = 2**30  # Positions have 32 bits, and the last span may reach well past the end.
 
@@ -27,80 +28,107 @@ MAX_CHOICES = 2**30  # Positions have 32 bits, and the last span may reach well 
 class Choices(NamedTuple):
     base: Any  # The expert of each choice.
     count: Any
-    span: Any  # The choices that one block takes.
+    k: Any  # The choices of one token.
     experts: Any
 
 
+class Order(NamedTuple):
+    """The results, as `mixture.steps.Order` describes them."""
+
+    tokens: Any
+    places: Any
+    ends: Any
+
+
 @triton.jit
-def _match(choices: Choices, positions: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
-    """Return a row for each choice, with a 1 under its expert. An absent one has only zeros."""
+def _keys(choices: Choices, positions: tl.tensor) -> tl.tensor:
+    """Those past the last choice count as absent, and so come after all the others."""
     chosen = tl.load(choices.base + positions, positions < choices.count, -1)
-    chosen = tl.where((chosen >= 0) & (chosen < choices.experts), chosen, -1).to(tl.int32)
-    return (chosen[:, None] == tl.arange(0, SLOTS)[None, :]).to(tl.int32)
+    return tl.where((chosen >= 0) & (chosen < choices.experts), chosen, choices.experts).to(
+        tl.int32
+    )
 
 
 @triton.jit
-def _count(choices: Choices, STEP: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """Return how many choices in this block's span each expert has."""
-    first, counts = tl.program_id(0) * choices.span, tl.zeros((STEP, SLOTS), tl.int32)
-    for start in range(first, first + choices.span, STEP):
-        counts += _match(choices, start + tl.arange(0, STEP), SLOTS)
-    return tl.sum(counts, 0)
+def _equal_and_earlier(keys: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """Return a column for each choice, which marks the earlier ones that have its key."""
+    return (keys[:, None] == keys[None, :]) & (positions[:, None] < positions[None, :])
+
+
+@triton.jit
+def _store(
+    order: Order, choices: Choices, positions: tl.tensor, keys: tl.tensor, rows: tl.tensor
+) -> None:
+    exists = positions < choices.count
+    tl.store(order.places + positions, tl.where(keys < choices.experts, rows, -1), exists)
+    tl.store(order.tokens + rows, positions // choices.k, exists)
+
+
+@triton.jit
+def tritongemm_sort_few_choices(
+    choices: Choices, order: Order, STEP: tl.constexpr, EXPERTS: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """Each block has the ends of so many EXPERTS. The first also orders the choices."""
+    positions, experts = tl.arange(0, STEP), tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    overlap.release(PDL)
+    overlap.await_inputs(PDL)
+    keys = _keys(choices, positions)
+    ends = tl.sum((keys[:, None] <= experts[None, :]).to(tl.int32), 0)
+    tl.store(order.ends + experts, ends, experts < choices.experts)
+    if tl.program_id(0) == 0:
+        is_before = (keys[:, None] < keys[None, :]) | _equal_and_earlier(keys, positions)
+        _store(order, choices, positions, keys, tl.sum(is_before.to(tl.int32), 0))
 
 
 @triton.jit
 def tritongemm_count_choices(
-    choices: Choices, counts: tl.tensor, STEP: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr
+    choices: Choices,
+    counts: tl.tensor,
+    span: tl.tensor,
+    STEP: tl.constexpr,
+    KEYS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    first, found = tl.program_id(0) * span, tl.zeros((KEYS,), tl.int32)
     overlap.release(PDL)
     overlap.await_inputs(PDL)
-    tl.store(counts + tl.program_id(0) * SLOTS + tl.arange(0, SLOTS), _count(choices, STEP, SLOTS))
+    for start in range(first, first + span, STEP):
+        found += tl.histogram(_keys(choices, start + tl.arange(0, STEP)), KEYS)
+    tl.store(counts + tl.program_id(0) * KEYS + tl.arange(0, KEYS), found)
 
 
 @triton.jit
 def tritongemm_sort_choices(
     choices: Choices,
     counts: tl.tensor,
-    tokens: tl.tensor,
-    places: tl.tensor,
-    ends: tl.tensor,
-    k: tl.tensor,
+    span: tl.tensor,
+    order: Order,
     STEP: tl.constexpr,
-    SLOTS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPANS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`counts` has a row for each span, or is None if there is only one."""
-    block, experts = tl.program_id(0), tl.arange(0, SLOTS)
+    """`counts` has a row for each span, of which it reads so many SPANS at once."""
+    block, every_key = tl.program_id(0), tl.arange(0, KEYS)
+    totals, earlier = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
     overlap.release(PDL)
     overlap.await_inputs(PDL)
-    totals, earlier = tl.zeros((SLOTS,), tl.int32), tl.zeros((SLOTS,), tl.int32)
-    if counts is None:
-        totals = _count(choices, STEP, SLOTS)
-    else:
-        for top in range(0, tl.num_programs(0), STEP):
-            spans = top + tl.arange(0, STEP)[:, None]
-            rows = tl.load(counts + spans * SLOTS + experts[None, :], spans < tl.num_programs(0), 0)
-            totals += tl.sum(rows, 0)
-            earlier += tl.sum(tl.where(spans < block, rows, 0), 0)
-    group_ends = tl.cumsum(totals, 0)
+    for top in range(0, tl.num_programs(0), SPANS):
+        spans = top + tl.arange(0, SPANS)[:, None]
+        found = tl.load(counts + spans * KEYS + every_key[None, :], spans < tl.num_programs(0), 0)
+        totals += tl.sum(found, 0)
+        earlier += tl.sum(tl.where(spans < block, found, 0), 0)
+    ends = tl.cumsum(totals, 0)
     if block == 0:
-        tl.store(ends + experts, group_ends, experts < choices.experts)
+        tl.store(order.ends + every_key, ends, every_key < choices.experts)
 
-    # The last place that is taken, among each expert's and among those of the absent choices.
-    first = block * choices.span
-    taken = group_ends - totals + earlier - 1
-    taken_by_absent = tl.sum(totals - earlier) + first - 1
-    for start in range(first, first + choices.span, STEP):
+    next_rows = ends - totals + earlier  # Where the next choice with each key goes.
+    for start in range(block * span, (block + 1) * span, STEP):
         positions = start + tl.arange(0, STEP)
-        matches = _match(choices, positions, SLOTS)
-        # An absent choice matches nothing, and so gets -1.
-        place = tl.max(tl.where(matches > 0, taken[None, :] + tl.cumsum(matches, 0), -1), 1)
-        is_absent = (place < 0).to(tl.int32)
-        row = tl.where(place < 0, taken_by_absent + tl.cumsum(is_absent, 0), place)
-        tl.store(places + positions, place, positions < choices.count)
-        tl.store(tokens + row, positions // k, positions < choices.count)
-        taken += tl.sum(matches, 0)
-        taken_by_absent += tl.sum(is_absent)
+        keys = _keys(choices, positions)
+        ranks = tl.sum(_equal_and_earlier(keys, positions).to(tl.int32), 0)
+        _store(order, choices, positions, keys, tl.gather(next_rows, keys, 0) + ranks)
+        next_rows += tl.histogram(keys, KEYS)
 
 
 def program(
@@ -110,24 +138,23 @@ def program(
     (count,), (experts,) = tokens.shape, ends.shape
     if count > MAX_CHOICES:
         raise RuntimeError(f"moe: top_k_index has {count} elements, and {MAX_CHOICES} is the most")
-    slots = next_power_of_2(max(experts, 2))
-    step = min(CELLS // slots, FEW_CHOICES) if count <= FEW_CHOICES else CELLS // slots
-    span = round_up(count if count <= MAX_STEPS_ALONE * step else ceil_div(count, MAX_SPANS), step)
-    blocks = ceil_div(count, span)
-
-    counts = pointers.pointer(chosen.workspace("counts", (blocks, slots), torch.int32))
-    counting = {
-        "choices": Choices(pointers.pointer(chosen), *map(Integer, (count, span, experts))),
-        "counts": counts if blocks > 1 else None,
-        "STEP": step,
-        "SLOTS": slots,
+    sizes = map(Integer, (count, chosen.shape[-1], experts))
+    order = Order._make(map(pointers.pointer, (tokens, places, ends)))
+    shared = {
+        "choices": Choices(pointers.pointer(chosen), *sizes),
+        "STEP": SHORT_STEP if count <= SHORT_STEP else STEP,
         "PDL": overlap.is_available(device),
     }
-    sorting = counting | {
-        "tokens": pointers.pointer(tokens),
-        "places": pointers.pointer(places),
-        "ends": pointers.pointer(ends),
-        "k": Integer(chosen.shape[-1]),
-    }
-    first = [Launch(tritongemm_count_choices, counting, blocks, WARPS)] if blocks > 1 else []
-    return [*first, Launch(tritongemm_sort_choices, sorting, blocks, WARPS)]
+    if count <= STEP:
+        arguments = shared | {"order": order, "EXPERTS": STEP}
+        return [Launch(tritongemm_sort_few_choices, arguments, ceil_div(experts, STEP), WARPS)]
+
+    span, keys = round_up(ceil_div(count, MAX_SPANS), STEP), next_power_of_2(experts + 1)
+    blocks = ceil_div(count, span)
+    counts = pointers.pointer(chosen.workspace("counts", (blocks, keys), torch.int32))
+    counting = shared | {"counts": counts, "span": Integer(span), "KEYS": keys}
+    sorting = counting | {"order": order, "SPANS": min(COUNTS_AT_ONCE // keys, MAX_SPANS)}
+    return [
+        Launch(tritongemm_count_choices, counting, blocks, WARPS),
+        Launch(tritongemm_sort_choices, sorting, blocks, WARPS),
+    ]
