@@ -112,7 +112,7 @@ def _liger(input: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, scores: 
 def _bare_products(inputs: Inputs, has_backward: bool) -> Callable[[], None]:
     """Return a call of the layer's two or six grouped products, with nothing between them."""
     experts, width, inner = inputs.down.shape
-    ends = inputs.chosen.flatten().bincount(minlength=experts).cumsum(0)
+    ends = inputs.chosen.flatten().bincount(minlength=experts).cumsum(0).int()
     wide, hidden, heads = (random(inputs.chosen.numel(), x) for x in (width, inner, 2 * inner))
     pairs = [(wide, inputs.gate_up.mT), (hidden, inputs.down.mT)]
     if has_backward:
@@ -128,15 +128,15 @@ def _bare_products(inputs: Inputs, has_backward: bool) -> Callable[[], None]:
 
 def _saved_megabytes(function: Function, inputs: Inputs) -> float:
     """Return the size of what a forward pass saves for backward, besides its arguments."""
-    sizes: dict[int, int] = {}
+    saved: dict[int, torch.UntypedStorage] = {}  # They are held, so that no address is reused.
 
     def note(x: Tensor) -> None:
-        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: inputs.input):
         function(*(x.detach().requires_grad_(x.is_floating_point()) for x in inputs))
     given = {x.untyped_storage().data_ptr() for x in inputs}
-    return sum(size for address, size in sizes.items() if address not in given) / 1e6
+    return sum(x.nbytes() for address, x in saved.items() if address not in given) / 1e6
 
 
 def _training(suite: Suite, case: Case, peers: dict[str, Function], run: Run) -> list[Row]:

@@ -85,6 +85,12 @@ def test_the_score_of_an_absent_choice_is_not_used():
     check(arguments)
 
 
+def test_scores_that_are_negated_lazily():
+    arguments = draw(**SMALL)
+    arguments[4] = torch._neg_view(arguments[4])
+    check(arguments, wanted=())
+
+
 @pytest.mark.parametrize("size", ["tokens", "width", "inner", "k"])
 def test_nothing_to_do(size):
     check(draw(**SMALL | {size: 0}))
@@ -248,6 +254,7 @@ def test_torch_stands_in_where_no_kernel_runs(monkeypatch, launches, cold):
     [
         (0, lambda x: x[:, :8], r"input must have the shape \(11, 24\).*\(11, 8\)"),
         (0, lambda x: x.float(), "input is torch.float32, but gate_up_weight is torch.bfloat16"),
+        (0, lambda x: x.to_sparse(), "input cannot be sparse"),
         (0, lambda x: x[0, 0], "at least 1-D"),
         (1, lambda x: x[:, 1:], r"gate_up_weight must have the shape \(3, 32, 24\)"),
         (1, lambda x: x[0], "gate_up_weight must be 3-D"),

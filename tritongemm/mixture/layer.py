@@ -52,7 +52,8 @@ def check(layer: Layer, heads: int) -> None:
     for name, x in named.items():
         if not (isinstance(x, Tensor) or (x is None and name.endswith("bias"))):
             raise TypeError(f"{NAME}: {name} must be a Tensor, not {type(x).__name__}")
-    for name, x in named.items():
+        if x is not None and (x.layout != torch.strided or x.is_nested):
+            raise RuntimeError(f"{NAME}: {name} cannot be sparse or nested")
         if x is not None and x.device != layer.input.device:
             devices = f"input is on {layer.input.device} and {name} on {x.device}"
             raise RuntimeError(f"{NAME}: expected all tensors on the same device, but {devices}")

@@ -198,8 +198,10 @@ def _define(schema: str, call_from: Callable[..., Call]) -> Callable[..., list[T
     )
 
     def run(*args: Any) -> list[Tensor]:
-        if dispatcher.is_eager() and dispatcher.is_ordinary((call := call_from(*args)).tensors[0]):
-            return compute(call)
+        if dispatcher.is_eager():
+            call = call_from(*args)
+            if all(x is None or dispatcher.is_ordinary(x) for x in call.tensors):
+                return compute(call)
         return operator(*args)
 
     return run
