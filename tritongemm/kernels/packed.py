@@ -45,6 +45,9 @@ TILES = {
         (256, 128, 128, 3, 8),
     ],
 }
+# These often win when they are timed alone. But between the other launches of `moe`, which alone
+# skips the rows after its groups, they were never measurably faster than the best other.
+SLOW_AMONG_EXPERTS = (8, 32, 256), (16, 64, 256)
 SLICED_ROWS = 8  # Of the sliced tiles.
 MIN_TMA_ROWS = 32  # With fewer, it saves too few instructions to make up for its slow start.
 MIN_ROW_LENGTH = 128  # Of a tile of the weight: the most values that share a word of byte scales.
@@ -224,10 +227,12 @@ class Packed(Kernel):
     has_erratic_splits = True
 
     def configs(self, problem: Problem) -> list[Config]:
+        slow = SLOW_AMONG_EXPERTS if problem.groups and problem.groups.skips_rest else ()
         return [
             replace(config, block_n=config.block_n * problem.products)
             for config in self.listed("sliced") + self.listed("whole")
-            if (config.block_n >= MIN_ROW_LENGTH or not _is_across(problem))
+            if (config.block_m, config.block_n, config.block_k) not in slow
+            and (config.block_n >= MIN_ROW_LENGTH or not _is_across(problem))
             and config.block_m * config.block_n * problem.products
             <= MAX_VALUES_FOR_A_THREAD * config.threads
         ]
