@@ -23,7 +23,7 @@ from perf.measuring.runner import Jobs, Run, for_each_case
 from perf.suites.shapes import CHOICES
 
 LIGER, PRODUCTS, LIMIT = "Liger", "our products alone", "bandwidth limit"
-DENSE = "our bf16"  # The baseline of the quantised cases.
+DENSE = "our bf16"  # A peer in the quantised cases.
 GROUP_SIZE = 64  # Of int4. Every width here is a multiple of it, and 2880 is none of 128.
 TOLERANCE = 2**-6  # Of each result's norm. The peers round to bf16 after every step.
 ROUTINGS = 16  # Decoding takes so many in turn, so that a call finds none of its experts in L2.
@@ -171,20 +171,19 @@ def _decoding(suite: Suite, case: Case, format: str, bandwidth: float) -> list[R
     inputs = draw(case)
     routings = [_routing(case) for _ in range(ROUTINGS if ON_GPU else 1)]
     stored = dense = inputs.gate_up, inputs.down
-    baselines: dict[str, Function]
+    eager = _of_transformers(case)
     if format:
         size = GROUP_SIZE if format == "int4" else None
         gate_up, down = (tritongemm.quantize(x, format, group_size=size) for x in dense)
         stored, dense = (gate_up, down), (gate_up.dequantize(), down.dequantize())
-        baselines = {DENSE: tritongemm.moe}
+        peers: dict[str, Function] = {DENSE: tritongemm.moe}
     else:
-        eager = _of_transformers(case)
-        baselines = {EAGER: eager, **compiled(eager)}
+        peers = compiled(eager)
 
     right = _in_a_loop(*_in_float64(Inputs(inputs.input, *dense, *routings[0])))
     checks: dict[str, Row] = {}
     timers = {}
-    for name, function in (baselines | {OURS: tritongemm.moe}).items():
+    for name, function in {EAGER: eager, **peers, OURS: tritongemm.moe}.items():
         weights = stored if name == OURS else dense
         calls = [partial(function, inputs.input, *weights, *routing) for routing in routings]
         checks[name] = checking.within(checking.norm_error([calls[0]()], [right]), TOLERANCE)

@@ -41,13 +41,8 @@ MODES = {
     8: [(torch.float64, None)],
     **{name: [(torch.float32, name)] for name in ("bf16x6", "fp16x3")},
 }
-TESTED_APART = (
-    "packed",
-    "pointwise",
-    "specialised",
-    "thin",
-    "reducing",
-)  # The last is a kind of tile.
+# Four kernels, and two kinds of tile.
+TESTED_APART = "packed", "pointwise", "specialised", "thin", "reducing", "short groups"
 NARROW_KERNELS = [
     name for name, kernel in KERNELS.items() if 2 in kernel.tiles and name not in TESTED_APART
 ]

@@ -11,6 +11,7 @@ from tests.reference import DEVICE, ON_GPU, Guarded, randn
 from tests.weights.making import call_of
 from tritongemm.dispatch import routing
 from tritongemm.dispatch.description import HALVES, INTERLEAVED, paired_columns
+from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import unpack
 from tritongemm.runtime import loading
 from tritongemm.tuning import candidates
@@ -44,12 +45,13 @@ def assert_right(result, right):
 @pytest.mark.parametrize("pairing", [HALVES, INTERLEAVED])
 @pytest.mark.parametrize("weights", ["dense", "transposed", "int8"])
 def test_each_config(pairing, weights):
-    """The interpreter takes one for each kernel, with a copy and without."""
+    """The interpreter takes one for each kernel, with a copy and without, and the short tiles."""
     call, right = draw(pairing, "int8" if weights == "int8" else None, weights == "transposed")
     configs = candidates.candidates(calls.problem_of(call))
     kinds = {(x.kernel, x.repack): x for x in configs}
     assert len(kinds) >= 2
-    configs = configs if ON_GPU else list(kinds.values())
+    short = KERNELS["general"].listed("short groups") * (weights == "dense")
+    configs = configs if ON_GPU else [*kinds.values(), *short]
     loading.load(calls.problem_of(call), configs)  # It compiles them side by side.
     for config in configs:
         assert_right(calls.run(call, config=config), right)

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tests.kernels.properties import epilogues, fp8, loss, products, reductions, weights
+from tests.kernels.properties import epilogues, fp8, loss, moe, products, reductions, weights
 from tests.kernels.properties.drawing import Configs, cases
 from tests.kernels.properties.tally import Tally
 from tests.reference import ON_GPU, Guarded
@@ -33,7 +33,7 @@ VECTOR = 16  # Growing by so many elements keeps any alignment, and so the speci
 
 TESTS = {
     f"{operator.make.__name__}-{option}-{value}": (operator, {option: st.just(value)})
-    for module in (products, epilogues, reductions, weights, loss, fp8)
+    for module in (products, epilogues, reductions, weights, loss, fp8, moe)
     for operator in module.OPERATORS
     for option, values in operator.each.items()
     for value in values

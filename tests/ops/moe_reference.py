@@ -35,24 +35,25 @@ def in_a_loop(input, gate_up, down, index, scores, activation=F.silu):
     return result
 
 
-def with_gradients(function, arguments, wanted=(0, 1, 2, 4)):
+def waves(result):
+    """Return a gradient for a result, whose values are at most 1 and the same in every dtype."""
+    places = torch.arange(result.numel(), device=result.device).view(result.shape)
+    return (places.cos() * 64).round().to(result.dtype) / 64
+
+
+def with_gradients(function, arguments, wanted=(0, 1, 2, 4), change=waves):
     """Return the result, and the gradients of the arguments at these positions."""
     leaves = [x.detach().requires_grad_() if i in wanted else x for i, x in enumerate(arguments)]
-    result = function(*leaves)
-    change = torch.arange(result.numel(), device=result.device).cos().bfloat16().view(result.shape)
-    leaves = [leaves[i] for i in wanted]
-    return [
-        result,
-        *(torch.autograd.grad(result, leaves, change.to(result.dtype)) if wanted else ()),
-    ]
+    result, leaves = function(*leaves), [leaves[i] for i in wanted]
+    return [result, *(torch.autograd.grad(result, leaves, change(result)) if wanted else ())]
 
 
-def exact(arguments, wanted=(0, 1, 2, 4), function=in_a_loop):
+def exact(arguments, wanted=(0, 1, 2, 4), function=in_a_loop, change=waves):
     def wide(x):
         x = x.dequantize() if isinstance(x, tritongemm.QuantizedWeight) else x
         return x.double() if x.is_floating_point() else x
 
-    return with_gradients(function, [wide(x) for x in arguments], wanted)
+    return with_gradients(function, [wide(x) for x in arguments], wanted, change)
 
 
 def assert_near(results, rights, tolerance):

@@ -58,6 +58,17 @@ SCHEMAS = {
         "(Tensor grad_input, Tensor grad_bias, Tensor grad_weight, Tensor last_values,"
         " Tensor last_input, Tensor factor) -> (Tensor, Tensor, Tensor)"
     ),
+    "moe": (
+        "(Tensor input, Tensor gate_up_weight, Tensor down_weight, Tensor top_k_index,"
+        " Tensor top_k_weights, Tensor? gate_up_bias, Tensor? down_bias, bool is_transposed,"
+        " str gate, float[] numbers, str? pairing) -> Tensor"
+    ),
+    # A program in which `moe` was decomposed holds these three.
+    "moe_sort": "(Tensor chosen, int experts) -> Tensor[]",
+    "moe_sum": "(Tensor values, Tensor places, Tensor? scores) -> Tensor[]",
+    "moe_gate_gradients": (
+        "(Tensor[] tensors, str gate, float[] numbers, str? pairing, bool[] wanted) -> Tensor[]"
+    ),
 }
 
 
