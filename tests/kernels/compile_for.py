@@ -196,8 +196,20 @@ def specialised(arch):
     assert all(config.kernel != "specialised" for config in candidates(integers))
 
 
+def specialised_packed(arch):
+    """Each of that kernel's tiles, with the formats in turn, and slices of K."""
+    x, formats = meta(SIZE, SIZE), itertools.cycle(FORMATS)
+    for config in KERNELS["specialised_packed"].listed(2):
+        w, is_gated = tritongemm.quantize(x, next(formats)), config.block_n > 128
+        function = tritongemm.gated_linear if is_gated else tritongemm.linear
+        case = quantized(arch, function, x[:512], w, w if is_gated else x[0])
+        assert is_legal(case, config) == (arch == 90), case
+        if arch == 90:
+            yield case, dataclasses.replace(config, splits=1 + (config.block_m == 96))
+
+
 def _decoding_in_the_loop(case):
-    return case, next(config for config in estimates.ranked(case) if not config.repack)
+    return case, next(config for config in estimates.ranked(case) if config.kernel == "packed")
 
 
 def quantized_problems(arch):

@@ -34,6 +34,7 @@ from tritongemm.spec.problem import Problem
 NEARLY_FULL = 0.9
 # With more steps, or with reductions both ways, an epilogue may have too many values at once.
 LONG_FORMULA = 20
+IN_GLUON = "specialised", "specialised_packed"
 DECODING_KERNELS = "packed", "unpack"
 
 
@@ -79,7 +80,7 @@ def all_jobs(arch):
         yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.other_problems(arch):
         yield from jobs(problem, config, variant=None)
-    for problem, config in compile_for.specialised(arch):
+    for problem, config in [*compile_for.specialised(arch), *compile_for.specialised_packed(arch)]:
         yield from jobs(problem, config, variant=config)
     for problem, config in compile_for.decoders(arch):
         yield from (x for x in jobs(problem, config, variant=None) if x.kernel in DECODING_KERNELS)
@@ -131,7 +132,7 @@ def check(job):
         assert {x.rstrip(",") for x in first_sums} <= set(zeros), f"{name} starts from its bias"
     if job.kernel == "packed":
         check_decoding(binary.asm["ttgir"], ptx, problem, name)
-    if job.kernel == "specialised":
+    if job.kernel in IN_GLUON:
         formula = problem.epilogue.formula
         check_assembly(ptx, name, len(formula.steps) > LONG_FORMULA or len(formula.parts) > 1)
 

@@ -25,7 +25,7 @@ def test_every_kernel_compiles_for_every_gpu_and_fits():
     compiled = set(python(*command, TRITON_INTERPRET=None, timeout=None).stdout.splitlines())
     for arch in SHARED_KB:
         kernels = {name for name in launchable() if arch >= OLDEST_ARCH.get(name, 0)}
-        kernels -= {"specialised"} if arch != 90 else set()
+        kernels -= {"specialised", "specialised_packed"} if arch != 90 else set()
         assert {x.split()[1] for x in compiled if x.startswith(f"sm_{arch} ")} == kernels
     decoders = itertools.product(["packed", "unpack"], FORMATS, [torch.float16, torch.bfloat16])
     assert compiled >= {f"sm_80 {kernel} {format} {dtype}" for kernel, format, dtype in decoders}

@@ -41,8 +41,16 @@ MODES = {
     8: [(torch.float64, None)],
     **{name: [(torch.float32, name)] for name in ("bf16x6", "fp16x3")},
 }
-# Four kernels, and two kinds of tile.
-TESTED_APART = "packed", "pointwise", "specialised", "thin", "reducing", "short groups"
+# Five kernels, and two kinds of tile.
+TESTED_APART = (
+    "packed",
+    "pointwise",
+    "specialised",
+    "specialised_packed",
+    "thin",
+    "reducing",
+    "short groups",
+)
 NARROW_KERNELS = [
     name for name, kernel in KERNELS.items() if 2 in kernel.tiles and name not in TESTED_APART
 ]

@@ -21,7 +21,7 @@ from tritongemm.dispatch import chunks
 from tritongemm.rewrites import fp8_input
 from tritongemm.runtime import cache
 
-OURS = {"packed", "unpack"}
+OURS = {"packed", "specialised_packed", "unpack"}
 PRODUCTS = {
     "linear": tritongemm.linear,
     "F.linear": F.linear,

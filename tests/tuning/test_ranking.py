@@ -14,6 +14,7 @@ from tests.weights.making import call_of
 from tritongemm import rewrites
 from tritongemm.compat import dispatcher
 from tritongemm.compat.compiler import HAS_GLUON
+from tritongemm.kernels import KERNELS
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Costs
 from tritongemm.tuning import candidates, evidence, ranking, store
@@ -151,7 +152,9 @@ def test_only_large_plain_products_on_a_measured_gpu_go_untimed():
 
 def test_the_measured_tiles_are_the_kernels_own():
     measured = {x for x in hopper.TILES if HAS_GLUON or not x.startswith("specialised")}
-    assert measured <= {x.tile_name for x in candidates.every_tile(layer(4096))}
+    listed = candidates.every_tile(layer(4096))
+    listed += KERNELS["specialised_packed"].listed(2) if HAS_GLUON else []
+    assert measured <= {x.tile_name for x in listed}
     assert measured <= set(fitted.TILE_NAMES)
 
 

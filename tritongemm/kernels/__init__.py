@@ -23,7 +23,7 @@ KERNELS: dict[str, Kernel] = {
     )
 }
 if HAS_GLUON:
-    from tritongemm.kernels.specialised.decoding.kernel import Decoding
     from tritongemm.kernels.specialised.kernel import Specialised
+    from tritongemm.kernels.specialised_packed.kernel import SpecialisedPacked
 
-    KERNELS |= {kernel.name: kernel for kernel in (Specialised(), Decoding())}
+    KERNELS |= {kernel.name: kernel for kernel in (Specialised(), SpecialisedPacked())}

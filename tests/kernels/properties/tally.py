@@ -104,7 +104,7 @@ def _facts(executable, call, launched):
     if getattr(call.operation, "is_scaled", False):
         groups["scalings"] = [_scaling(problem)]
     if packing := problem.b.packing:
-        groups["formats"] = [f"{packing.format} {'packed' if 'packed' in launched else 'unpacked'}"]
+        groups["formats"] = [f"{packing.format} {'unpacked' if 'unpack' in launched else 'packed'}"]
         groups["weights"] = _those_that_hold(
             {
                 f"groups of {packing.group_size}" if packing.group_size else "whole rows": True,

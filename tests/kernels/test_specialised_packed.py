@@ -10,14 +10,15 @@ import tritongemm
 from tests import calls
 from tests.reference import ON_HOPPER, Guarded, assert_right, randn
 from tests.weights.making import BF16, FORMATS, FP16, call_of, weight
-from tritongemm.kernels.specialised.decoding.kernel import TILES
+from tritongemm.kernels.specialised_packed.kernel import TILES
 from tritongemm.tuning.candidates import every_tile
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")]
 
 # One step of one tile, ragged edges, and so many tiles that every barrier goes through its phases.
-SIZES = (5, 24, 64), (333, 200, 448), (1501, 4104, 576)
-NARROW, WIDE = TILES[1][0][0], TILES[1][-1][0]
+SIZES = (33, 24, 64), (333, 200, 448), (1501, 4104, 576)
+SINGLE, GATED = ([x[0] for x in TILES[2] if x[1] == rows] for rows in (128, 256))
+NARROW, WIDE = min(SINGLE), max(SINGLE)
 
 
 def rows(m, k, dtype=BF16):
@@ -33,15 +34,15 @@ def configs(call, kernel, **kind):
 
 def assert_same_bits_as_packed(call, launches, **kind):
     expected = calls.run(call, config=configs(call, "packed", block_m=64)[0])
-    for config in configs(call, "decoding", **kind):
+    for config in configs(call, "specialised_packed", **kind):
         out = Guarded(*expected.shape, dtype=expected.dtype, fill=False)
         assert_close(calls.run(call, config=config, out=out.tensor), expected, rtol=0, atol=0)
         out.assert_intact()
-        assert launches[-1] == "decoding"
+        assert launches[-1] == "specialised_packed"
     return expected
 
 
-@pytest.mark.parametrize("tokens", sorted({tile[0] for tile in TILES[1]}))
+@pytest.mark.parametrize("tokens", SINGLE)
 def test_each_tile_on_ragged_sizes(tokens, launches):
     for m, n, k in SIZES:
         x, w, bias = rows(m, k), weight(n, k, group_size=64), randn(n, dtype=BF16)
@@ -50,7 +51,7 @@ def test_each_tile_on_ragged_sizes(tokens, launches):
         assert_right(result, x, w.dequantize().T, bias)
 
 
-@pytest.mark.parametrize("tokens", [tile[0] for tile in TILES[2]])
+@pytest.mark.parametrize("tokens", GATED)
 def test_a_ragged_gated_pair(tokens, launches):
     for m, n, k in SIZES:
         gate, up = (weight(n, k, format="nvfp4") for _ in range(2))
@@ -76,9 +77,9 @@ def test_ragged_slices_of_k(format, launches):
     x, w = rows(150, 1664), weight(264, 1664, format=format)
     call = call_of(tritongemm.linear, x, w)
     for tokens in NARROW, WIDE:
-        config = replace(configs(call, "decoding", block_m=tokens)[0], splits=3)
+        config = replace(configs(call, "specialised_packed", block_m=tokens)[0], splits=3)
         assert_right(calls.run(call, config=config), x, w.dequantize().T)
-        assert launches[-2:] == ["decoding", "split_k_sum"]
+        assert launches[-2:] == ["specialised_packed", "split_k_sum"]
 
 
 def test_what_it_leaves_to_other_kernels():
@@ -89,4 +90,6 @@ def test_what_it_leaves_to_other_kernels():
         call_of(tritongemm.linear, x, weight(250, 384)),
         call_of(tritongemm.matmul, x, weight(384, 256)),
     ):
-        assert all(config.kernel != "decoding" for config in every_tile(calls.problem_of(call)))
+        assert all(
+            config.kernel != "specialised_packed" for config in every_tile(calls.problem_of(call))
+        )

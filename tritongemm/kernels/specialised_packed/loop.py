@@ -49,7 +49,7 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def tritongemm_decoding(work: Work, STAGES: tl.constexpr, PDL: tl.constexpr) -> None:
+def tritongemm_specialised_packed(work: Work, STAGES: tl.constexpr, PDL: tl.constexpr) -> None:
     ring = Ring(
         stages.make_each(work.operands.words, STAGES),
         stages.make_each(work.operands.scales, STAGES),

@@ -1,4 +1,4 @@
-"""Which problems the decoding kernel takes, and its launch."""
+"""Which problems the kernel takes, and its launch."""
 
 from dataclasses import replace
 
@@ -10,46 +10,33 @@ from tritongemm.kernels.device import long_sums, overlap, tiles, tma, weights
 from tritongemm.kernels.kernel import Kernel, Profile
 from tritongemm.kernels.specialised import kernel as specialised
 from tritongemm.kernels.specialised import room
-from tritongemm.kernels.specialised.decoding import loop
 from tritongemm.kernels.specialised.stages import GROUP_WARPS
+from tritongemm.kernels.specialised_packed import loop
 from tritongemm.spec.config import Config
 from tritongemm.spec.device import Device, KernelCosts
 from tritongemm.spec.layout import ROWS
 from tritongemm.spec.operand import WORD_BITS, Operand, Packing
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch, Program
-from tritongemm.spec.sizes import ceil_div
+from tritongemm.spec.sizes import WARP_THREADS, ceil_div
 
-# By the number of products: block_m, block_n, block_k, stages and warps.
+# By bytes in an element of x: block_m, block_n, block_k, stages and warps. A narrow MMA costs
+# nearly as much as one of 64 columns, so sizes between these, such as 224, win nowhere.
 TILES = {
-    1: [
-        (16, 128, 128, 8, 8),
-        (32, 128, 128, 8, 8),
-        (48, 128, 128, 8, 8),
+    2: [
         (64, 128, 128, 6, 8),
-        (80, 128, 128, 6, 8),
         (96, 128, 128, 5, 8),
-        (112, 128, 128, 5, 8),
         (128, 128, 128, 4, 8),
-        (128, 128, 64, 8, 8),
-        (144, 128, 64, 7, 8),
         (160, 128, 64, 7, 8),
-        (176, 128, 64, 6, 8),
         (192, 128, 64, 6, 8),
-        (208, 128, 64, 6, 8),
-        (224, 128, 64, 5, 8),
         (256, 128, 64, 5, 8),
         (288, 128, 64, 4, 8),
-        (320, 128, 64, 4, 8),
-    ],
-    2: [
+        # A gated pair takes 128 rows of each weight.
         (64, 256, 64, 8, 8),
-        (80, 256, 64, 8, 8),
-        (96, 256, 64, 8, 8),
-        (112, 256, 64, 7, 8),
         (128, 256, 64, 6, 8),
     ],
 }
+FEW_ROWS = 32  # With no more, `packed` is always faster: several of its blocks share an SM.
 WEIGHT_ROWS = room.GROUPS * loop.GROUP_ROWS.value
 
 
@@ -80,8 +67,8 @@ def _pieces(problem: Problem, config: Config) -> room.Pieces:
     return room.pieces(*_turned(problem, config), config.stages * _stage_bytes(problem, config))
 
 
-class Decoding(Kernel):
-    name = "decoding"
+class SpecialisedPacked(Kernel):
+    name = "specialised_packed"
     min_arch = 90
     tiles = TILES
     costs = KernelCosts(
@@ -100,6 +87,7 @@ class Decoding(Kernel):
         is_legal = (
             specialised.has_room_for(ending)
             and not (problem.groups or problem.a.index or ending.formula.parts)
+            and problem.m > FEW_ROWS
             and len(a.shape) == 3
             and a.regular
             and not a.column_major
@@ -113,9 +101,10 @@ class Decoding(Kernel):
         def suits(config: Config) -> bool:
             span = packing.word_span or config.block_k
             has_whole_scales = span % config.block_k == 0 or config.block_k % span == 0
-            return has_whole_scales and not long_sums.period(problem, config)
+            has_each_weight = config.block_n == WEIGHT_ROWS * problem.products
+            return has_whole_scales and has_each_weight and not long_sums.period(problem, config)
 
-        return list(filter(suits, self.listed(problem.products) * is_legal))
+        return list(filter(suits, self.listed(problem.dtype.itemsize) * is_legal))
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         ring = config.stages * _stage_bytes(problem, config)
@@ -125,10 +114,13 @@ class Decoding(Kernel):
         return problem.epilogue.formula.is_wide
 
     def profile(self, problem: Problem, config: Config) -> Profile:
+        costs, pairs = problem.device.costs, config.block_n * config.block_k // 2
+        instructions = pairs / WARP_THREADS * _packing(problem.b).instructions
         return Profile(
             problem.a.layout,
-            replace(problem.b.layout, dtype=torch.uint8),
-            problem.device.costs.mma_rate,
+            replace(problem.b.layout, dtype=torch.uint8),  # A code takes at most a byte.
+            costs.mma_rate,
+            preparing_seconds=instructions / costs.instruction_rate,
             uses_tma=True,
             moves_last_row=edges.can_move(problem, ROWS),
             moves_last_column=True,
@@ -164,4 +156,4 @@ class Decoding(Kernel):
             "PDL": overlap.is_available(problem.device),
         }
         blocks = min(config.most_tiles(problem), problem.device.sms)
-        return [Launch(loop.tritongemm_decoding, arguments, blocks, GROUP_WARPS.value)]
+        return [Launch(loop.tritongemm_specialised_packed, arguments, blocks, GROUP_WARPS.value)]
