@@ -53,6 +53,7 @@ class Kernel(ABC):
     reads_packed_weights = False  # Then it reads no other b.
     gains_from_repacking = True
     can_mirror = True  # Whether it can run a triangular problem.
+    hides_stores = False  # Whether some of a block's warps multiply while others store.
     sums_symmetrically = True  # Whether a @ b and (bᵀ @ aᵀ)ᵀ have the same bits.
     has_erratic_splits = False  # The cost model cannot tell which is fastest, so all are timed.
     blocks_to_fill_an_sm = 2  # K is split no further than gives so many. With 0 it never is.

@@ -9,10 +9,11 @@ from tritongemm.compat.gluon import Shared, hopper
 from tritongemm.compat.gluon import language as gl
 from tritongemm.kernels.device import codes, overlap, tiles, tma, weights
 from tritongemm.kernels.specialised import ending, loops, stages
-from tritongemm.kernels.specialised.loops import LOADING_REGISTERS, MULTIPLYING_REGISTERS
 from tritongemm.kernels.specialised.stages import GROUP_WARPS, mma_layout, operand_layout
 
 GROUP_ROWS = tl.constexpr(64)  # Of the weight, that one warpgroup decodes.
+# For each thread. The loading warp needs more than in `specialised`, since a step has more loads.
+MULTIPLYING_REGISTERS, LOADING_REGISTERS = tl.constexpr(232), tl.constexpr(40)
 
 
 class Operands(NamedTuple):

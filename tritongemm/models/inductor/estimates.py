@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tritongemm.compat import inductor, isolation
 from tritongemm.dispatch.reducing import forward
+from tritongemm.kernels import KERNELS
 from tritongemm.models.inductor.cuts import Passes
 from tritongemm.models.inductor.launches import Launch
 from tritongemm.runtime import cache
@@ -83,8 +84,8 @@ def lead(problem: Problem, has_fixed_rows: bool) -> float:
         waves = problem.batch * problem.m * problem.n / WAVE_TILE / problem.device.sms
         if waves < MANY_WAVES or not has_fixed_rows:
             return FEW_WAVES_LEAD
-        hides_stores = _first_choice(problem).kernel == "specialised" and problem.k <= SHORT_K
-        return SHORT_TILES_LEAD if hides_stores else MANY_WAVES_LEAD
+        hides_stores = KERNELS[_first_choice(problem).kernel].hides_stores
+        return SHORT_TILES_LEAD if hides_stores and problem.k <= SHORT_K else MANY_WAVES_LEAD
     if problem.is_thin:
         return THIN_LEAD
     if problem.dtype == torch.float64 or problem.arithmetic == "ieee":
