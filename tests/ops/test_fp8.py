@@ -186,14 +186,13 @@ def test_layers_save_one_copy_of_an_input_until_it_changes():
         change()
         return [*results, linear(x, second)]
 
-    for change, copies in (lambda: None, 1), (x.relu_, 2), (lambda: x.data.mul_(3), None):
+    for change, copies in (lambda: None, 1), (x.relu_, 2), (lambda: x.data.mul_(3), 1):
         (_, result), saved = saved_by(partial(two_layers, change))
         assert error(result, fp8_reference.linear(x, second)) < 0.01
-        if copies:
-            assert len({y.data_ptr() for y in saved if y.itemsize == 1}) == copies
-            (grad,) = torch.autograd.grad(result, second, torch.ones_like(result))
-            right = with_gradients(fp8_reference.linear, x, second, grad=torch.ones_like(result))
-            assert error(grad, right[2]) < 0.01
+        assert len({y.data_ptr() for y in saved if y.itemsize == 1}) == copies
+        (grad,) = torch.autograd.grad(result, second, torch.ones_like(result))
+        right = with_gradients(fp8_reference.linear, x, second, grad=torch.ones_like(result))
+        assert error(grad, right[2]) < 0.01
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -218,6 +217,12 @@ def test_autocast():
     assert [x.dtype for x in results] == [BF16, torch.float32, torch.float32]
     rights = with_gradients(linear, x.to(BF16), weight.to(BF16))
     assert_close([x.to(BF16) for x in results], list(rights), rtol=0, atol=0)
+
+
+def test_meta_tensors():
+    x, weight = (torch.empty(8, 16, device="meta", requires_grad=True) for _ in range(2))
+    linear(x, weight, activation="gelu").sum().backward()
+    assert weight.grad.shape == weight.shape
 
 
 def test_modes_and_tracers_give_the_same_bits():
@@ -276,6 +281,7 @@ def test_refusals():
         linear(x.double(), weight.double())
     for derivative in (
         lambda: torch.autograd.grad(linear(tracked, weight).sum(), tracked, create_graph=True),
+        lambda: torch.autograd.functional.jacobian(partial(linear, x), weight, vectorize=True),
         lambda: torch.func.jvp(lambda x: linear(x, weight), (x,), (x,)),
         lambda: torch.func.grad(lambda x: linear(x, weight).sum())(x),
     ):

@@ -129,7 +129,8 @@ def run(
     """Compute a tail in a pass of its own, with its derivative. The heads come first in `named`."""
     call = Call(Pointwise("tail", formula, dtypes), tuple(named[x] for x in formula.inputs))
     tail = Tail(formula, tuple(named))
-    return list(Node.apply(lambda: _compute(call), tail, *named.values()))
+    # Autograd would take a view that a node returns for one of its inputs, and forbid changing it.
+    return list(Node.apply(lambda: map(dispatcher.alias, _compute(call)), tail, *named.values()))
 
 
 def _compute(call: Call) -> list[Tensor]:

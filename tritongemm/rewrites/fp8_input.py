@@ -41,9 +41,6 @@ def with_input_quantized(problem: Problem) -> Problem:
         for position, x in enumerate(weights)
     }
     ending = Epilogue.of(mapped(ending.formula, _with_scales), inputs, ending.outputs)
-    if problem.groups:  # The weights' scales differ between the groups.
-        shape = *problem.groups.ends.shape, *problem.out.shape
-        ending = ending.map(lambda x: x.expanded(shape))
     room = (problem.max_workspace_bytes or 0) - codes.nbytes - scales.nbytes
     return replace(
         problem.map_b(lambda b: Operand(_as_bytes(b.layout))),

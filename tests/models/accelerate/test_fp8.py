@@ -76,6 +76,32 @@ def test_a_second_call_and_our_own_layers(any_size, launches):
     assert launches.count("fp8_rows") == 2
 
 
+FP8 = {"precision": "fp8"}
+
+
+@pytest.mark.parametrize(
+    ("calls", "count"),
+    [
+        ([("", {}), ("0", FP8)], 1),
+        ([("0", FP8), ("", {})], 1),
+        ([("", FP8), ("", {"loss": False})], 3),
+        ([("", FP8), ("", FP8 | {"skip": ["0", "2"]})], 1),
+        ([("", FP8 | {"skip": "3"})], 2),
+        ([("", FP8), ("", {"weights": "int8"})], 0),
+    ],
+    ids=str,
+)
+def test_calls_in_any_order(calls, count, any_size, launches):
+    """The layers are one that is fused, one of ours, and one with a parametrised weight."""
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), tritongemm.nn.Linear(16, 16), normed)
+    for name, options in calls:
+        tritongemm.accelerate(model.to(DEVICE).get_submodule(name), **options)
+    with torch.no_grad():
+        model(randn(5, 16))
+    assert launches.count("fp8_rows") == 2 * count  # The input and the weight of each.
+
+
 def test_accumulation_with_checkpoints_under_autocast(any_size):
     plain = tiny("llama").train()
     model, batches = copy.deepcopy(plain), [tokens(1), tokens(1)]

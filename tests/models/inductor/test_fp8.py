@@ -89,5 +89,30 @@ def test_a_cast_sees_a_change_in_place(quick):
     torch.testing.assert_close(compiled(function)(x.clone(), weight), function(x, weight))
 
 
+def test_a_result_that_is_changed_in_place(quick):
+    def function(x, weight):
+        return linear(x, weight, activation="gelu").mul_(2)
+
+    assert_alike(compiled(function), function, [randn(19, 24, grad=True), randn(40, 24, grad=True)])
+
+
+def test_one_token(quick):
+    def function(x, factors, weight):
+        return linear(x.sin() * factors, weight)
+
+    assert_alike(compiled(function), function, [randn(1, 24), randn(24), randn(40, 24)])
+    assert "sin" in fused()
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_that_depends_on_data(quick):
+    def function(x, mask, weight):
+        return linear(x[mask].sin(), weight)
+
+    ours, x, weight = compiled(function), randn(19, 24), randn(40, 24)
+    for mask in x[:, 0] > 0, x[:, 0] > 100:
+        torch.testing.assert_close(ours(x, mask, weight), function(x, mask, weight))
+
+
 def test_other_backends_take_them_too():
     assert_alike(torch.compile(block, backend="aot_eager", fullgraph=True), block, arguments())

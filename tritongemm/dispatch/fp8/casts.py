@@ -56,7 +56,7 @@ class Cast(NamedTuple):
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
         shape = _shape(tensors)
-        if len(shape) != 2 or 0 in shape or not self.sides:
+        if len(shape) != 2 or not self.sides:
             raise ValueError(f"{self.name}: it cannot make {len(self.sides)} copies of {shape}")
         found = []
         for lines, length in (shape[::-1] if by_columns else shape for by_columns in self.sides):
@@ -101,12 +101,23 @@ def _padded(length: Any) -> Any:
     return (length + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
 
 
+def _compute(call: Call) -> list[Tensor]:
+    if not all(x.numel() for x in call.tensors):  # A line with no values still has a scale.
+        return [x.zero_() for x in operators.uninitialised(call)]
+    return operators.below_autograd(call)
+
+
+def is_direct(x: Tensor) -> bool:
+    """Say whether a step on this tensor can go round the dispatcher, since nothing would see it."""
+    return dispatcher.is_eager() and dispatcher.is_ordinary(x)
+
+
 def copies(x: Tensor, *, by_rows: bool, by_columns: bool) -> Copies:
     """Round a matrix. The copies have no history."""
     if not (by_rows or by_columns):
         return Copies(None, None)
-    if dispatcher.is_eager() and dispatcher.is_ordinary(x):
-        codes_and_scales = operators.below_autograd(Call(Cast(by_rows, by_columns), (x.detach(),)))
+    if is_direct(x):
+        codes_and_scales = _compute(Call(Cast(by_rows, by_columns), (x.detach(),)))
     else:
         codes_and_scales = operator([x.detach()], by_rows, by_columns, rounding.AS_IT_IS.text)
     first, last = Rounded(*codes_and_scales[:2]), Rounded(*codes_and_scales[-2:])
@@ -129,7 +140,7 @@ def _without_history(below: Any, inputs: list[Tensor], *options: Any) -> list[Te
 
 operator = operators.define(
     "fp8_cast(Tensor[] inputs, bool by_rows, bool by_columns, str formula) -> Tensor[]",
-    kernel=lambda *args: operators.below_autograd(call_from(*args)),
+    kernel=lambda *args: _compute(call_from(*args)),
     fake=lambda *args: operators.uninitialised(call_from(*args)),
     derivative=_without_history,
     flops=lambda *_, **__: 0,

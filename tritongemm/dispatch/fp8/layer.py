@@ -23,7 +23,7 @@ from tritongemm.runtime.call import Call
 
 ONLY_FIRST_DERIVATIVES = (
     'precision="fp8" has only first derivatives, by backward() or torch.autograd.grad; '
-    "leave it out for create_graph=True, forward mode and torch.func"
+    "leave it out for create_graph=True, batched gradients, forward mode and torch.func"
 )
 
 
@@ -41,21 +41,21 @@ def run(call: Call) -> list[Tensor]:
     weights = [named[name] for name in WEIGHTS if name in named]
     if dispatcher.is_transformed(*named.values()) and dispatcher.is_tracked(*named.values()):
         raise NotImplementedError(ONLY_FIRST_DERIVATIVES)
-    if 0 in (*a.shape, *weights[0].shape):  # There is nothing to round.
-        return derivative.through_autograd(
-            call._replace(operation=product._replace(precision=None))
-        )
+    (result,) = product.results(call.tensors)  # A vmap may have made a stack of the weight.
 
     shape = *a.shape[:-1], weights[0].shape[1]
     if bias is not None and bias.dim() > 1:
         bias = bias.expand(shape).flatten(0, -2)
-    rounded = sharing.copies(a, by_columns=dispatcher.is_tracked(*weights))
-    heads = [x.view(shape) for x in Heads.apply(rounded, a.flatten(0, -2), bias, *weights)]
+    matrix = a.flatten(0, -2)
+    rounded = casts.copies(matrix, by_rows=True, by_columns=dispatcher.is_tracked(*weights))
+    if rounded.by_columns and casts.is_direct(a):
+        rounded = rounded._replace(by_columns=sharing.shared(a, rounded.by_columns))
+    heads = Heads.apply(rounded, matrix, bias, *weights)
+    heads = [x if a.dim() == 2 else x.view(shape) for x in heads]
     if not (formula := product.tail(named)):
         return heads
     inputs = dict(zip((PRODUCT, SECOND_PRODUCT), heads, strict=False))
     inputs |= {name: x for name, x in named.items() if name not in (*OPERANDS, "bias")}
-    (result,) = product.results(call.tensors)
     return pointwise.run(formula, inputs, (result.dtype,))
 
 
@@ -63,7 +63,7 @@ def _multiply(left: Any, right: Any, addend: Tensor | None, dtype: torch.dtype) 
     """Return left @ right.T + addend, for two `Rounded` matrices."""
     tensors = left.codes, right.codes.T, addend, left.scales, right.scales.T
     call = Call(Product(PLAIN.name, SCALES, (dtype,)), tensors)
-    if dispatcher.is_eager():
+    if casts.is_direct(left.codes):
         return operators.below_autograd(call)[0]
     return derivative.through_operator(call)[0]
 
@@ -92,7 +92,8 @@ class Heads(dispatcher.OperatorFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        given = [x for x in grads if x is not None]
+        if torch.is_grad_enabled() or any(map(dispatcher.is_batched_gradient, given)):
             raise NotImplementedError(ONLY_FIRST_DERIVATIVES)
         codes, scales, *weights = ctx.saved_tensors
         _, needs_a, needs_bias, *needs_weights = ctx.needs_input_grad

@@ -90,12 +90,13 @@ def no_hooks() -> Assumption:
     return Assumption(lambda x: not modules.has_hooks(x), "has hooks")
 
 
-def only_runs(original: Any, ours: CodeType | None = None) -> Assumption:
+def only_runs(original: Any, ours: Any = None) -> Assumption:
     """Assume that a call runs just `original`, or our forward for it, and so may be skipped.
 
     Our forward is known by its code, which is the same for every module, so that like modules can
-    share this assumption.
+    share this assumption. Its precision must stay too.
     """
+    code, precision = (ours.__code__, ours.precision) if ours else (None, None)
 
     def holds(module: Module) -> bool:
         kind, forward = type(module), module.forward
@@ -103,7 +104,9 @@ def only_runs(original: Any, ours: CodeType | None = None) -> Assumption:
             kind.forward is original
             and kind.__call__ is Module.__call__
             and isinstance(forward, MethodType)
-            and (forward.__func__ is original if ours is None else _has_code(forward, ours))
+            and (
+                forward.__func__ is original if code is None else _is_ours(forward, code, precision)
+            )
             and forward.__self__ is module
             and not modules.has_hooks(module)
         )
@@ -111,5 +114,7 @@ def only_runs(original: Any, ours: CodeType | None = None) -> Assumption:
     return Assumption(holds, "has hooks, an adapter or another forward")
 
 
-def _has_code(method: MethodType, code: CodeType) -> bool:
-    return isinstance(method.__func__, FunctionType) and method.__func__.__code__ is code
+def _is_ours(method: MethodType, code: CodeType, precision: str | None) -> bool:
+    function: Any = method.__func__
+    is_ours = isinstance(function, FunctionType) and function.__code__ is code
+    return is_ours and function.precision == precision

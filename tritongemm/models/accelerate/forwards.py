@@ -35,6 +35,7 @@ class Replacement(NamedTuple):
     takes: Takes
     assumptions: Sequence[Assumption] = ()
     why_unused: Callable[[], str | None] | None = None  # It reports what only calls can show.
+    precision: str | None = None  # Of a layer. A parent that fuses the layer must keep it.
 
 
 class Forward:
@@ -48,7 +49,7 @@ class Forward:
         @functools.wraps(self.original)  # transformers reads the signature.
         def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             if type(self).forward is shared.original:
-                for _, run, takes, assumed, _ in shared.replacements:
+                for _, run, takes, assumed, _, _ in shared.replacements:
                     if takes(args, kwargs) and not (assumed and first_broken(self, assumed)):
                         return run(self, *args, **kwargs)
             return type(self).forward(self, *args, **kwargs)
@@ -59,6 +60,8 @@ class Forward:
 
         # If another library keeps the method, a pickle looks this name up in the class.
         forward.__name__ = "forward"
+        precisions = (x.precision for x in replacements if x.precision)
+        forward.precision = next(precisions, None)  # type: ignore[attr-defined]
         self.function, self._retire = forward, retire
         _ours[forward] = self.replacements
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from torch import nn
 
-from tritongemm.compat import modules
 from tritongemm.dispatch import checks
 from tritongemm.dispatch.description import FP8_PRECISION
+from tritongemm.models.accelerate import forwards
 from tritongemm.models.accelerate.forwards import UnprovenError
 from tritongemm.models.accelerate.layers import Layer
 from tritongemm.runtime import devices
@@ -26,6 +26,12 @@ def check(precision: str | None, weights: str | None) -> None:
         )
 
 
+def is_in_fp8(module: nn.Module) -> bool:
+    """Say whether an earlier `accelerate()` has made it so."""
+    forward = forwards.installed(module)
+    return forward is not None and forward.precision == FP8_PRECISION
+
+
 def routers(model: nn.Module) -> set[nn.Module]:
     """Return the modules beside a layer's experts. A rounding there sends a token elsewhere."""
     mixtures = [x for x in model.modules() if "experts" in dict(x.named_children())]
@@ -34,15 +40,14 @@ def routers(model: nn.Module) -> set[nn.Module]:
 
 def require_gain(module: nn.Module, layer: Layer, skipped: Collection[nn.Parameter]) -> None:
     """Raise UnprovenError unless fp8 suits the layer's weight."""
-    weight = modules.parameters(module).get("weight")
-    if weight is not None:
-        if reason := devices.why_no_fp8(weight.device):
+    for x in module.parameters():  # A parametrised weight is made of several, in a child.
+        if reason := devices.why_no_fp8(x.device):
             raise RuntimeError(f'accelerate: precision="fp8" cannot run: {reason}')
-        if weight in skipped:
+        if x in skipped:
             raise UnprovenError("skip names it")
-        if checks.is_quantized(weight):
+        if checks.is_quantized(x):
             raise UnprovenError("its weight is quantised")
-        if weight.dtype not in checks.SCALED_DTYPES:
-            raise UnprovenError(f"its weight is {weight.dtype}")
+        if x.dtype not in checks.SCALED_DTYPES:
+            raise UnprovenError(f"it is in {x.dtype}")
     if layer.inputs * layer.outputs < MIN_WORK_FOR_A_CAST * (layer.inputs + layer.outputs):
         raise UnprovenError(f"{layer.outputs}×{layer.inputs} is too small to gain")

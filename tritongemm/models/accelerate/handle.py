@@ -73,15 +73,18 @@ def accelerate(
         skip=None if precision else skip,
     )
 
-    # A precision also applies to the layers that an earlier call has taken.
-    taken = [x for x in model.modules() if _is_stale(x) or (precision and forwards.installed(x))]
-    stale = {x: x.forward for x in taken}
+    # Layers in fp8 stay so, unless they are now quantised. Their parents' fusions depend on that,
+    # so wherever a precision may change, all that an earlier call did is done again.
+    was_fp8 = set(filter(fp8_layers.is_in_fp8, model.modules()))
+    in_fp8 = set(model.modules()) if precision else set() if wanted else was_fp8
+    redone = set(filter(forwards.installed, model.modules())) if precision or was_fp8 else set()
+    stale = {x: x.forward for x in model.modules() if x in redone or _is_stale(x)}
     with ExitStack() as on_failure:
         on_failure.callback(_put_back, stale)
         for module in stale:  # The survey is to see these modules as if they were new.
             del vars(module)["forward"]
-        survey = Survey(model, loss=loss, in_fp8=bool(precision), skipped=skipped)
-        _put_back(stale)
+        survey = Survey(model, loss=loss, in_fp8=in_fp8, skipped=skipped)
+        _put_back({x: old for x, old in stale.items() if x not in was_fp8})
         quantized = quantizing.parameters(survey, wanted) if wanted else {}
         for forward in survey.forwards.values():
             forward.install()

@@ -102,7 +102,7 @@ def _is_only_ours(head: nn.Module) -> bool:
     after another library has wrapped it.
     """
     ours = forwards.installed(head)
-    return bool(ours) and assumptions.only_runs(type(head).forward, ours.__code__).holds(head)
+    return bool(ours) and assumptions.only_runs(type(head).forward, ours).holds(head)
 
 
 def set_fusing(model: nn.Module, is_on: bool) -> None:

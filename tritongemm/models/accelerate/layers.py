@@ -126,7 +126,7 @@ def _agrees(module: nn.Module, layer: Layer) -> bool:
 def replacements(module: nn.Module, layer: Layer) -> list[Replacement]:
     """Return a forward whose kernel adds a usual bias, and if need be one that adds any other."""
     takes = forwards.exactly_tensors(forwards.parameter_names(module, required=True))
-    whole = Replacement(layer.described("linear layer"), _forward(layer), takes, layer.assumptions)
+    whole = _replacement(layer, _forward(layer), takes)
     if not layer.reads_bias:
         return [whole]
     found = [whole._replace(assumptions=[*layer.assumptions, layer.usual_bias()])]
@@ -160,5 +160,9 @@ def of_our_own(layer: Layer) -> Replacement:
         options = {"activation": module.activation, "precision": layer.precision}
         return linear(input, module.weight, module.bias, **options)  # type: ignore[arg-type]
 
-    takes = forwards.exactly_tensors(["input"])
-    return Replacement(layer.described("linear layer"), forward, takes)
+    return _replacement(layer, forward, forwards.exactly_tensors(["input"]))
+
+
+def _replacement(layer: Layer, run: Callable[..., Tensor], takes: forwards.Takes) -> Replacement:
+    what = layer.described("linear layer")
+    return Replacement(what, run, takes, layer.assumptions, precision=layer.precision)

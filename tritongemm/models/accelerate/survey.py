@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -31,7 +30,6 @@ NOT_PRODUCTS = (
     *(nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.ParameterList),
     *(nn.Conv1d, nn.ConvTranspose1d),
 )
-OURS_ALREADY = "it runs our kernels already"
 
 
 def matrices(module: nn.Module) -> list[str]:
@@ -50,9 +48,10 @@ class Survey:
         model: nn.Module,
         *,
         loss: bool,
-        in_fp8: bool = False,
+        in_fp8: Collection[nn.Module] = (),
         skipped: Collection[nn.Parameter] = (),
     ) -> None:
+        """The layers among `in_fp8` take that precision if they gain and are not `skipped`."""
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
         self.layers: dict[nn.Module, layers.Layer] = {}
@@ -67,10 +66,13 @@ class Survey:
             for module in self.names:
                 if module not in uncalled and not isinstance(module, NOT_PRODUCTS):
                     with self.or_left(module):
-                        self._add_products(module)
+                        self._recognise(module)
             self.heads = heads.find(model, self.layers)
-            if in_fp8:
-                self._use_fp8(skipped)
+            sensitive = self.heads_and_adapters() | fp8_layers.routers(model)
+            for module in self.names:
+                is_fp8 = module in in_fp8 and self._suits_fp8(module, sensitive, skipped)
+                with self.or_left(module):
+                    self._add_products(module, FP8_PRECISION if is_fp8 else None)
             for module in filter(self._holds_layers, self.names):
                 with self.or_left(module, "its layers are not fused: "):
                     self._add_fusions(module)
@@ -103,44 +105,47 @@ class Survey:
         earlier = self.forwards[module].replacements if module in self.forwards else []
         self.forwards[module] = Forward(module, [*replacements, *earlier])
 
-    def _add_products(self, module: nn.Module) -> None:
+    def _recognise(self, module: nn.Module) -> None:
         forwards.require_usual_call(module)
         if layers.is_ours(module):
             self.our_layers.add(module)
-            raise UnprovenError(OURS_ALREADY)
-        if any(map(is_lazy, module.parameters(recurse=False))):
+        elif any(map(is_lazy, module.parameters(recurse=False))):
             raise UnprovenError("it has not been initialised yet")
-        if layer := layers.recognise(module):
+        elif layer := layers.recognise(module):
             self.layers[module] = layer
-            self._add(module, *layers.replacements(module, layer))
         elif mixture := experts.recognise(module):
             self.experts[module] = mixture
-            self._add(module, experts.replacement(module))
         elif matrices(module):
             raise UnprovenError("it is not a linear layer")
 
-    def _use_fp8(self, skipped: Collection[nn.Parameter]) -> None:
-        """Give the layers that would gain new forwards, in place of those that they have so far."""
-        sensitive = self.heads_and_adapters() | fp8_layers.routers(self.model)
-        for module in self.names:
-            is_ours = module in self.our_layers
+    def _suits_fp8(
+        self, module: nn.Module, sensitive: set[nn.Module], skipped: Collection[nn.Parameter]
+    ) -> bool:
+        """Say whether a module should take fp8, and if it has products but should not, note why."""
+        layer = (
+            layers.described_by(module) if module in self.our_layers else self.layers.get(module)
+        )
+        with self.or_left(module, "not in fp8: "):
             if module in self.experts:
-                self.left.append((module, "not in fp8: experts keep their precision"))
-            if not (is_ours or module in self.layers):
-                continue
-            with self.or_left(module, "not in fp8: "):
-                if module in sensitive:
-                    raise UnprovenError("it belongs to a head, a router or an adapter")
-                layer = layers.described_by(module) if is_ours else self.layers[module]
+                raise UnprovenError("experts keep their precision")
+            if layer and module in sensitive:
+                raise UnprovenError("it belongs to a head, a router or an adapter")
+            if layer:
                 fp8_layers.require_gain(module, layer, skipped)
-                layer = layer._replace(precision=FP8_PRECISION)
-                self.forwards.pop(module, None)
-                if is_ours:
-                    self._add(module, layers.of_our_own(layer))
-                    self.left.remove((module, OURS_ALREADY))
-                else:
-                    self._add(module, *layers.replacements(module, layer))
-                    self.layers[module] = layer
+                return True
+        return False
+
+    def _add_products(self, module: nn.Module, precision: str | None) -> None:
+        if module in self.layers:
+            layer = self.layers[module] = self.layers[module]._replace(precision=precision)
+            self._add(module, *layers.replacements(module, layer))
+        elif module in self.experts:
+            self._add(module, experts.replacement(module))
+        elif module in self.our_layers:
+            if not precision:
+                raise UnprovenError("it runs our kernels already")
+            layer = layers.described_by(module)._replace(precision=precision)
+            self._add(module, layers.of_our_own(layer))
 
     def _holds_layers(self, module: nn.Module) -> bool:
         """Whether it has a forward, and layers other than the head, as children or in a list."""
@@ -173,5 +178,5 @@ class Survey:
 
     def _skippable(self, module: nn.Module) -> Assumption:
         new = self.forwards.get(module)
-        ours: Any = new.function if new else forwards.installed(module)
-        return assumptions.only_runs(type(module).forward, ours and ours.__code__)
+        ours = new.function if new else forwards.installed(module)
+        return assumptions.only_runs(type(module).forward, ours)

@@ -18,6 +18,7 @@ from tritongemm.formulas.translation import translate
 from tritongemm.kernels.fp8.rounding import AS_IT_IS
 from tritongemm.models.inductor import launches, nodes, regions
 from tritongemm.models.inductor.cuts import MAX_WHOLE_INPUTS
+from tritongemm.models.inductor.launches import Reshaped
 from tritongemm.models.inductor.nodes import value
 from tritongemm.runtime.statistics import FUSED
 from tritongemm.spec.formula import MAX_TENSORS
@@ -142,7 +143,10 @@ def _replace(group: Group) -> None:
     formula = shortened(translate(leaves, matrices, is_reshape=nodes.is_reshape), is_16_bit=True)
     if not group.wholes <= {named[name] for name in formula.inputs}:  # As with `zeros_like`.
         return
-    read = [launches.in_frame(named[x], group.inputs[named[x]], frame) for x in formula.inputs]
+    read = [
+        Reshaped(x, frame) if x in group.wholes else launches.in_frame(x, group.inputs[x], frame)
+        for x in map(named.__getitem__, formula.inputs)
+    ]
     options: Any = *place.args[1:-1], formula.text
     with graph.inserting_before(place):
         inputs = [launches.reshaped(graph, x.node, x.shape, list(group.inputs)) for x in read]
