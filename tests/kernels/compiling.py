@@ -133,8 +133,23 @@ def check(job):
     if job.kernel == "packed":
         check_decoding(binary.asm["ttgir"], ptx, problem, name)
     if job.kernel in IN_GLUON:
+        check_barriers(binary.asm["ttgir"], name)
         formula = problem.epilogue.formula
         check_assembly(ptx, name, len(formula.steps) > LONG_FORMULA or len(formula.parts) > 1)
+
+
+def check_barriers(ir, name):
+    """Each barrier that is initialised is waited on, or passed to the warps that do."""
+    allocations = list(re.finditer(r"(%\S+) = ttg.local_alloc [^\n]*x1xi64", ir))
+    assert allocations
+    for allocation in allocations:
+        value = re.escape(allocation[1])
+        scope = re.split(rf"{value} = ", ir[allocation.end() :])[0]
+        barriers = set(re.findall(rf"(%\S+) = ttg.memdesc_index {value}\[", scope))
+        made, awaited = (re.findall(rf"ttng.{x}_barrier (%\w+)", scope) for x in ("init", "wait"))
+        is_passed = re.search(rf"ttg.warp_specialize\([^\n]*{value}[,)]", scope)
+        is_used = is_passed or barriers.intersection(awaited)
+        assert is_used or barriers.isdisjoint(made), f"{name} has a barrier inside a buffer"
 
 
 def check_assembly(ptx, name, may_spill):

@@ -52,8 +52,10 @@ def test_each_config(pairing, weights):
     assert len(kinds) >= 2
     short = KERNELS["general"].listed("short groups") * (weights == "dense")
     configs = configs if ON_GPU else [*kinds.values(), *short]
-    loading.load(calls.problem_of(call), configs)  # It compiles them side by side.
-    for config in configs:
+    # It compiles them side by side. An epilogue can take more shared memory than was expected.
+    fitting = loading.load(calls.problem_of(call), configs)
+    assert len(fitting) >= 0.9 * len(set(configs))
+    for config in fitting:
         assert_right(calls.run(call, config=config), right)
 
 

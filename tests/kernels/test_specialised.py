@@ -1,6 +1,8 @@
 """The warp-specialised kernel. Gluon has no interpreter, so without a GPU it is only compiled."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.ops.test_epilogue import every_axis
 from tests.ops.test_reductions import integers
 from tests.ops.test_scaled import quantized
 from tests.reference import DEVICE, ON_GPU, Guarded, assert_right, assert_scaled, randn
+from tests.weights.making import call_of
 from tritongemm.tuning.candidates import candidates, every_tile
 from tritongemm.tuning.cost import estimates
 
@@ -150,6 +153,33 @@ def test_the_longest_sum_of_positive_terms_stays_within_1e_5(are_equal, launches
 
 def has_it(call):
     return any(c.kernel == "specialised" for c in candidates(calls.problem_of(call)))
+
+
+@pytest.fixture
+def another_process():
+    """It keeps the GPU busy, so that our kernels are interrupted."""
+    code = "import torch; x = torch.ones(8192, 8192, device='cuda'); print((x @ x).sum().item())"
+    command = sys.executable, "-uc", f"{code}\nwhile True: (x @ x).sum().item()"
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield
+        process.kill()
+
+
+def test_the_bits_repeat_while_the_gpu_is_shared(another_process):
+    x, weight = randn(8192, 256, dtype=BF16), randn(16384, 256, dtype=BF16)
+    plain, quantised = calls.dense(x, weight.T), tritongemm.quantize(weight, "int4")
+    for call, kernel, warps in (
+        (plain, "specialised", 4),
+        (plain, "specialised", 8),
+        (call_of(tritongemm.linear, x, quantised), "specialised_packed", 8),
+    ):
+        configs = every_tile(calls.problem_of(call))
+        call = call._replace(
+            config=next(x for x in configs if (x.kernel, x.warps) == (kernel, warps))
+        )
+        first = calls.run(call)
+        assert not sum((calls.run(call) != first).any() for _ in range(300))
 
 
 @pytest.mark.parametrize("shift", [0, 1])

@@ -29,6 +29,7 @@ def are_needed(call: Call) -> bool:
     return b.numel() > FEWEST_VALUES and (b.dim() == 3 or "offsets" not in product.others)
 
 
+@torch.no_grad()  # It runs below autograd. A history of its own would hold every strip.
 def multiply(call: Call) -> Tensor:
     """Run a call that has no tail, where b is the right operand as it stands."""
     named = call.operation.named(call.tensors)

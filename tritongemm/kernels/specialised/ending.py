@@ -49,7 +49,7 @@ class Buffers(NamedTuple):
 
 @gluon.jit
 def open_buffers(ending: Ending) -> Buffers:
-    arrived = stages.make_barriers(ending.pieces_ahead)
+    arrived = stages.make_barriers(ending.pieces_ahead, IS_USED=ending.piece_bytes > 0)
     inputs, outputs = (), ()  # type: tuple, tuple
     for index in gl.static_range(len(ending.epilogue.inputs)):
         if ending.epilogue.inputs[index].is_full:

@@ -52,10 +52,16 @@ def operand_layout(result_layout: Any) -> Any:
 
 
 @gluon.jit
-def make_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr = 1) -> Shared:
-    """Each of them opens after so many arrivals."""
+def make_barriers(
+    COUNT: tl.constexpr, ARRIVALS: tl.constexpr = 1, IS_USED: tl.constexpr = True
+) -> Shared:
+    """Each of them opens after so many arrivals. Unused ones only hold a place in a tuple.
+
+    Those must not be initialised. Triton gives their memory to a buffer, and the GPU would write
+    their state over that buffer's values whenever it switches to another process.
+    """
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
+    for index in gl.static_range(COUNT if IS_USED else 0):
         mbarrier.init(made.index(index), count=ARRIVALS)
     return made
 
@@ -79,7 +85,8 @@ def make_each(several: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
 @gluon.jit
 def make_ring(operands: Operands, STAGES: tl.constexpr, READERS: tl.constexpr) -> Ring:
     a, b = make_buffers(operands.a, STAGES), make_each(operands.b, STAGES)
-    return Ring(a, b, make_barriers(STAGES), make_barriers(STAGES, READERS), make_barriers(2))
+    filled, emptied = make_barriers(STAGES), make_barriers(STAGES, READERS)
+    return Ring(a, b, filled, emptied, turns=make_barriers(2, IS_USED=READERS == 1))
 
 
 @gluon.jit
