@@ -46,6 +46,7 @@ def _patching_once() -> Iterator[None]:
             scope = patch(function)
             if not scopes:  # This is the launch's own scope, which Triton undoes at its end.
                 _skip_needless_work(scope)
+                _mend_masks(scope)
             # Triton 3.6 reads a loop's bound with `int(array)`, which NumPy 2.4 refuses.
             scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
             scopes[modules] = scope
@@ -61,6 +62,20 @@ def _patching_once() -> Iterator[None]:
 @lru_cache(1024)  # More than one program has Triton functions.
 def _language_modules(function: Any) -> frozenset[Any]:
     return frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
+
+
+def _mend_masks(scope: Any) -> None:
+    """The interpreter broadcasts a comparison of scalars as integers, which 3.9 then refuses."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    load = builder.create_masked_load
+
+    def masked_load(pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        mask = interpreter.TensorHandle(numpy.asarray(mask.data, bool), tl.int1)
+        return load(pointers, mask, *args, **kwargs)
+
+    scope.set_attr(builder, "create_masked_load", masked_load)
 
 
 def _skip_needless_work(scope: Any) -> None:
