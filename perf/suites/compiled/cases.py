@@ -32,7 +32,9 @@ CASES = {
     "Qwen2.5-0.5B": Recipe(partial(training.dense, "qwen"), "training"),
     "Llama-3-8B, 4 layers": Recipe(partial(training.dense, "llama-8b"), "training"),
     "Qwen3-30B-A3B, 2 layers": Recipe(training.with_experts, "training"),
-    "Qwen3-30B-A3B, 2 layers, moe": Recipe(partial(training.with_experts, fused=True), "training"),
+    "Qwen3-30B-A3B, 2 layers alone": Recipe(
+        partial(training.with_experts, has_head=False), "layers"
+    ),
     "ViT-L/16": Recipe(vision.vit, "forward", needs="timm"),
     "DiT-XL/2": Recipe(vision.dit, "forward", needs="timm"),
     "Llama-3-8B, 12 layers": Recipe(generating.llama, "generate"),

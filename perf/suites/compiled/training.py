@@ -37,14 +37,11 @@ def dense(
     shape = serving.ARCHITECTURES[name]
     model = serving.language_model(_shrunk(shape) if small else shape)
     prepare(model)
-    return _program(model, backend, small) if has_head else _layers_alone(model, backend, small)
+    return (_with_head if has_head else _layers_alone)(model, backend, small)
 
 
-def with_experts(backend: Backend, small: bool, fused: bool = False) -> Program:
-    """Build the step of Qwen3-30B-A3B's layers, whose experts run as grouped products.
-
-    With `fused`, our backend's model has its experts accelerated, so that they run as `moe`.
-    """
+def with_experts(backend: Backend, small: bool, has_head: bool = True) -> Program:
+    """Build the step of Qwen3-30B-A3B's layers, with transformers' `grouped_mm` experts."""
     model = serving.language_model(
         _shrunk(QWEN_MOE) if small else QWEN_MOE,
         **(SMALL_EXPERTS if small else EXPERTS),
@@ -52,12 +49,12 @@ def with_experts(backend: Backend, small: bool, fused: bool = False) -> Program:
         norm_topk_prob=True,
         experts_implementation="grouped_mm",
     )
-    if fused and backend != "inductor":
+    if backend != "inductor":
         import tritongemm  # The baseline's process runs without it.
 
         for layer in model.model.layers:
             tritongemm.accelerate(layer.mlp.experts)
-    return _program(model, backend, small, unchecked=UPSET_BY_ROUTING)
+    return (_with_head if has_head else _layers_alone)(model, backend, small, UPSET_BY_ROUTING)
 
 
 def _shrunk(shape: Architecture) -> Architecture:
@@ -74,7 +71,9 @@ def _with_compiled_layers(model: Any, backend: Backend | None, small: bool) -> t
     return decoder, serving.random_tokens(model.config.vocab_size, batch, length)
 
 
-def _layers_alone(model: Any, backend: Backend | None, small: bool) -> Program:
+def _layers_alone(
+    model: Any, backend: Backend | None, small: bool, unchecked: tuple[str, ...] = ()
+) -> Program:
     """Leave out the embedding, the head and the loss. A fixed gradient comes from the head."""
     decoder, tokens = _with_compiled_layers(model, backend, small)
     hidden = decoder.embed_tokens(tokens).detach().requires_grad_()
@@ -88,10 +87,10 @@ def _layers_alone(model: Any, backend: Backend | None, small: bool) -> Program:
         output.backward(gradient)
         return output.detach()
 
-    return Program(step, outputs=lambda: {"output": step(), **_gradients(model, ())})
+    return Program(step, outputs=lambda: {"output": step(), **_gradients(model, unchecked)})
 
 
-def _program(
+def _with_head(
     model: Any, backend: Backend | None, small: bool, unchecked: tuple[str, ...] = ()
 ) -> Program:
     """Compile the model as two graphs: one for the layers, and one for the loss."""
