@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 
 class Moved(NamedTuple):
-    module: str  # Where they are now.
-    names: str  # Separated by spaces.
+    """The names that an old module had, and the module that has them now."""
+
+    module: str
+    names: str  # The names are separated by spaces.
 
 
-# New files name this one too, so that every release can read them with `weights_only=True`.
+# New files also name this old path, so that every release can read them with `weights_only=True`.
 WEIGHT_MODULE = "tritongemm.ops.weight"
 
 OLD_PATHS = {

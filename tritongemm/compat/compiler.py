@@ -42,18 +42,18 @@ Path = tuple[int, ...]  # An argument's position, then its position in each encl
 
 
 class Specialisation(NamedTuple):
-    """All that a binary assumes."""
+    """A Triton function with all that its binary may assume."""
 
     function: Any
     types: tuple[Any, ...]  # Triton's name for the type of each argument, or a tuple of them.
     constants: dict[Path, Any]
-    divisors: dict[Path, int]  # Of integers, and of pointers in bytes.
+    divisors: dict[Path, int]  # What each integer, or each pointer in bytes, is a multiple of.
     arch: int
     warps: int
     stages: int
 
     def key(self) -> str:
-        """Equal in every process for the same binary, and different for any other."""
+        """Return a text that is the same in every process for this binary, and for no other."""
         constants = {
             path: sources.digest(value) if sources.is_function(value) else value
             for path, value in self.constants.items()
@@ -70,6 +70,8 @@ class TensorMapFormat(NamedTuple):
 
 
 class Binary(NamedTuple):
+    """A compiled kernel, with what the driver needs to load and launch it."""
+
     name: str
     cubin: bytes
     warps: int
@@ -154,7 +156,7 @@ def compile(wanted: Specialisation) -> Binary:
 
 
 def toolchain() -> str:
-    """What a binary depends on besides its specialisation."""
+    """Return, as text, what a binary depends on besides its specialisation."""
     variables = sorted(get_cache_invalidating_env_vars().items())
     assemblers = [os.environ.get(f"TRITON_PTXAS{x}_PATH") for x in ("", "_BLACKWELL")]
     return repr((triton.__version__, variables, assemblers, _OPTIONS))

@@ -18,7 +18,7 @@ def user_cache(name: str) -> Path:
 
 
 def current_stream(index: int) -> int | None:
-    """The stream to launch on, or None if GPU `index` is not the current one."""
+    """Return the stream to launch on, or None if GPU `index` is not the current one."""
     if _C._cuda_getDevice() != index:
         return None
     if not hasattr(_thread, "has_context"):
@@ -32,7 +32,10 @@ def current_stream(index: int) -> int | None:
 def allocator(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    """`torch.empty` for when `device` is current. On a GPU it skips the dispatcher's 2 µs."""
+    """Return a function that does `torch.empty`, to be called while `device` is current.
+
+    On a GPU it skips the dispatcher, which saves 2 µs.
+    """
     if device.type != "cuda":
         return partial(torch.empty, shape, dtype=dtype, device=device)
     strides = torch.empty(shape, device="meta").stride()

@@ -28,7 +28,7 @@ def is_function(value: Any) -> bool:
 
 @functools.lru_cache(1024)
 def from_text(source: str, scope: str) -> Any:
-    """The Triton function that `source` defines, with the globals of the module `scope`."""
+    """Return the Triton function that `source` defines, with the globals of the module `scope`."""
     file = f"<{scope} {hashlib.sha256(source.encode()).hexdigest()}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     defined: dict[str, Any] = {}
@@ -49,16 +49,16 @@ class _Pickler(pickle.Pickler):
 
 
 def pickled(value: Any) -> bytes:
-    """For another process. A Triton function in it goes by its name, or by its text."""
+    """Pickle a value for another process. A Triton function goes by its name, or by its text."""
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
 
 
 def digest(function: Any) -> str:
-    """Of its source, and that of every function and constant that it names, however deep.
+    """Hash a function's source, with every function and constant that it names, however deep.
 
-    Triton's own `cache_key` depends on which kernel was compiled first.
+    Triton's own `cache_key` will not do, since it depends on which kernel was compiled first.
     """
     if not hasattr(function, "digest"):
         texts = _dependencies(function, seen=set())

@@ -25,6 +25,7 @@ _buckets: set[Path] = set()  # The buckets that `compile_for_bucket` has been ca
 
 
 def has_done(problem: Problem) -> bool:
+    """Whether this process has already started compiling for the problem's bucket."""
     return store.name(problem) in _buckets
 
 
@@ -70,7 +71,7 @@ def compile_for_gradients(problem: Problem) -> None:
 
 
 def compile_for_first_call(problem: Problem, *, is_tuned: bool = True) -> None:
-    """Start compiling all that a call which is sure to come would wait for."""
+    """Start compiling the configs that a problem's first call would otherwise wait for."""
     if is_tuned:
         known = evidence.of(problem)
         best = ranking.best(problem, known)
@@ -98,7 +99,11 @@ def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
 
 
 def _likely_sizes(sizes: Sizes) -> list[Sizes]:
-    """Guess what comes next: other layers and decoding after few tokens, or else other lengths."""
+    """Guess the sizes that come next.
+
+    After few tokens those are a model's other layers, also at one token. After many tokens they are
+    the same layer at other lengths.
+    """
     if sizes.m > ranking.FEW_TOKENS:
         return [sizes._replace(m=m) for m in (sizes.m // LAYER_RATIO, sizes.m * LAYER_RATIO)]
     narrow = round_up(max(sizes.n // LAYER_RATIO, 1), LAYER_MULTIPLE)

@@ -33,6 +33,7 @@ passing_by: dict[Any, Future[Any]] = {}
 
 
 def why_torch_keeps(problem: Problem) -> str | None:
+    """Return why torch is to go on computing this problem even after `wait()`, if it is."""
     if problem.dtype == torch.float64 and problem.epilogue.formula.reads_product:
         return "cuBLAS is faster in float64"
     return None
@@ -46,7 +47,10 @@ def can_stand_in(problem: Problem) -> bool:
 
 
 def choose(problem: Problem) -> Choice | Future[Prepared]:
-    """Return what is ready to run, or else the job to ask again after, which may have failed."""
+    """Return a choice that is ready to run, or else the worker's job that is preparing one.
+
+    The caller asks again once that job has ended. A job that failed is returned as it is.
+    """
     bucket, seconds = store.name(problem), 0.0
     job = workers.find(bucket)
     if job and (not job.done() or job.exception()):

@@ -1,4 +1,4 @@
-"""From a call to the executable that runs it, through a cache."""
+"""Finds the executable that runs a call, and keeps it for later calls of the same kind."""
 
 import threading
 from collections import OrderedDict
@@ -21,8 +21,8 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import MAX_INDEX, VECTOR_BYTES, ceil_div
 from tritongemm.tuning import candidates, sample
 
-MAX_CACHED = 4096  # Of about 15 KB each.
-SMALLEST_TILE = 16  # Of the general kernel. A problem's tiles are counted in 32 bits.
+MAX_CACHED = 4096  # An executable takes about 15 KB, so this is about 60 MB.
+SMALLEST_TILE = 16  # The general kernel's smallest side, which makes the most tiles to count.
 _HAVE_PRECISIONS = torch.float32, torch.complex64
 
 _cache: OrderedDict[tuple[Any, ...], Executable] = OrderedDict()
@@ -66,7 +66,7 @@ def find(call: Call, out: Tensor | None = None) -> Any:
         _cache.move_to_end(key)
         return _cache[key]
     except (AttributeError, KeyError, RuntimeError, TypeError):
-        pass  # It is new, or has no key. The checks refuse what has none.
+        pass  # The call is new, or no key can be made of it, and then the checks below refuse it.
 
     results = operation.results(tensors)
     if reason := devices.why_unsupported(tensors[0].device):
@@ -104,7 +104,7 @@ def clear() -> None:
 
 
 def executables() -> list[Tuned]:
-    """Return those that have a problem, the one used last at the end."""
+    """Return the cached executables that have a problem to tune, most recently used last."""
     return [x for x in _cache.copy().values() if isinstance(x, Tuned)]
 
 
@@ -113,13 +113,14 @@ def _key(x: Tensor) -> tuple[Any, ...]:
 
 
 def _shares_memory(tensors: tuple[Any, ...]) -> bool:
-    """Whether the first two, a product's operands, start at one address. Meta tensors have none."""
+    """Whether a product's two operands start at one address. Meta tensors have no address."""
     return len(tensors) > 1 and 0 != tensors[0].data_ptr() == tensors[1].data_ptr()
 
 
 def _describe(
     call: Call, mode: Mode, results: list[Result], out: Tensor | None, device: torch.device
 ) -> Problem:
+    """Return the call's problem, with its batch folded and the options applied to it."""
     problem = call.operation.problem(devices.describe(device), call.layouts(results, out))
     if problem.dtype in _HAVE_PRECISIONS:
         precision = call.operation.precision or mode.float32_precision

@@ -18,7 +18,7 @@ class NoKernelError(RuntimeError):
     """The call may be valid, but none of our kernels takes it."""
 
     def raise_if_strict(self) -> None:
-        """Otherwise the caller goes on to torch."""
+        """Raise under `strict=True`. Otherwise note the reason, before the caller goes to torch."""
         if settings.current.strict:
             raise NoKernelError(f"{self}, and strict=True forbids calling torch") from None
         if not torch.compiler.is_compiling():
@@ -26,13 +26,13 @@ class NoKernelError(RuntimeError):
 
 
 class StandInError(NoKernelError):
-    """Under `tuning="background"`, this call is torch's."""
+    """Under `tuning="background"`, torch is to compute this call in place of our kernel."""
 
     def __init__(self, until: Future[Any] | None = None) -> None:
         self.until = until  # The job that our kernel is waiting for.
 
     def raise_if_strict(self) -> None:
-        """Only a call without `strict` gets a stand-in."""
+        """Do nothing, since a call under `strict` waits for our kernel and gets no stand-in."""
 
 
 class Result(NamedTuple):
@@ -41,15 +41,18 @@ class Result(NamedTuple):
 
 
 class Operation(Protocol):
-    """All of a call but its tensors and numbers, in a hashable value. `dispatch/` has them."""
+    """What a call computes, as a hashable value without its tensors and numbers.
+
+    The operations themselves are defined in higher layers, such as `dispatch/`.
+    """
 
     @property
     def name(self) -> str:
-        """The function that was called, for its rules and its error messages."""
+        """The name of the function that was called, which picks its rules and starts its errors."""
 
     @property
     def precision(self) -> str | None:
-        """For float32 operands. None leaves it to the options."""
+        """The arithmetic for float32 operands. None leaves it to the options."""
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
         """Check the tensors, without reading their data, and describe the results."""
@@ -62,16 +65,16 @@ class Operation(Protocol):
 
 
 class Call(NamedTuple):
-    """As the user made it: nothing is checked yet."""
+    """An operation with its arguments, as the user gave them. Nothing is checked yet."""
 
     operation: Any  # An `Operation`. `dispatch/` reads the fields of its own kinds.
     tensors: tuple[Any, ...]  # The first is a tensor. One that was left out is None.
     numbers: tuple[Any, ...] = ()
-    out: Tensor | None = None  # For an operation with one result.
+    out: Tensor | None = None  # Only an operation with one result can be given this.
     config: Config | None = None
 
     def layouts(self, results: Sequence[Result], out: Tensor | None = None) -> list[Layout | None]:
-        """Return those of its tensors, and then of its results, which are new or else `out`."""
+        """Return the layouts of the tensors, followed by those of new results or of `out`."""
         found = [None if x is None else Layout.of(x, i) for i, x in enumerate(self.tensors)]
         for shape, dtype in results:
             new = Layout.new(shape, dtype, len(found))

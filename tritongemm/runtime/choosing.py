@@ -20,25 +20,31 @@ from tritongemm.tuning.scratch import Runnable
 log = logging.getLogger("tritongemm")
 
 MODELLED = "the cost model's first choice"
-MAX_STORED = 16  # Of a bucket's timings. `autotune()` makes hundreds, and the rest are far behind.
+MAX_STORED = 16  # The timings kept for a bucket. Those after them are far behind the winner.
 
 _timing_lock = threading.RLock()  # Timings on two threads at once would measure each other.
 
 
 class Choice(NamedTuple):
+    """A config with its loaded program, and the reason for it that `stats()` shows."""
+
     config: Config
     program: Runnable
     reason: str
     is_final: bool = True  # Otherwise `wait()` may find a better one.
-    # If any, it is an interim choice, with the bits of the config that these jobs are compiling.
+    # An interim choice has these: the jobs that are compiling a faster config with the same bits.
     awaited: tuple[Future[Any], ...] = ()
-    compile_seconds: float = 0.0  # By this process or a worker.
+    compile_seconds: float = 0.0  # The time that this process or a worker took to compile it.
 
 
 def choose(
     problem: Problem, *, tuning: bool, may_be_interim: bool = False, is_training: bool = False
 ) -> Choice:
-    """Time its bucket if that is new and needs it. Otherwise wait at most for compiling."""
+    """Choose a config, and first time the problem's bucket if it is new and worth timing.
+
+    With `may_be_interim`, a compiled config with the same bits may stand in for one that is still
+    to be compiled. With `is_training`, the workers also start on the gradients' products.
+    """
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, estimates.ranked(problem), MODELLED)
     known = evidence.of(problem)
@@ -67,12 +73,12 @@ def choose(
 
 
 def without_timing(problem: Problem) -> Choice:
-    """Wait for compiling, but use only the timings that are already there."""
+    """Choose from the timings that are already there, and wait for any compiling."""
     return _loaded(problem, ranking.best(problem, evidence.of(problem)))
 
 
 def without_waiting(problem: Problem) -> Choice | Config:
-    """What can run at once. If nothing can, the config that is to be compiled."""
+    """Return a choice that can run at once, or else the config that has to be compiled first."""
     known = evidence.of(problem)
     best = ranking.best(problem, known)
     if loading.is_compiled(problem, best):
@@ -81,6 +87,7 @@ def without_waiting(problem: Problem) -> Choice | Config:
 
 
 def _loaded(problem: Problem, best: Config) -> Choice:
+    """Load the best config, or the next best that fits on the GPU."""
     known = evidence.of(problem)
     reason = "from the tuning store" if best in known.slowdowns else MODELLED
     is_final = known.is_settled or not timing.is_meaningful()
@@ -93,7 +100,7 @@ def _loaded(problem: Problem, best: Config) -> Choice:
 
 
 def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
-    """A config that is already compiled and has the bits of `best`, while workers compile that."""
+    """Start compiling `best`, and find a compiled config with its bits to run meanwhile."""
     limit = estimates.HOPELESS * ranking.expected(problem, best, known)
     seconds = {
         x: ranking.expected(problem, x, known)
@@ -111,11 +118,13 @@ def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
 
 
 def without_workspace(problem: Problem) -> Choice | None:
+    """Choose among the configs that need no workspace, for a call that has no memory for one."""
     configs = [c for c in estimates.ranked(problem) if not candidates.needs_workspace(problem, c)]
     return first_that_fits(problem, configs, "no memory for a workspace") if configs else None
 
 
 def first_that_fits(problem: Problem, configs: Iterable[Config], reason: str) -> Choice:
+    """Load the first of the configs whose binaries fit on the GPU."""
     tried = []
     for config in configs:
         if programs := loading.load(problem, [config]):
@@ -125,6 +134,7 @@ def first_that_fits(problem: Problem, configs: Iterable[Config], reason: str) ->
 
 
 def _tune_once(problem: Problem, known: Evidence) -> Choice:
+    """Time the short list and any earlier winner, unless the bucket has been timed meanwhile."""
     with _timing_lock:
         if evidence.of(problem).is_settled:  # Another thread has tuned this bucket meanwhile.
             return without_timing(problem)
@@ -154,7 +164,10 @@ def tune(problem: Problem, configs: list[Config]) -> Choice:
 
 
 def _measure(problem: Problem, configs: list[Config]) -> timing.Measurement:
-    """Those that fit and are right are timed on a sample, and scaled up by the cost model."""
+    """Time the configs that fit and give the right result.
+
+    They run on a sample of the problem, and the cost model scales each time up to the real sizes.
+    """
     timed = sample.of(problem)
     measured = timing.measure(timed, loading.load(timed, configs))
     seconds = {

@@ -14,7 +14,8 @@ from tritongemm.spec.device import Costs, Device
 from tritongemm.tuning.cost import fitted, hopper
 
 OLDEST_ARCH, OLDEST_FP8_ARCH = 80, 89
-# An sm_90 makes every kernel legal. With so few SMs, small problems take several waves.
+# The interpreter poses as an sm_90, which has the most kernels. It has few SMs, so that even small
+# problems take several waves.
 INTERPRETER = Device("Triton's interpreter", 90, sms=8, shared_bytes=232448, l2_bytes=1 << 20)
 
 
@@ -47,6 +48,7 @@ def selected(device: Device) -> AbstractContextManager[Any]:
 
 @dynamo.run_while_tracing
 def why_unsupported(device: torch.device) -> str | None:
+    """Return why no kernel runs on this device, or None if ours do."""
     if device.type == "meta" or (INTERPRETING and device.type in ("cpu", "cuda")):
         return None
     if device.type != "cuda" or torch.version.hip:
@@ -61,6 +63,7 @@ def why_unsupported(device: torch.device) -> str | None:
 
 @dynamo.run_while_tracing
 def why_no_fp8(device: torch.device) -> str | None:
+    """Return why this GPU cannot multiply in fp8, or None if nothing is known against it."""
     if device.type != "cuda" or torch.version.hip:
         return None
     if (gpu := describe(device)).arch >= OLDEST_FP8_ARCH:

@@ -20,11 +20,11 @@ LOWEST_LIKELY_ADDRESS = 2**40
 
 
 class Executable(ABC):
-    """It holds no tensor. Its program is loaded by the first call that needs it."""
+    """Runs every call of one kind. It holds no tensor, and loads its program on the first call."""
 
     is_pending = False  # There is compiling or timing that `wait()` would finish.
     is_torchs = False  # Under `tuning="background"`, torch keeps this kind of call for good.
-    reads: Sequence[Layout] = ()  # What `out` must not overlap.
+    reads: Sequence[Layout] = ()  # The layouts that it reads, which `out` must not overlap.
     elementwise: Sequence[Layout] = ()  # Those of `reads` that may be `out` itself.
 
     def __init__(self, call: Call, mode: Mode, results: list[Result], gpu: Device) -> None:
@@ -39,7 +39,7 @@ class Executable(ABC):
 
     @abstractmethod
     def _run(self, call: Call, out: Tensor | None) -> list[Tensor]:
-        """Allocate the results and launch. Its GPU is current."""
+        """Allocate the results and launch the program. The executable's GPU is the current one."""
 
     def __call__(self, call: Call, out: Tensor | None) -> list[Tensor]:
         if not INTERPRETING and cuda.current_stream(self.gpu.index) is None:

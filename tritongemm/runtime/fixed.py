@@ -1,4 +1,4 @@
-"""Calls of kernels that are not a problem's: they have one config, and so nothing to tune."""
+"""Calls of the kernels that multiply nothing. Each has one config, so nothing is tuned."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,20 +22,21 @@ from tritongemm.tuning.scratch import Runnable
 class Fixed(NamedTuple):
     """The operation of a program that writes into the call's own tensors."""
 
-    name: str  # Of the public function, for messages.
-    describe: Callable[..., Program]  # From a device, and by keyword the layouts and the constants.
-    names: tuple[str, ...] = ()  # Of the tensors.
+    name: str  # The public function that error messages name.
+    # It makes the program from a device, and takes the layouts and the constants by keyword.
+    describe: Callable[..., Program]
+    names: tuple[str, ...] = ()  # The keyword of each of the call's tensors.
     constants: tuple[tuple[str, Any], ...] = ()
 
     def call(
         self, tensors: Mapping[str, Tensor | None], numbers: Sequence[float] = (), **constants: Any
     ) -> Call:
-        """The first two tensors are not None."""
+        """Return a call on these tensors, of which the first two must not be None."""
         operation = Fixed(self.name, self.describe, tuple(tensors), tuple(constants.items()))
         return Call(operation, tuple(tensors.values()), tuple(numbers))
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        """An empty one, since a runner says with no results that it has not run a call."""
+        """Describe one empty result, since a runner returns none only for a call that it missed."""
         return [Result((0,), torch.uint8)]
 
     def program(self, device: Device, layouts: Sequence[Any]) -> Program:

@@ -1,4 +1,4 @@
-"""From configs to programs that are ready to run on the current GPU."""
+"""Turns configs into programs that are ready to run on the current GPU."""
 
 import functools
 import logging
@@ -25,17 +25,18 @@ from tritongemm.tuning.scratch import Runnable
 log = logging.getLogger("tritongemm")
 
 _thread = threading.local()
-_used: dict[str, dict[Config, None]] = {}  # By family. The inner ones are ordered sets.
+# The configs that have been loaded for each family. The inner dictionaries are ordered sets.
+_used: dict[str, dict[Config, None]] = {}
 
 
 def specialisations(problem: Problem, config: Config) -> dict[str, Specialisation]:
-    """By key."""
+    """Return what has to be compiled for a config, by the key of each binary."""
     return dict(_program(problem, config).binaries)
 
 
 class _Wanted(NamedTuple):
     program: Program
-    binaries: list[tuple[str, Specialisation]]  # For each launch, with its key.
+    binaries: list[tuple[str, Specialisation]]  # Each launch's binary, with its key.
 
 
 @functools.lru_cache(16)  # A config is often asked about just before it is loaded.
@@ -50,23 +51,23 @@ def is_compiled(problem: Problem, config: Config) -> bool:
 
 
 def start_compiling(problem: Problem, configs: list[Config]) -> list[Future[Any]]:
-    """Returns the workers' jobs for the binaries that are not there yet."""
+    """Have the workers compile the binaries that these configs lack, and return their jobs."""
     wanted = [specialisations(problem, config) for config in ([] if INTERPRETING else configs)]
     return [job for each in wanted for job in binaries.start_compiling(each)]
 
 
 def used_for_family(problem: Problem) -> list[Config]:
-    """The configs that were loaded for problems like this one, and so are probably compiled."""
+    """Return the configs that were loaded for similar problems, and so are probably compiled."""
     return list(_used.get(store.family(problem), ()))
 
 
 def seconds_compiling() -> float:
-    """That this thread has waited for so far."""
+    """Return how long this thread has waited for the compiler so far."""
     return getattr(_thread, "seconds", 0.0)
 
 
 def load(problem: Problem, configs: list[Config]) -> dict[Config, Runnable]:
-    """Leaves out those that need more of the GPU than was estimated."""
+    """Compile and load the configs, leaving out any whose binaries do not fit on the GPU."""
     if INTERPRETING:
         programs = {
             config: rewrites.program(problem, config, estimates.for_strip) for config in configs

@@ -1,4 +1,4 @@
-"""A tensor that the user passed as `out`."""
+"""Checks and fills a tensor that the user passed as `out`."""
 
 import math
 import os
@@ -37,7 +37,7 @@ def check(name: str, out: Any, dtype: torch.dtype, device: torch.device) -> None
 
 
 def _may_overlap_itself(x: Tensor) -> bool:
-    """False if the strides prove that no two elements share an address."""
+    """Whether two elements may share an address, as far as the strides can tell."""
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -57,7 +57,10 @@ def copy(name: str, result: Tensor, out: Tensor) -> Tensor:
 
 
 def _level_of_the_user() -> int:
-    """As `warnings.warn` counts. Python has `skip_file_prefixes` for this only from 3.12."""
+    """Return the `stacklevel` at which a warning points to the user's code.
+
+    `warnings.warn` can find it by `skip_file_prefixes`, but only from Python 3.12.
+    """
     level, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         level, frame = level + 1, frame.f_back

@@ -14,7 +14,7 @@ PRECISIONS = ("ieee", "bf16x6", "fp16x3", "tf32")
 ONLY_LAYERS_TAKE_FP8 = "; only linear, gated_linear, nn.Linear and accelerate() take that"
 _FLAG = {"0": False, "1": True, "false": False, "true": True, "off": False, "on": True}
 
-# NVIDIA's libraries then ignore torch's flag, and so do we.
+# With this variable at 0, NVIDIA's libraries ignore torch's TF32 flag, and so do we.
 _TF32_IS_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
 
 
@@ -44,10 +44,11 @@ listeners: list[Callable[[], None]] = []  # Each is called after `current` has c
 
 # The changes in force, oldest first. Threads may end theirs in any order.
 _changes: dict[object, dict[str, Any]] = {}
-lock = threading.RLock()  # Also for whatever the listeners change.
+lock = threading.RLock()  # It also guards whatever the listeners change.
 
 
 def announce() -> None:
+    """Work out `current` from the changes in force, and call the listeners."""
     global current
     with lock:
         merged = {
@@ -106,18 +107,24 @@ class Mode(NamedTuple):
 
     @property
     def float32_precision(self) -> str:
-        """For a call that names none."""
+        """The precision of a float32 call that names none itself."""
         by_flag = "tf32" if self.allows_tf32 and not _TF32_IS_FORBIDDEN else "bf16x6"
         return self.settings.precision or by_flag
 
     @property
     def tunes(self) -> bool:
-        """A split of K changes the bits, so in deterministic mode timing must not pick one."""
+        """Whether timing may choose a config.
+
+        In deterministic mode it may not, since it could pick a split of K, which changes the bits.
+        """
         return self.settings.tuning != "off" and not self.is_deterministic
 
     @property
     def waits(self) -> bool:
-        """For a kernel to be compiled. The other options promise what torch would not keep."""
+        """Whether a call waits for its kernel to be compiled, and does not let torch stand in.
+
+        `strict`, batch invariance and deterministic mode promise what a stand-in would not keep.
+        """
         needs_ours = self.settings.strict or self.settings.batch_invariant or self.is_deterministic
         return self.settings.tuning != "background" or needs_ours
 

@@ -17,14 +17,14 @@ NOT_YET_TIMED = "not yet timed"  # The end of a reason that a later one replaces
 class Row:
     """One line of `stats()`."""
 
-    problem: str  # The first of its kind.
+    problem: str  # The first problem of this kind that was seen.
     ran_by: str  # A config, "torch", or for the compile backend "fused" or "Inductor".
     why: str
     compile_seconds: float = 0.0
 
 
 class Stats(list[Row]):
-    """A row for each kind of problem and each that has run it, oldest first."""
+    """The rows of `stats()`, oldest first: one for each kind of problem and whoever ran it."""
 
     def __repr__(self) -> str:
         import pandas
@@ -46,7 +46,7 @@ def record(problem: Problem, ran_by: str, why: str, compile_seconds: float = 0.0
 
 
 def record_refusal(message: str) -> None:
-    """For a call that no kernel takes. The message starts with the function's name."""
+    """Note a call that no kernel takes, from a message that starts with the function's name."""
     name, _, why = message.partition(": ")
     _add(message, Row(name, TORCH, why))
 
@@ -60,7 +60,7 @@ def _add(kind: object, row: Row) -> None:
 
 
 def stats() -> Stats:
-    """Each kind of problem so far: who ran it, why, and the time spent compiling for it.
+    """List each kind of problem so far, with who ran it, why, and its time spent compiling.
 
     It prints as a table. It is a list of rows with the fields `problem`, `ran_by`, `why` and
     `compile_seconds`. The compile backend's rows come first, and say what it fused or left.

@@ -23,6 +23,8 @@ from tritongemm.tuning.scratch import Runnable
 
 
 class Tuned(Executable):
+    """Chooses a config for its problem on the first call, and then runs that config's program."""
+
     def __init__(
         self, call: Call, mode: Mode, results: list[Result], problem: Problem, reads: list[Layout]
     ) -> None:
@@ -32,8 +34,9 @@ class Tuned(Executable):
         self.is_empty = 0 in problem.out.shape
         self.choice: Choice | None = None
         self._interim: Choice | None = None  # What runs while a faster tile is compiled.
-        self._job: Future[Any] | None = None  # What torch stands in for, in the background.
-        self._is_training = call.tensors[0].requires_grad  # A weight says so in inference too.
+        self._job: Future[Any] | None = None  # The worker's job during which torch stands in.
+        # Only the input tells training from inference, since a weight requires a gradient in both.
+        self._is_training = call.tensors[0].requires_grad
 
         self._waits = mode.waits or bool(self.forced) or self.is_empty
         why_torchs = None if self._waits else background.why_torch_keeps(problem)
@@ -46,7 +49,7 @@ class Tuned(Executable):
         return self.choice.program if self.choice else None
 
     def choose(self, may_be_interim: bool = False) -> Choice:
-        """Wait for its own config, unless an interim one is allowed and there is one."""
+        """Return the problem's choice. The first time, that may wait for compiling and timing."""
         if self.choice:
             return self.choice
         with devices.selected(self.problem.device):
@@ -64,11 +67,13 @@ class Tuned(Executable):
             return self._choose_by(choosing.without_timing)
 
     def _choose_by(self, choose: Callable[..., Choice], **arguments: Any) -> Choice:
+        """Call one of `choosing`'s functions, and adopt its choice with its time of compiling."""
         before = loading.seconds_compiling()
         choice = choose(self.problem, **arguments)
         return self._adopt(choice._replace(compile_seconds=loading.seconds_compiling() - before))
 
     def _adopt(self, choice: Choice) -> Choice:
+        """Record a choice for `stats()`, and keep it unless a later call should choose again."""
         statistics.record(self.problem, str(choice.config), choice.reason, choice.compile_seconds)
         self.is_pending = not choice.is_final
         self._interim = choice if choice.awaited else None
@@ -78,7 +83,7 @@ class Tuned(Executable):
         return choice
 
     def _choose_for_call(self) -> Choice:
-        """A graph keeps what it captured, so a capture waits for the best config."""
+        """Choose for one call. A graph keeps what it captured, so a capture waits for the best."""
         is_capturing = not timing.is_possible()
         if interim := self._interim:
             is_due = is_capturing or all(job.done() for job in interim.awaited)
@@ -104,10 +109,11 @@ class Tuned(Executable):
         raise StandInError(until=self._job)
 
     def finish(self) -> None:
-        """Do the compiling and timing that was put off. Its GPU is current."""
+        """Do the compiling and timing that was put off. The problem's GPU must be current."""
         self._choose_by(choosing.choose, tuning=True)
 
     def autotune(self) -> None:
+        """Time every candidate, and adopt the fastest."""
         with devices.selected(self.problem.device):
             if not timing.is_possible():
                 raise RuntimeError("autotune: kernels cannot be timed during graph capture")
@@ -117,7 +123,7 @@ class Tuned(Executable):
     def _run(self, call: Call, out: Tensor | None) -> list[Tensor]:
         if self.is_empty:
             return self._allocate(out)
-        # Before the results are allocated, which leaves their memory for tuning.
+        # Choosing comes before the results are allocated, so that tuning can use their memory.
         choice = self.choice or self._choose_for_call()
         program = choice.program
         results = self._allocate(out)
@@ -127,7 +133,7 @@ class Tuned(Executable):
                 program(tensors, call.numbers)
             except PairOutOfReachError as error:
                 program(_with_pair_copied(tensors, error.positions), call.numbers)
-        except torch.OutOfMemoryError:  # For a workspace, and so before any launch.
+        except torch.OutOfMemoryError:  # The workspace failed, so nothing has been launched.
             if not (frugal := choosing.without_workspace(self.problem)):
                 raise
             frugal.program(tensors, call.numbers)

@@ -1,4 +1,4 @@
-"""How a problem is run."""
+"""A config: the kernel, the tile and the rewrites with which a problem is run."""
 
 from dataclasses import dataclass
 
@@ -17,19 +17,19 @@ class Config:
     stages: int
     warps: int
     unroll: int = 1
-    splits: int = 1  # Slices of K, computed apart and then summed.
+    splits: int = 1  # K is cut into so many slices, which are computed apart and then summed.
     swap: bool = False  # Compute the transposed problem, so that block_m tiles N.
     repack: bool = False  # First copy the operands that are laid out badly.
     peel: bool = False  # Leave the last, partial wave of tiles to another config.
 
     def grid(self, problem: Problem) -> tuple[int, int]:
-        """Tiles down and across one matrix of the result. A pair of b's shares a tile."""
+        """Return the tiles down and across one matrix of the result. A gated pair shares a tile."""
         m, n = (self.block_n, self.block_m) if self.swap else (self.block_m, self.block_n)
         return ceil_div(problem.m, m), ceil_div(problem.n * problem.products, n)
 
     @property
     def tile_name(self) -> str:
-        """Names the main loop alone, without the rewrites."""
+        """The name of the main loop and its tile, without the rewrites."""
         sides = f"{self.block_m}×{self.block_n}×{self.block_k}"
         unrolling = f", unroll {self.unroll}" if self.unroll > 1 else ""
         return f"{self.kernel} {sides}, {self.stages} stages, {self.warps} warps{unrolling}"
@@ -40,11 +40,15 @@ class Config:
 
     @property
     def square_side(self) -> int:
-        """Of the squares that a triangular problem is divided into."""
+        """The side of the squares that a triangular problem is divided into."""
         return max(self.block_m, self.block_n)
 
     def most_tiles(self, problem: Problem) -> int:
-        """Of the problem that the kernel is given, where each slice of K is a matrix of its own."""
+        """Return the most tiles that a kernel may have to compute.
+
+        The problem is the one that the kernel is given, where each slice of K is a matrix of its
+        own.
+        """
         if not problem.triangular:
             return problem.most_tiles(*self.grid(problem))
         across = ceil_div(problem.m, self.square_side)
@@ -52,14 +56,14 @@ class Config:
         return problem.batch * across * (across + 1) // 2 * in_a_square
 
     def tiles(self, problem: Problem) -> int:
-        """The same, but for groups the number to expect."""
+        """Return the tiles to expect. With groups of rows, that is fewer than `most_tiles`."""
         if problem.grouped == "m":  # On average, a group's last tile is half empty.
             rows, columns = self.grid(problem)
             return (rows + min(problem.batch // 2, max(problem.m - 1, 0))) * columns
         return self.most_tiles(problem)
 
     def steps(self, problem: Problem) -> int:
-        """Trips round the K loop for each tile. For groups, the number to expect."""
+        """Return each tile's trips round the loop along K. For groups along K, it is the mean."""
         slices = problem.batch if problem.grouped == "k" else self.splits
         return ceil_div(problem.k, self.block_k * self.unroll * slices)
 

@@ -31,7 +31,10 @@ class Step(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The runs of adjacent lines that a kernel reduces. It is the label of each step that does."""
+    """The runs of adjacent rows or columns that a kernel reduces to one value each.
+
+    Each step that works on parts has them as its label.
+    """
 
     dim: int  # -2 for runs of rows, and -1 for runs of columns.
     width: int
@@ -48,12 +51,14 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
+    """A list of steps, each of which uses only earlier ones, and the steps to store."""
+
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # The steps whose values are stored.
 
     @cached_property
     def text(self) -> str:
-        """As exported programs hold it."""
+        """The formula as JSON, which is how exported programs hold it."""
         return json.dumps({"format": 1, "steps": self.steps, "outputs": self.outputs})
 
     @cached_property
@@ -67,7 +72,7 @@ class Formula:
 
     @cached_property
     def numbers(self) -> int:
-        """How many it takes."""
+        """How many of the call's numbers it takes."""
         return max((int(s.label) + 1 for s in self.steps if s.operator == "number"), default=0)
 
     @cached_property
@@ -86,7 +91,7 @@ class Formula:
 
     @cached_property
     def output_parts(self) -> tuple[Parts | None, ...]:
-        """For each output, the parts that it has one value for. None if it is whole."""
+        """For each output, the parts that it has one value for, or None if it is whole."""
         return tuple(Parts.of(self.steps[position]) for position in self.outputs)
 
     @cached_property

@@ -49,23 +49,26 @@ class Layout:
         strides: Sequence[int] | None = None,
         aligned: bool = True,
     ) -> Self:
-        """Of one of a call's tensors, by default a contiguous one. Masks are bytes to a kernel."""
+        """Return the layout of one of a call's tensors, which by default is contiguous.
+
+        A mask becomes uint8, which is how a kernel reads it.
+        """
         dtype = torch.uint8 if dtype == torch.bool else dtype
         strides = contiguous_strides(shape) if strides is None else strides
         return cls(dtype, tuple(shape), tuple(strides), Address(position), aligned)
 
     def _in_workspace(self, purpose: str) -> Self:
-        """The same arrangement, in new memory."""
+        """Return the same arrangement in a workspace of its own."""
         workspace = Workspace(purpose, self.address, self.span * self.dtype.itemsize)
         return replace(self, address=Address(workspace), aligned=True)
 
     def workspace(self, purpose: str, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
-        """A contiguous one that serves this layout."""
+        """Return a contiguous layout in a workspace that serves this one."""
         dense = replace(self, dtype=dtype, shape=shape, strides=contiguous_strides(shape))
         return dense._in_workspace(purpose)
 
     def workspace_for_copy(self, purpose: str, *, rows: int, columns: int) -> Self:
-        """One of row-major matrices of this size, whose batch is broadcast as this layout's is."""
+        """Return a workspace of row-major matrices, whose batch is broadcast as this one's is."""
         *outer, row, column = contiguous_strides((*self.distinct().shape[:-2], rows, columns))
         outer = [new if old else 0 for new, old in zip(outer, self.strides, strict=False)]
         copy = self.viewed((*self.shape[:-2], rows, columns), (*outer, row, column))
@@ -97,14 +100,14 @@ class Layout:
 
     @cached_property
     def span(self) -> int:
-        """Elements from the first to the last, gaps included."""
+        """The number of elements from the first to the last, gaps included."""
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * s for size, s in zip(self.shape, self.strides, strict=True))
 
     @cached_property
     def nbytes(self) -> int:
-        """Bytes of distinct elements: a broadcast dimension counts once."""
+        """The bytes of the distinct elements, so that a broadcast dimension counts once."""
         sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
         return math.prod(sizes) * self.dtype.itemsize
 
@@ -117,20 +120,20 @@ class Layout:
         return self.viewed((*batch, columns, rows), (*outer, column, row))
 
     def distinct(self) -> Self:
-        """Without the repeats of a broadcast batch."""
+        """Return the layout without the repeats of a broadcast batch."""
         sizes = zip(self.shape[:-2], self.strides, strict=False)
         batch = [size if stride else 1 for size, stride in sizes]
         return self.viewed((*batch, *self.shape[-2:]), self.strides)
 
     def expanded(self, shape: tuple[int, ...]) -> Self:
-        """As `Tensor.expand`."""
+        """Broadcast the layout to a shape, as `Tensor.expand` does."""
         new = len(shape) - len(self.shape)
         dims = zip(self.shape, shape[new:], self.strides, strict=True)
         strides = [stride if size == wanted else 0 for size, wanted, stride in dims]
         return self.viewed(shape, (*[0] * new, *strides))
 
     def unsqueezed(self, dim: int) -> Self:
-        """With a dimension of size 1 at `dim`, which counts from the end."""
+        """Insert a dimension of size 1 at `dim`, which counts from the end."""
         at = len(self.shape) + dim + 1
         shape, strides = self.shape, self.strides
         return self.viewed((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
@@ -144,7 +147,7 @@ class Layout:
         return replace(self, shape=tuple(shape), address=address, aligned=aligned)
 
     def strided(self, dim: int, lines: slice) -> Self:
-        """As `sliced`, for a slice with a start, a stop and a step."""
+        """Slice one dimension as `sliced` does, but with a step."""
         x = self.sliced(dim, lines.start, lines.stop)
         shape, strides = list(x.shape), list(x.strides)
         shape[dim], strides[dim] = ceil_div(shape[dim], lines.step), strides[dim] * lines.step

@@ -7,15 +7,15 @@ import torch
 
 from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 
-SCALE_BLOCK = 128  # Values along K that share a scale.
+SCALE_BLOCK = 128  # So many values along K share a scale.
 WORD_BITS = 32
 
 
 class Scaling(NamedTuple):
     """The scales of an operand that is multiplied as it is stored. They apply to partial sums."""
 
-    name: str = ""  # In the tuning store.
-    # Rows of a, or columns of b, that share a scale. None if the operand has no scales.
+    name: str = ""  # Its name in the tuning store.
+    # So many rows of a, or columns of b, share a scale. It is None if the operand has no scales.
     lines_per_scale: int | None = None
 
 
@@ -31,13 +31,13 @@ class Packing(NamedTuple):
     format: str
     bits: int
     decode: Any  # The format's Triton function.
-    instructions: float  # That it takes for a pair of values.
+    instructions: float  # The instructions that `decode` takes for a pair of values.
     decodes_to: torch.dtype
     group_size: int | None  # None is a whole row.
     scale_dtype: torch.dtype
     has_global_scale: bool
     table: tuple[float, ...] | None
-    band: int  # Rows of the weight in one row of words.
+    band: int  # So many rows of the weight lie in one row of words.
     scales: Layout
 
     @property
@@ -46,7 +46,7 @@ class Packing(NamedTuple):
 
     @property
     def word_span(self) -> int | None:
-        """The values that share a word of scales. None if a whole row does."""
+        """The number of values that share a word of scales, or None if a whole row does."""
         return self.group_size and self.group_size * self.scales_in_a_word
 
     @property
@@ -56,7 +56,9 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    layout: Layout  # With a packing, of the words.
+    """The tensors that hold one side of a product, with any scales, packing or index of rows."""
+
+    layout: Layout  # With a packing, this is the layout of the packed words.
     scaling: Scaling = UNSCALED
     scales: Layout | None = None  # A matrix with one element for each block of the operand.
     packing: Packing | None = None
@@ -65,17 +67,17 @@ class Operand:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the numbers that are multiplied."""
+        """The dtype of the numbers that are multiplied, after any decoding."""
         return self.packing.decodes_to if self.packing else self.layout.dtype
 
     @property
     def words(self) -> Layout:
-        """With a packing: a row for each band of the weight, whichever way it is multiplied."""
+        """The packed words, with a row for each band of the weight however it is multiplied."""
         return self.layout.transposed() if self.layout.column_major else self.layout
 
     @property
     def layouts(self) -> list[Layout]:
-        """Of all its memory."""
+        """The layouts of all the tensors that the operand is read from."""
         scales = self.packing.scales if self.packing else self.scales
         return [x for x in (self.layout, scales, self.index) if x]
 
@@ -88,7 +90,7 @@ class Operand:
         return type(self)(self.layout.transposed(), self.scaling, scales, self.packing)
 
     def columns(self, start: int, stop: int | None) -> Self:
-        """Some of them. A packed row can be cut only where a word of its scales begins."""
+        """Return a range of columns. A packed row can be cut only where a word of scales begins."""
         if not (packing := self.packing):
             return self.at(self.layout.sliced(COLUMNS, start, stop))
         if self.layout.column_major:

@@ -44,6 +44,7 @@ class Epilogue:
         return type(self)(outputs, self.formula, inputs)
 
     def transposed(self) -> Self:
+        """Return the epilogue of the transposed product."""
         return replace(self.map(Layout.transposed), formula=self.formula.transposed)
 
     def sliced(self, dim: int, start: int, stop: int | None) -> Self:
@@ -135,19 +136,23 @@ class Problem:
     # What may be used besides IEEE's: for float32 one of the public precisions, and for fp8
     # "fast", which leaves the whole sum to the tensor cores.
     arithmetic: str = "ieee"
-    invariant: bool = False  # Only configs that give one another's bits are legal.
+    invariant: bool = False  # Batch invariance: only configs that give the same bits are legal.
     features: tuple[str, ...] = ()  # Words for the epilogue, which name it in the tuning store.
     triangular: bool = False  # It is symmetric, and only one triangle is computed.
-    # What the product is as good as rounded to, if that is not the finest of the outputs.
+    # The dtype whose precision the product needs, if that is not the finest of the outputs' dtypes.
     precise_to: torch.dtype | None = None
-    max_workspace_bytes: int | None = None  # For a config. By default it follows the operands.
+    # The most that a config may use. By default the limit follows from the operands' size.
+    max_workspace_bytes: int | None = None
     # Launches that write its operands, and that read its outputs, whatever the config.
     before: tuple[Launch, ...] = ()
     after: tuple[Launch, ...] = ()
 
     @classmethod
     def without_product(cls, device: Device, epilogue: Epilogue) -> Self:
-        """The operands have no elements, but they give the result its shape and its arithmetic."""
+        """Return the problem of an epilogue alone, which reads no product.
+
+        Its operands have no elements, but they give the result its shape and its arithmetic.
+        """
         *rows, columns = epilogue.outputs[0].shape
         is_wide = any(x.dtype == torch.float64 for x in epilogue.outputs)
         dtype = torch.float64 if is_wide else torch.bfloat16
@@ -194,7 +199,7 @@ class Problem:
         return 2 if self.second_b else 1
 
     def map_b(self, change: Callable[[Operand], Operand]) -> Self:
-        """With the same change made to b and to any second b."""
+        """Return the problem with the same change made to b and to any second b."""
         return replace(self, b=change(self.b), second_b=self.second_b and change(self.second_b))
 
     @property
@@ -204,7 +209,7 @@ class Problem:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """Of the numbers that are multiplied."""
+        """The dtype of the numbers that are multiplied, after any decoding."""
         return self.a.dtype
 
     @cached_property
@@ -232,7 +237,7 @@ class Problem:
 
     @cached_property
     def is_symmetric(self) -> bool:
-        """Whether the product is, since b is aᵀ. The outputs need not be."""
+        """Whether the product is symmetric, because b is aᵀ. The outputs need not be."""
         if self.a.layout.address != self.b.layout.address or self.groups or self.second_b:
             return False
         return self.m > 1 and self.k > 0 and self.b == self.a.transposed()
@@ -250,7 +255,10 @@ class Problem:
         return is_plain and is_float and not is_streamed and 0 < min(short, self.k) <= THIN
 
     def most_tiles(self, rows: int, columns: int) -> int:
-        """If so many cover a matrix. A group that is not empty may add a line of partial tiles."""
+        """Return the most tiles in the whole batch, if `rows` × `columns` of them cover a matrix.
+
+        Each group that is not empty may add a line of partial tiles.
+        """
         if self.grouped == "m":
             return (rows + min(self.batch, self.m)) * columns
         if self.grouped == "n":
@@ -262,7 +270,7 @@ class Problem:
         return hash((self.a, self.b, self.epilogue))
 
     def __hash__(self) -> int:
-        """Worked out once: choosing a config looks a problem up hundreds of times."""
+        """Return a cached hash, since choosing a config looks a problem up hundreds of times."""
         return self._hash
 
     def __str__(self) -> str:

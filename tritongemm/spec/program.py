@@ -14,7 +14,7 @@ from tritongemm.spec.layout import Address
 
 @dataclass(frozen=True, slots=True)
 class Integer:
-    """Fixed for a program, but not compiled in: problems that differ in it share a binary."""
+    """An integer that is fixed for a program but not compiled in, so that sizes share a binary."""
 
     value: int
     multiple_of: int = 1  # What the compiler may assume.
@@ -29,6 +29,8 @@ class Number:
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
+    """The address of a tensor's first element, which a runner fills in for each call."""
+
     address: Address
     dtype: torch.dtype
     aligned: bool
@@ -43,16 +45,16 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    nbytes: int  # Of the memory behind it, which the shape may overstate.
+    nbytes: int  # The size of the memory behind it, which the shape may overstate.
     tf32: bool = False  # Round float32 to TF32 on the way in.
-    # For a batch of two matrices that lie anywhere. It then starts at the lower of the two
-    # addresses, and its first stride is the distance between them.
+    # With this it is a batch of two matrices that may lie anywhere. It then starts at the lower of
+    # the two addresses, and its first stride is the distance between them.
     second_address: Address | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class IsBelow:
-    """1 if one address is below another, and otherwise 0."""
+    """An argument that is 1 if one address is below another, and otherwise 0."""
 
     address: Address
     other: Address

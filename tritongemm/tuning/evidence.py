@@ -20,10 +20,12 @@ UNPROVEN_WINNER_SLOWDOWN = 0.98
 
 
 class Evidence(NamedTuple):
-    slowdowns: dict[Config, float]  # Measured over modelled time. The winner comes first.
+    """The corrections to the cost model for one bucket."""
+
+    slowdowns: dict[Config, float]  # Measured time over modelled time, with the winner first.
     of_others: float = 1  # The slowdown to assume for any other config.
     sizes: Sizes | None = None  # The sizes at which the timings were taken.
-    is_settled: bool = False  # Then the bucket is not to be timed, or not again.
+    is_settled: bool = False  # A settled bucket is not timed, or not timed again.
 
 
 # This process keeps to this evidence, whatever others store later, so that a call repeats its bits.
@@ -31,6 +33,7 @@ _settled: dict[Path, Evidence] = {}
 
 
 def of(problem: Problem) -> Evidence:
+    """Return the evidence about a problem's bucket, from this process or else from the store."""
     name = store.name(problem)
     if found := _settled.get(name):
         return found
@@ -46,7 +49,7 @@ def of(problem: Problem) -> Evidence:
 
 
 def record(problem: Problem, entry: store.Entry) -> None:
-    """Keep a bucket's timings, and store them unless they are disturbed and the stored ones not."""
+    """Keep a bucket's timings and store them, though disturbed ones never replace clean ones."""
     _settled[store.name(problem)] = _weighed(problem, entry) or Evidence({}, is_settled=True)
     stored = store.read(problem)
     has_better = isinstance(stored, store.Entry) and stored.seconds and not stored.is_disturbed
@@ -55,7 +58,7 @@ def record(problem: Problem, entry: store.Entry) -> None:
 
 
 def settle(problem: Problem) -> None:
-    """Leave its bucket to the cost model, so that no other size of it stops to be timed."""
+    """Leave a problem's bucket to the cost model, so that no other size in it stops to be timed."""
     found = of(problem)
     if not (found.is_settled or found.slowdowns):
         store.write(problem, store.Entry(problem.sizes, seconds={}))

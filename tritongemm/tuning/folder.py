@@ -1,4 +1,4 @@
-"""The one folder that holds all that is kept between processes.
+"""The cache folder, which holds all that is kept between processes.
 
 Some of its files are machine code. Those are read only if no other user could have written them.
 """

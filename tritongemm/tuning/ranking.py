@@ -1,4 +1,4 @@
-"""The best configs for one exact size: by the cost model, corrected by its bucket's timings."""
+"""Ranks the configs for one exact size by the cost model, corrected by its bucket's timings."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ from tritongemm.tuning.evidence import Evidence
 MIN_TIMED_SECONDS = 2.5e-6
 # Up to so many tokens, or with so short a side, DRAM and split-K decide, and the model is rough.
 FEW_TOKENS, SHORT_SIDE = 128, 64
-SMALL_PRODUCT = 512**3  # Multiply-adds. Up to so many, the time to start and to end decides.
+SMALL_PRODUCT = 512**3  # With up to so many multiply-adds, starting and ending decide the time.
 # With few tokens through a layer, the winner is nearly always within this of the best estimate.
 NEAR_TIE, NARROWEST_LAYER = 1.15, 512
 
 
 def best_first(problem: Problem, known: Evidence) -> Iterator[Config]:
-    """The first is found quickly. The later ones are for when it does not fit the GPU."""
+    """Yield configs, best first. The first is quick to find, and the rest are for if it fails."""
     timed = list(itertools.islice(known.slowdowns, estimates.SHORT_LIST))
     if known.sizes == problem.sizes:  # What was measured needs no estimate.
         finalists = timed
@@ -40,12 +40,12 @@ def best(problem: Problem, known: Evidence) -> Config:
 
 
 def expected(problem: Problem, config: Config, known: Evidence) -> float:
-    """The seconds that a caller should wait, by the corrected model."""
+    """Return the seconds that a caller can expect to wait, by the corrected cost model."""
     return estimates.expected(problem, config, known.slowdowns.get(config, known.of_others))
 
 
 def needs_timing(problem: Problem, best: Config) -> bool:
-    """Whether timing its bucket is worth a wait. `best` is the cost model's choice."""
+    """Whether timing a problem's bucket is worth a wait. `best` is the cost model's choice."""
     if unaligned.is_trivial(problem) or not problem.epilogue.formula.reads_product:
         return False
     if is_well_modelled(problem):
@@ -55,7 +55,7 @@ def needs_timing(problem: Problem, best: Config) -> bool:
 
 
 def short_list(problem: Problem) -> list[Config]:
-    """The configs to time. The fewer they are, the fewer have to be compiled."""
+    """Return the configs to time. Each has to be compiled, so the list is as short as is safe."""
     configs = estimates.short_list(problem)
     if not (_is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER):
         return configs
@@ -73,7 +73,7 @@ def is_well_modelled(problem: Problem) -> bool:
 
 
 def _is_of_the_measured_kind(problem: Problem) -> bool:
-    """Whether it is like the problems on which this GPU's tiles were measured, sizes aside."""
+    """Whether a problem is like those on which this GPU's tiles were measured, sizes aside."""
     is_plain = problem.batch == 1 and not (problem.groups or problem.second_b or problem.b.packing)
     is_light = problem.epilogue.is_light and problem.out.regular
     is_measured = hopper.is_described(problem.device) and bool(problem.device.tile_costs)
@@ -82,7 +82,7 @@ def _is_of_the_measured_kind(problem: Problem) -> bool:
 
 
 def have_same_bits(problem: Problem, config: Config, other: Config) -> bool:
-    """Whether both add the same products in the same order. Batch invariance rests on this too."""
+    """Whether two configs add the same products in the same order, and so give the same bits."""
     if problem.epilogue.formula.sums_parts and not problem.invariant:
         return config == other
     lengths = {x.steps(problem) * x.block_k * x.unroll for x in (config, other)}

@@ -1,4 +1,4 @@
-"""A problem that is timed in place of the user's: as like it as a little memory allows."""
+"""Makes the sample that is timed in place of the user's problem: as like it as memory allows."""
 
 import itertools
 import math
@@ -10,18 +10,23 @@ from tritongemm.spec.operand import SCALE_BLOCK, Operand, Packing
 from tritongemm.spec.problem import Problem, Sizes
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div
 
-# Of what a sample reads. With a repacked copy of it, tuning then stays within 256 MB.
+# The most that a sample may read. With a repacked copy of that, tuning stays within 256 MB.
 MAX_INPUT_BYTES = 120 << 20
 # The check sums K terms on the host, for each element of a grid. A smaller result affords more.
 MAX_K, CHECKED_ELEMENTS = 2**17, 64
 LONG_K = 1024  # From here on, a tile's time is mostly its loop.
-TILE = 256  # The widest. Sizes shrink by multiples of it, so that their last tiles stay alike.
-MANY_WAVES = 8  # With so many, the last one's waste no longer ranks configs.
-GROUPS_FOR_A_ROW = 2  # With so many, the cost model still expects each row in a group of its own.
+TILE = 256  # Sizes shrink by multiples of this wide tile, so that their last tiles stay alike.
+MANY_WAVES = 8  # With so many waves, the waste in the last one no longer ranks the configs.
+# With so many groups for each row, the cost model still expects each row in a group of its own.
+GROUPS_FOR_A_ROW = 2
 
 
 def of(problem: Problem) -> Problem:
-    """Each of its layouts is a tensor of its own, numbered as `inputs` and then outputs."""
+    """Return a problem's sample, with its sizes halved until it is small enough to time.
+
+    Each of the sample's layouts is a tensor of its own. They are numbered in the order of `inputs`,
+    and the outputs come last.
+    """
     sizes = problem.sizes
     if problem.grouped == "m":  # Weights that are never read would take the room of those that are.
         sizes = sizes._replace(batch=(min(problem.batch, GROUPS_FOR_A_ROW * max(problem.m, 1)),))
@@ -34,7 +39,7 @@ def of(problem: Problem) -> Problem:
 
 
 def inputs(problem: Problem) -> list[Layout]:
-    """All that it reads."""
+    """Return the layouts of all the tensors that a problem reads."""
     operands = [problem.a] if problem.is_symmetric else problem.operands
     matrices = [y for x in operands for y in x.layouts]
     ends = [problem.groups.ends] if problem.groups else []
@@ -50,6 +55,8 @@ def _is_too_long(sizes: Sizes) -> bool:
 
 
 def _halved(problem: Problem, sizes: Sizes) -> Sizes:
+    """Return the sizes with one of them halved: the one that least affects which config wins."""
+
     def half(size: int) -> int:
         return size - size // 2 // TILE * TILE
 
@@ -70,7 +77,7 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
 
 
 def resized(problem: Problem, sizes: Sizes) -> Problem:
-    """A problem of other sizes, whose tensors are laid out in the same way."""
+    """Return a problem of other sizes, whose tensors are laid out in the same way."""
     batch, m, n, k = sizes
     positions, width = itertools.count(), ceil_div(n, problem.columns_for_an_output)
     n = width * problem.columns_for_an_output
@@ -80,12 +87,12 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
         return Layout(x.dtype, shape, strides, Address(next(positions)), x.aligned)
 
     def matrix(x: Layout, *shape: int) -> Layout:
-        """If only its width made it irregular, it has to stay so by other means."""
+        """Lay out a matrix. One that was irregular stays so, if need be by its alignment."""
         new = layout(x, *shape)
         return replace(new, aligned=False) if new.regular and not x.regular else new
 
     def operand(x: Operand, lines: int) -> Operand:
-        """a, or bᵀ."""
+        """Resize a, or b transposed, to so many rows."""
         if x.packing:
             return weight(x, x.packing, lines)
         if x.index:  # Each row is gathered as many times as before.
@@ -105,8 +112,8 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
         experts = [math.prod(words.distinct().shape[:-2])] * (len(packing.scales.shape) - 2)
         depth = ceil_div(columns, packing.word_span or columns) + packing.has_global_scale
         scales = layout(packing.scales, *experts, depth, rows)
-        resized = Operand(words, packing=packing._replace(scales=scales))
-        return resized.transposed() if x.layout.column_major else resized
+        new = Operand(words, packing=packing._replace(scales=scales))
+        return new.transposed() if x.layout.column_major else new
 
     a = operand(problem.a, m)
     is_symmetric = problem.is_symmetric and m == n
@@ -129,7 +136,10 @@ def resized(problem: Problem, sizes: Sizes) -> Problem:
 
 
 def _compact_strides(x: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """In the same order and at the same places in a cache line, but with no larger gaps."""
+    """Return strides for a new shape, in the old order and with gaps no larger than before.
+
+    Rows start at the same places in a cache line as they did, since that affects their speed.
+    """
     line = LINE_BYTES // x.dtype.itemsize
     strides, span = list(x.strides), 1
     grows = any(new > old for new, old in zip(shape, x.shape, strict=True))

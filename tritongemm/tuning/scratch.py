@@ -19,12 +19,13 @@ from tritongemm.weights.plain import PlainWeight
 # A loaded program. It takes a call's tensors, results last, and its numbers.
 Runnable = Callable[[Sequence[Tensor], Sequence[float]], None]
 
-LARGEST_INTEGER = 3  # Every dtype holds those up to it.
-DISTINCT_ROWS = 7 * packing.BAND  # Of a quantised weight. Tiles near each other then differ.
+LARGEST_INTEGER = 3  # Every dtype holds the integers up to this one exactly.
+# A quantised weight repeats so many rows. With an odd number of bands, nearby tiles differ.
+DISTINCT_ROWS = 7 * packing.BAND
 
 
 class Scratch:
-    """For a problem that `sample.of` made."""
+    """One or more sets of tensors for a problem that `sample.of` made. They share their outputs."""
 
     def __init__(self, problem: Problem, sets: int = 1) -> None:
         self.problem = problem
@@ -38,11 +39,11 @@ class Scratch:
         self.outputs = [self._empty(x) for x in problem.epilogue.stored]
         self.sets = [[*map(self._empty, self._layouts), *self.outputs] for _ in range(sets)]
         self._unit = 2.0 ** -(max(problem.k, 1).bit_length() // 4 + 1)
-        # None is 1, no two are alike, and as integers none is 0.
+        # No number is 1, no two are alike, and none becomes 0 as an integer, so a mix-up shows.
         self.numbers = [1.25 + position for position in range(problem.epilogue.formula.numbers)]
 
     def __getitem__(self, layout: Layout) -> Tensor:
-        """The first set's tensor."""
+        """Return the tensor of the first set that has this layout."""
         assert isinstance(layout.address.buffer, int)
         x = self.sets[0][layout.address.buffer]
         return x.as_strided(layout.shape, layout.strides)  # A symmetric problem reads one twice.
@@ -53,10 +54,10 @@ class Scratch:
         return buffer.as_strided(layout.shape, layout.strides, offset)
 
     def fill(self, *, exactly_summable: bool) -> None:
-        """With random values, whose products have a variance near 1 if the dtype allows.
+        """Fill the inputs at random, so that the product's variance is near 1 if the dtype allows.
 
-        Small multiples of a power of two have the same sum in any order. But they draw less
-        power than real data does, so they are not for timing.
+        Exactly summable values are small multiples of a power of two, which have the same sum in
+        any order. They draw less power than real data does, so they are not for timing.
         """
         operands = [x.layout for x in self.problem.operands]
         quantized, unit = [x for x in self.problem.operands if x.packing], self._unit
@@ -86,7 +87,7 @@ class Scratch:
                     values.normal_(0, 2 * unit, generator=self._generator)
 
     def weight_rows(self, weight: Operand) -> PlainWeight:
-        """The random rows that a quantised weight repeats, the same ones each time."""
+        """Return the random rows that a quantised weight repeats. They are the same each time."""
         assert weight.packing
         x = weight.packing
         columns = self.problem.k if weight.layout.column_major else self.problem.n
@@ -119,12 +120,12 @@ def _fill_quantized(weight: Operand, tensors: list[Tensor], rows: PlainWeight) -
 
 
 def memory(x: Tensor) -> Tensor:
-    """All from a tensor's first element to its last."""
+    """Return a flat view of a tensor from its first element to its last, gaps included."""
     return x.as_strided((Layout.of(x, 0).span,), (1,))
 
 
 def _group_ends(problem: Problem) -> Tensor:
-    """Uneven groups, which grow from half the mean size to one and a half times it."""
+    """Return the ends of uneven groups, which grow from half the mean size to 1.5 times it."""
     size = getattr(problem, problem.grouped or "m")
     share = torch.arange(1, problem.batch + 1, dtype=torch.float64, device="cpu") / problem.batch
     return (size * (share + share**2) / 2).long()

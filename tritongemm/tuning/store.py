@@ -43,7 +43,7 @@ def bucket(size: int, smallest: int = SMALLEST_BUCKET) -> int:
 
 
 def bucket_edges(size: int) -> tuple[int, int]:
-    """The smallest and the largest size that are rounded up as this one is."""
+    """Return the smallest and the largest size that are rounded up as this one is."""
     largest = bucket(size)
     return bisect.bisect_left(range(largest), largest, lo=1, key=bucket), largest
 
@@ -54,7 +54,7 @@ def _layout(x: Layout) -> str:
 
 
 def family(problem: Problem) -> str:
-    """The part of its entry's name that is not sizes."""
+    """Return the part of a problem's file name that does not depend on its sizes."""
     a, b, out = problem.a, problem.b, problem.epilogue.stored[0]
     inputs = zip(problem.epilogue.formula.inputs, problem.epilogue.inputs, strict=True)
     full = [label for label, layout in inputs if layout.is_full]
@@ -73,14 +73,14 @@ def family(problem: Problem) -> str:
 
 @lru_cache(64)
 def name(problem: Problem) -> Path:
-    """Of its entry, which all the problems of a bucket share."""
+    """Return the path of a problem's entry in the cache folder. A bucket's problems share it."""
     kind = family(problem) + ".symmetric" * problem.is_symmetric
     gpu, version = problem.device.file_name, f"triton-{triton.__version__}"
     return Path("tuning", gpu, version, f"{kind}_{_buckets(problem, problem.sizes)}.json")
 
 
 def largest_sizes(problem: Problem) -> Sizes:
-    """The largest M, N and K in its bucket."""
+    """Return the largest M, N and K in a problem's bucket."""
     return _rounded_up(problem, problem.sizes)
 
 
@@ -96,9 +96,10 @@ def _buckets(problem: Problem, sizes: Sizes) -> str:
 
 
 def read(problem: Problem) -> Entry | Config | None:
-    """Its bucket's entry, or the bare winner that format 1 has. The configs may be illegal now.
+    """Return the entry of a problem's bucket, or just the winner if the file is of format 1.
 
-    A missing or damaged file gives None, and tuning again repairs it.
+    Its configs may no longer be legal. A missing or damaged file gives None, and tuning again
+    repairs it.
     """
     fields = _fields(name(problem))
     try:
@@ -139,7 +140,7 @@ def write(problem: Problem, entry: Entry) -> None:
 
 
 def _folders() -> list[Path]:
-    """One for each GPU and Triton version. A link could lead out of the store."""
+    """Return the folder of each GPU and Triton version. Links are skipped: they could lead out."""
     found = folder.path().glob("tuning/*/triton-*/")
     return sorted(x for x in found if not (x.is_symlink() or x.parent.is_symlink()))
 
@@ -149,7 +150,7 @@ def files() -> list[Path]:
 
 
 def clear() -> int:
-    """Remove the entries, any drafts, and the folders that this leaves empty. Returns how many."""
+    """Remove the entries, with any drafts and emptied folders, and return the number of entries."""
     entries, folders = files(), _folders()
     drafts = [
         draft for x in folders for draft in x.glob(f"{folder.DRAFT}*/") if not draft.is_symlink()

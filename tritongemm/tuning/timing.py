@@ -38,15 +38,17 @@ class Reading(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    seconds: dict[Config, float]  # For one call of each right program.
+    seconds: dict[Config, float]  # The time of one call, for each program that was right.
     is_disturbed: bool = False  # Another process was using the GPU, or it was throttled.
 
 
 def is_meaningful() -> bool:
+    """Whether a timing says anything about a GPU, which one in the interpreter does not."""
     return not INTERPRETING
 
 
 def is_possible() -> bool:
+    """Whether anything can be timed now. Nothing can during a CUDA graph's capture."""
     return INTERPRETING or not torch.cuda.is_current_stream_capturing()
 
 
@@ -54,7 +56,7 @@ def measure(problem: Problem, programs: dict[Config, Runnable]) -> Measurement:
     """Check and time programs on scratch tensors, for a problem that `sample.of` made."""
     estimate = min((estimates.gpu_seconds(problem, config) for config in programs), default=1)
     calls = max(2, min(MAX_CALLS, int(READING_SECONDS / estimate)))
-    # Enough sets of inputs that they come from DRAM.
+    # The calls take turns on enough sets of inputs that each reads from DRAM, and not from L2.
     size = max(sample.input_bytes(problem), 1)
     sets = min(calls, ceil_div(2 * problem.device.l2_bytes, size), sample.MAX_INPUT_BYTES // size)
     scratch = Scratch(problem, max(sets, 1))
@@ -78,7 +80,7 @@ def measure(problem: Problem, programs: dict[Config, Runnable]) -> Measurement:
 
 
 def summarise(readings: dict[Config, list[Reading]], highest_clock_rate: float) -> Measurement:
-    """Each program's time is the median of its readings, without the outliers.
+    """Take the median of each program's readings without the outliers, and note a disturbance.
 
     Another process's turn on the GPU makes a reading long, or the clock before it seem slow.
     """

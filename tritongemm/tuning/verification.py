@@ -1,4 +1,4 @@
-"""Whether a program gives the right result. It catches wrong indexing and miscompilation.
+"""Checks a program's result before it is timed, to catch wrong indexing and miscompilation.
 
 No matrix product of torch's is used: under `override()` that would be ours.
 """
@@ -13,15 +13,18 @@ from tritongemm.spec.operand import SCALE_BLOCK, Operand
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.tuning.scratch import Runnable, Scratch, memory
 
-POINTS = 7  # Along each side of the grid of elements that are compared.
-POISON = 0xFE  # Repeated, it is NaN or a huge negative number.
-TOLERANCE = 0.02  # Wider than any output's rounding but fp8's, and far from a wrong element.
-NUDGE = 2**-12  # Of the product. A formula with a step in it may fall on either side.
+POINTS = 7  # The elements that are compared form a grid with so many on each side.
+POISON = 0xFE  # Outputs are first filled with this byte, which makes NaN or a huge negative number.
+# This is wider than any output's rounding but fp8's, and far less than a wrong element's error.
+TOLERANCE = 0.02
+# The product is also tried larger and smaller by this share, since a formula with a jump in it may
+# fall on either side.
+NUDGE = 2**-12
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Check:
-    """A grid of elements of the last matrix, worked out on the host."""
+    """Works out a grid of the last matrix's elements on the host, and holds programs to it."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch, problem = scratch, scratch.problem
@@ -58,7 +61,7 @@ class Check:
         return self._last_matrix(layout)[self._rows, self._columns].cpu()
 
     def _lines(self, operand: Operand, lines: slice, transposed: bool = False) -> Tensor:
-        """Rows of a, or columns of b, decoded and scaled."""
+        """Return some rows of a, or columns of b, decoded and scaled, in float64."""
 
         def matrix(layout: Layout) -> Tensor:
             return self._last_matrix(layout).mT if transposed else self._last_matrix(layout)
@@ -87,6 +90,7 @@ class Check:
         return values.cpu().double()
 
     def passes(self, program: Runnable) -> bool:
+        """Run a program, and return whether it wrote every element and got the grid right."""
         scratch = self._scratch
         for x in scratch.outputs:
             memory(x).view(torch.uint8).fill_(POISON)
@@ -107,7 +111,7 @@ class Check:
         return not layout.dtype.is_floating_point or _is_among(last.cpu(), expected)
 
     def _is_written(self, layout: Layout) -> bool:
-        """Whether every element is. A narrow integer or an fp8 could be poison by rights."""
+        """Whether no poison is left. A narrow integer or an fp8 may equal it, so those pass."""
         size, distinct = layout.dtype.itemsize, layout.distinct()
         values = self._scratch[layout].as_strided(distinct.shape, distinct.strides)
         bits = values.view(_INTEGERS[size])
@@ -116,6 +120,7 @@ class Check:
 
 
 def _is_among(result: Tensor, expected: list[Tensor]) -> bool:
+    """Whether each element lies between its expected values, give or take the tolerance."""
     bounds = torch.stack([x.expand_as(result).double() for x in expected])
     tolerance = TOLERANCE
     if result.is_floating_point():

@@ -18,7 +18,7 @@ from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number
 from tritongemm.spec.sizes import VECTOR_BYTES
 from tritongemm.tuning import folder
 
-MAX_COMPILED_HERE = 3  # One program has up to so many binaries, which are not worth a worker.
+MAX_COMPILED_HERE = 3  # A single program needs up to so many binaries: too few for a worker.
 
 _binaries: dict[str, Binary] = {}
 # These are never unloaded, since a CUDA graph may hold any of them.
@@ -60,6 +60,7 @@ def specialise(launch: Launch, arch: int) -> Specialisation:
 
 
 def key(wanted: Specialisation) -> str:
+    """Return the name of a binary, in memory and in the cache folder."""
     return hashlib.sha256((wanted.key() + compiler.toolchain()).encode()).hexdigest()[:32]
 
 
@@ -89,7 +90,10 @@ def find(name: str) -> Binary | None:
 
 
 def compile_all(wanted: dict[str, Specialisation]) -> None:
-    """Wait for these binaries. Threads compile what the workers are not ready for, or fail at."""
+    """Wait until all these binaries are compiled.
+
+    Threads of this process compile those that the workers are not ready for, or that they fail at.
+    """
     missing = {name: x for name, x in wanted.items() if not find(name)}
     if not missing:
         return
@@ -126,7 +130,7 @@ def start_compiling(wanted: dict[str, Specialisation]) -> list[Future[Binary]]:
 
 
 def _save(name: str, binary: Binary) -> None:
-    """Only a job that failed stays listed, so that the workers do not try it again."""
+    """Keep a worker's binary and forget its job. A failed job stays, so it is not tried again."""
     add({name: binary})
     workers.forget(name)
 

@@ -39,7 +39,10 @@ def _fork(parent: Connection) -> Connection:
 
 
 def serve(parent: Connection) -> None:
-    """Say that we are ready. Then answer each (number, job) with (number, result, any fault)."""
+    """Tell the parent that we are ready, and then hand its jobs to workers.
+
+    The parent sends (number, job), and is answered with (number, result, fault or None).
+    """
     free: list[Any] = []
     busy: dict[Any, int] = {}  # The number of the job that each worker is running.
     parent.send(None)

@@ -25,9 +25,10 @@ from tritongemm.compat import sources
 
 log = logging.getLogger("tritongemm")
 
-IDLE_SECONDS = 60  # After so long without a job the workers end, and free their memory.
-MAX_UNHURRIED = 3  # Jobs at once that no caller is waiting for: the runner's build, and two more.
-MAX_JOBS = 16  # Jobs at once otherwise. No tuning has so many binaries.
+IDLE_SECONDS = 60  # After so long without a job, the workers end and free their memory.
+# So many jobs run at once while no caller is waiting: the C++ runner's build, and two more.
+MAX_UNHURRIED = 3
+MAX_JOBS = 16  # So many run while a caller is waiting. No tuning needs more binaries.
 
 
 class WorkerError(RuntimeError):
@@ -217,7 +218,7 @@ def start() -> bool:
 
 
 def hurry(jobs: Collection[Any]) -> None:
-    """Put jobs first that a caller is waiting for. Meanwhile jobs may have all the cores."""
+    """Move jobs that a caller is waiting for to the front, and let the workers use every core."""
     with _pool.lock:
         for job in jobs:
             if not job.done():
@@ -233,6 +234,7 @@ def finish() -> None:
 
 
 def warn_once(cause: str) -> None:
+    """Log the first failure of background work as a warning, and later ones only for debugging."""
     global _warned
     level, _warned = logging.DEBUG if _warned else logging.WARNING, True
     log.log(level, "%s; results are not affected, only speed", cause)

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that loading and launching take. The values are cuda.h's."""
+"""The CUDA driver's calls for loading and launching. The constants are those of cuda.h."""
 
 import ctypes
 import functools
@@ -109,6 +109,7 @@ def launch_config(blocks: int, threads: int, shared_bytes: int, is_dependent: bo
 # torch's allocator hands out the same addresses again and again. An entry holds no tensor.
 @functools.lru_cache(4096)
 def encode(tensor_map: TensorMap, address: int) -> ctypes.Array[c_uint64]:
+    """Return the 128 bytes by which a kernel's TMA finds a tensor at this address."""
     memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
     skipped = -ctypes.addressof(memory) % TENSOR_MAP_ALIGNMENT
     encoded = (c_uint64 * (TENSOR_MAP_BYTES // 8)).from_buffer(memory, skipped)

@@ -34,6 +34,8 @@ class InterpretedProgram:
             interpreter.run(launch.function, launch.blocks, values)
 
     def _value(self, x: Any, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Any:
+        """Return what the interpreter takes for one argument of a launch."""
+
         def at(address: Address, dtype: torch.dtype = torch.uint8) -> Tensor:
             position, offset = self._places(address)
             whole = tensors[position]
@@ -58,7 +60,7 @@ class InterpretedProgram:
                 return int(at(x.address).data_ptr() < at(x.other).data_ptr())
             case Pointer():
                 start = at(x.address, x.dtype)
-                if x.aligned and start.data_ptr() % VECTOR_BYTES:  # As a GPU would say.
+                if x.aligned and start.data_ptr() % VECTOR_BYTES:  # A GPU would fail here too.
                     raise RuntimeError("misaligned address")
                 return start
             case Descriptor():

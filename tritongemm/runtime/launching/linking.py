@@ -28,6 +28,8 @@ class PairOutOfReachError(Exception):
 
 
 class Place(NamedTuple):
+    """An address, as a runner finds it among a call's tensors."""
+
     position: int  # Which of the call's tensors it is in.
     offset: int  # The bytes from that tensor's start.
 
@@ -104,6 +106,7 @@ def leaves(launch: Launch) -> Iterator[Any]:
 
 
 def link(program: Program, functions: list[driver.Function], device: Device) -> LinkedProgram:
+    """Lay out each launch's parameters, with gaps for what differs from call to call."""
     places = Places()
     launches = [_link(*pair, places, device) for pair in zip(program, functions, strict=True)]
     return LinkedProgram(device.index, places.workspace_bytes, launches)

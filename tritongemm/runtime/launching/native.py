@@ -19,11 +19,11 @@ from tritongemm.tuning import folder
 
 # A script that makes fewer calls would end before the build did.
 CALLS_BEFORE_BUILDING = 100
-MAX_OPERATIONS = 4096  # More than any program has. It bounds one that makes new epilogues for ever.
+MAX_OPERATIONS = 4096  # This bounds the memory of a program that makes new epilogues for ever.
 
 
 def _miss(call: Call) -> None:
-    """Stands in for the runner's functions, which return the results or None."""
+    """Stand in for the runner until it is loaded. It too returns None for a call that it misses."""
 
 
 module: Any = None
@@ -31,12 +31,13 @@ run_public: Callable[[Call], Any] = _miss
 run_below_autograd: Callable[[Call], Any] = _miss
 listeners: list[Callable[[], None]] = []  # Each is called once `module` is there.
 
-_numbers: dict[Hashable, int] = {}  # Of operations and settings: C++ knows them by these.
+_numbers: dict[Hashable, int] = {}  # C++ knows each operation and each set of options by a number.
 _failure: str | None = "kernels run in Triton's interpreter" if INTERPRETING else None
 _calls = itertools.count()
 
 
 def number(value: Any) -> int:
+    """Return the number by which C++ knows an operation or a set of options."""
     with settings.lock:
         return _numbers.setdefault(value, len(_numbers))
 
@@ -50,7 +51,10 @@ def why_not_in_use() -> str | None:
 
 
 def start(*, build: bool) -> Future[bytes] | None:
-    """Load the runner if it is there. Returns its build, if that is still going on."""
+    """Load the runner if it is built, and with `build` have a worker build it if it is not.
+
+    Return the worker's job for as long as that is going on.
+    """
     global _failure
     with settings.lock:
         if module or _failure:
@@ -87,7 +91,10 @@ def note_settings() -> None:
 
 
 def poll() -> None:
-    """For each call that Python has to run. The runner starts only here, on a caller's thread."""
+    """Count a call that Python has to run, and load or build the runner when the time has come.
+
+    The runner is loaded by a caller's thread, and never by the thread that serves the workers.
+    """
     if not (module or _failure):
         calls, job = next(_calls), workers.find(building.build)
         if calls in (0, CALLS_BEFORE_BUILDING) or (job and job.done()):

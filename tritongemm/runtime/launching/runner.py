@@ -29,6 +29,7 @@ class _Launch:
         self._encoded: dict[int, Any] = {}  # Keeps alive what `_parameters` points to.
 
     def fill(self, addresses: list[int], numbers: Sequence[float]) -> None:
+        """Write one call's addresses and numbers into the parameters."""
         linked, slots = self._linked, self._slots
         for slot, (position, offset) in linked.pointers:
             slots[slot] = addresses[position] + offset

@@ -1,4 +1,4 @@
-// a @ b + bias under autograd and autocast, as dispatch/derivative.py has it for every case.
+// a @ b + bias under autograd and autocast. dispatch/derivative.py covers every case in Python.
 // Here b is a matrix, or has a's batch.
 #pragma once
 
@@ -17,7 +17,7 @@ TORCH_API ScalarType get_autocast_dtype(c10::DeviceType device);
 
 namespace tritongemm {
 
-// The number of the product with no options.
+// The number that native.py gave to the product with no options.
 inline int64_t plain_operation;
 
 // Whether no tracer, transform or mode would see an operator.
@@ -43,7 +43,7 @@ inline bool any(const Call& call, bool (*holds)(const at::Tensor*)) {
   return std::any_of(call.tensors.begin(), call.tensors.end(), holds) || holds(call.out);
 }
 
-// Straight from the cache if it can, and otherwise through the operator.
+// Multiplies straight from the cache if it can, and otherwise through the operator.
 inline at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
   const Call call{plain_operation, {&a, &b, nullptr}};
   if (is_eager() && !is_autocasting() && !any(call, needs_gradient) && !any(call, has_tangent)) {
@@ -64,7 +64,7 @@ inline at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
 
 inline bool is_column_major(const at::Tensor& x) { return x.stride(-2) == 1 && x.stride(-1) != 1; }
 
-// left @ right, laid out as the operand whose gradient it is.
+// Returns left @ right, laid out as the operand whose gradient it is.
 inline at::Tensor gradient(const at::Tensor& left, const at::Tensor& right, bool column_major) {
   return column_major ? product(right.mT(), left.mT()).mT() : product(left, right);
 }
@@ -73,7 +73,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
   using Context = torch::autograd::AutogradContext;
   using Tensors = torch::autograd::variable_list;
 
-  static constexpr bool is_traceable = true;  // By compiled autograd.
+  static constexpr bool is_traceable = true;  // Compiled autograd may trace the backward pass.
 
   // It saves just what Python does: a checkpoint may run one of them, and later the other.
   // The result is there already. It comes by pointer, or autograd would take it for an input.
@@ -116,11 +116,12 @@ struct Gemm : torch::autograd::Function<Gemm> {
 
 // What a public function asks of its operands, beyond what the operator does.
 struct Signature {
-  int64_t rank;  // Of both, or 0 for any.
+  int64_t rank;  // The rank that both must have, or 0 for any.
   bool b_is_weight;
 };
 
-// The call's tensors are a, b, a bias or null, and then only nulls.
+// Runs a product under autocast or autograd. It takes only a, b and perhaps a bias, and returns
+// nothing for any other call.
 inline Results run_tracked(const Call& call, Signature signature) {
   const auto is_given = [](const at::Tensor* x) { return x != nullptr; };
   const auto is_unusual = [](const at::Tensor* x) { return x && !is_ordinary(*x); };

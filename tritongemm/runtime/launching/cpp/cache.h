@@ -1,4 +1,4 @@
-// The warm calls: from an operation and its tensors' metadata to a program, and running it.
+// Finds the program of a warm call by its operation and its tensors' metadata, and runs it.
 // Whatever is not plainly a repeat of an earlier call is a miss, and Python then does it.
 #pragma once
 
@@ -35,7 +35,7 @@ struct Mode {
 };
 
 inline std::atomic<int64_t> current_settings;
-inline c10::DeviceType backend = c10::kCUDA;  // With a stand-in for the driver, the CPU.
+inline c10::DeviceType backend = c10::kCUDA;  // The tests' stand-in for the driver uses the CPU.
 
 inline Mode current_mode() {
   const at::Context& context = at::globalContext();
@@ -55,7 +55,7 @@ inline bool is_ordinary(const at::Tensor& x) {
          x.device().type() == backend && x.has_storage();
 }
 
-// From its first element to the end of its last.
+// The bytes from a tensor's first element to the end of its last.
 inline int64_t extent_bytes(const at::Tensor& x) {
   return at::detail::computeStorageNbytes(x.sizes(), x.strides(), x.itemsize());
 }
@@ -66,7 +66,7 @@ inline uint64_t address_of(const at::Tensor& x) {
 
 using Key = c10::SmallVector<int64_t, 48>;
 
-// None if a tensor is not ordinary, or its storage was freed.
+// A call has no key if a tensor is not ordinary, or if its storage was freed.
 inline std::optional<Key> key_of(const Call& call, const Mode& mode) {
   Key key{call.operation, mode.settings, mode.is_deterministic};
   auto add = [&](const at::Tensor* x) {
@@ -100,10 +100,10 @@ struct Result {
 struct Entry {
   std::optional<Program> program;  // None if torch keeps this kind of problem.
   std::vector<Result> results;
-  std::vector<bool> is_elementwise;  // For each tensor: it may be `out` itself.
+  std::vector<bool> is_elementwise;  // Whether each tensor may be `out` itself.
   size_t number_count;
 
-  // Empty if Python must do this call after all. Nothing has then been launched.
+  // Returns nothing if Python must do this call after all, and has then launched nothing.
   Results run(const Call& call) const {
     if (!program || call.numbers.size() < number_count || clobbers(call)) return {};
     const c10::Device device = call.tensors[0]->device();
@@ -149,7 +149,8 @@ struct Entry {
   bool clobbers(const Call& call) const {
     if (!call.out) return false;
     const at::Tensor& out = *call.out;
-    if (out.is_inference() && !c10::InferenceMode::is_enabled()) return true;  // An error.
+    // Python raises the error for this.
+    if (out.is_inference() && !c10::InferenceMode::is_enabled()) return true;
     for (size_t i = 0; i < call.tensors.size(); ++i) {
       if (!call.tensors[i]) continue;
       const at::Tensor& x = *call.tensors[i];
@@ -163,10 +164,10 @@ struct Entry {
   }
 };
 
-// It drops the entry that was used longest ago.
+// A full cache drops the entry that was used longest ago.
 class Cache {
  public:
-  static constexpr size_t kCapacity = 16384;  // Of about 2 KB each.
+  static constexpr size_t kCapacity = 16384;  // An entry takes about 2 KB.
 
   std::shared_ptr<const Entry> find(const Call& call) {
     const auto key = key_of(call, current_mode());
@@ -223,7 +224,7 @@ class Cache {
   std::unordered_map<Key, Slot, Hash> entries_;
 };
 
-// Never destroyed: another thread may be inside it when the process ends.
+// It is never destroyed, since another thread may be inside it when the process ends.
 inline Cache& cache = *new Cache;
 
 }  // namespace tritongemm

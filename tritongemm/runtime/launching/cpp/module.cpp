@@ -1,4 +1,4 @@
-// The C++ runner's Python interface. native.py builds it and feeds it.
+// The C++ runner's Python interface. building.py builds it, and native.py hands it programs.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
@@ -15,9 +15,10 @@ namespace tritongemm {
 namespace {
 
 PyObject* operations;  // A dict of native.py's: the number of each operation.
-std::unordered_map<int64_t, Signature> signatures;  // Of those that `run_tracked` takes.
+// The operations that `run_tracked` takes, with what each asks of its operands.
+std::unordered_map<int64_t, Signature> signatures;
 
-// From a Python `Call`. None if its operation is new, or an argument is of an unusual type.
+// Reads a Python `Call`, unless its operation is new or an argument has an unusual type.
 std::optional<Call> parse(PyObject* python) {
   enum Field { kOperation, kTensors, kNumbers, kOut, kConfig };
   const auto field = [&](Field index) { return py::handle(PyTuple_GET_ITEM(python, index)); };

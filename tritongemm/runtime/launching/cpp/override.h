@@ -1,5 +1,5 @@
-// The kernels of override(), in front of those of models/override/aten.py. They run warm calls, pass every
-// call on while the override is off, and leave the rest to Python.
+// The kernels of override(), in front of those of models/override/aten.py. They run warm
+// calls, pass every call on while the override is off, and leave the rest to Python.
 #pragma once
 
 #include "cache.h"
@@ -27,7 +27,7 @@ class AtenKernel : public c10::OperatorKernel {
     if (!is_overriding || below.highestPriorityTypeId() != ours) {
       return op.redispatchBoxed(below, stack);
     }
-    // They are (a, b) or (bias, a, b, beta, alpha), and then any out.
+    // The arguments are (a, b) or (bias, a, b, beta, alpha), and then any out.
     const c10::IValue* arguments = &stack->back() - (count_ - 1);
     if (operation_ >= 0 && (!adds_ || (is_one(arguments[3]) && is_one(arguments[4])))) {
       const auto tensor = [&](size_t i) { return &arguments[i].toTensor(); };

@@ -10,7 +10,7 @@ namespace tritongemm {
 // The number of the operation that each description stands for. Python reads them, and tells us.
 class Descriptions {
  public:
-  static constexpr size_t kCapacity = 4096;  // As many as native.py gives numbers to.
+  static constexpr size_t kCapacity = 4096;  // native.py numbers no more operations than this.
 
   std::optional<int64_t> find(const std::string& text) {
     const std::lock_guard lock(mutex_);
@@ -28,7 +28,7 @@ class Descriptions {
   std::unordered_map<std::string, int64_t> operations_;
 };
 
-// Never destroyed: another thread may be inside it when the process ends.
+// It is never destroyed, since another thread may be inside it when the process ends.
 inline Descriptions& descriptions = *new Descriptions;
 
 class ProductKernel : public c10::OperatorKernel {
@@ -48,7 +48,7 @@ class ProductKernel : public c10::OperatorKernel {
  private:
   enum Argument { kA, kB, kBias, kOthers, kNumbers, kDescription, kArgumentCount };
 
-  // Empty if Python must do this call.
+  // Returns nothing if Python must do this call.
   Results run(c10::ArrayRef<c10::IValue> arguments) const {
     const auto operation = descriptions.find(arguments[kDescription].toStringRef());
     if (!operation) return {};

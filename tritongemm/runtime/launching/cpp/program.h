@@ -51,7 +51,7 @@ struct Driver {
 
 inline Driver driver;
 
-// Of the call's tensors, then its results, then the workspace.
+// The addresses of the call's tensors, then of its results, and last of the workspace.
 using Addresses = c10::SmallVector<uint64_t, 8>;
 
 struct Place {
@@ -107,7 +107,8 @@ struct DescriptorSlot {
 };
 
 struct Launch {
-  static constexpr size_t kMaxDescriptors = 16;  // Three operands' and nine outputs', with room.
+  // Three operands and nine outputs fit with room to spare.
+  static constexpr size_t kMaxDescriptors = 16;
 
   void* function;
   LaunchConfig config;
@@ -137,7 +138,8 @@ struct Launch {
 };
 
 struct Program {
-  static constexpr uint64_t kMaxStrideBytes = uint64_t{1} << 40;  // Of TMA.
+  // TMA's strides must be under this.
+  static constexpr uint64_t kMaxStrideBytes = uint64_t{1} << 40;
 
   int64_t workspace_bytes = 0;
   std::vector<Launch> launches;

@@ -11,7 +11,8 @@ template <typename Kernel>
 void register_for_good(const c10::OperatorHandle& op, c10::DispatchKey key,
                        std::unique_ptr<Kernel> kernel) {
   struct Silence : c10::WarningHandler {
-    void process(const c10::Warning&) override {}  // That it replaces our own Python kernel.
+    // torch would warn that this replaces our own Python kernel.
+    void process(const c10::Warning&) override {}
   } silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
   const c10::OperatorName& name = op.operator_name();
