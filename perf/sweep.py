@@ -18,6 +18,7 @@ from perf.measuring.rows import Row
 from perf.suites.catalog import CUSTOM, DEFAULT, SUITES
 
 MAX_INTERPRETED = 512**3  # M·N·K. A larger product takes the interpreter many minutes.
+LAYOUTS = ("NN", "NT", "TN", "TT")  # As in `Case.layout`.
 
 
 def shape(text: str) -> Shape:
@@ -43,6 +44,13 @@ def _parser() -> Parser:
         **several,
     )
     add("--shape", type=shape, metavar="MxNxK", help="in place of a suite's shapes", **several)
+    add(
+        "--layout",
+        type=str.upper,
+        choices=LAYOUTS,
+        help="for --shape: NN is a @ b (default), NT is x @ w.T, TN is a.T @ b",
+        **several,
+    )
     add("--provider", type=str.lower, help="max-autotune, or those of the ladder", **several)
     programs = SUITES["programs"]
     add("--model", type=str.lower, choices=programs.models, help="narrows programs", **several)
@@ -60,6 +68,8 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
         parser.error(f"--provider {min(for_ladder)} applies only to --suite ladder and transfers")
     if (args.model or args.task) and "programs" not in names:
         parser.error("--model and --task apply only to --suite programs")
+    if args.layout and names != ["custom"]:
+        parser.error("--layout needs --shape and no suite, since a suite has layouts of its own")
     if "ladder" in names:
         names = [*names, "transfers"]
     suites = {name: SUITES.get(name, CUSTOM) for name in names}
@@ -81,6 +91,7 @@ def _suites(args: argparse.Namespace, parser: Parser) -> dict[str, Suite]:
             shapes=shapes,
             typed=[x for x in typed if not args.dtype or x.dtype in args.dtype],
             dtypes=tuple(args.dtype) or suite.dtypes,
+            layouts=tuple(dict.fromkeys(args.layout)) or suite.layouts,
             models=tuple(args.model) or suite.models,
             tasks=tuple(args.task) or suite.tasks,
         )

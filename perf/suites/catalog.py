@@ -305,4 +305,4 @@ SUITES["fp8-eager"] = replace(
     jobs="perf.suites.fp8:eager_jobs",
 )
 DEFAULT = ("square", "train", "decode", "prefill", "host")
-CUSTOM = Suite("The shapes given, row-major", [], small=[])  # What --shape runs by itself.
+CUSTOM = Suite("The shapes given", [], small=[])  # What --shape runs by itself.

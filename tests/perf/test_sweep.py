@@ -199,6 +199,23 @@ def test_a_shape_that_does_not_fit_is_reported_and_the_rest_are_kept(tmp_path, m
     assert set(pd.read_csv(tmp_path / "custom.csv")["M"]) == {16, 32}
 
 
+def test_a_shape_runs_in_each_layout_that_is_asked_for(tmp_path, monkeypatch):
+    strides = set()
+
+    def draw(case, real=operands.draw):
+        a, b = real(case)
+        strides.add((a.stride(), b.stride()))
+        return a, b
+
+    monkeypatch.setattr(operands, "draw", draw)
+    monkeypatch.setattr(timing, "TOTAL_SECONDS", 0)
+    chosen = ["--shape", "16x32x48", "--layout", "nt", "TN", "NT"]
+    assert sweep.main([*chosen, "--out", str(tmp_path)]) == 0
+    assert strides == {((48, 1), (1, 48)), ((1, 16), (32, 1))}
+    rows = pd.read_csv(tmp_path / "custom.csv").query("provider == 'tritongemm'")
+    assert list(rows["case"]) == ["16×32×48 NT", "16×32×48 TN"]
+
+
 @pytest.mark.parametrize("text", ["1x2x3", "1X2X3", "1×2×3", "1,2,3", " (1, 2, 3) ", "1 x 2 x 3"])
 def test_shape_spellings(text):
     assert sweep.shape(text) == (1, 2, 3)
@@ -217,6 +234,9 @@ def test_shape_spellings(text):
         ("--suite ladder --dtype bf16", "float32 and float16"),
         ("--suite models --shape 4x4x4", "shapes of its own"),
         ("--suite loss --dtype fp16", "only --dtype bfloat16"),
+        ("--layout NT", "needs --shape"),
+        ("--suite train --shape 4x4x4 --layout NT", "layouts of its own"),
+        ("--shape 4x4x4 --layout linear", "NT"),
         ("--model llama", "only to --suite programs"),
         ("--suite programs --task fly", "generate"),
         ("--out {folder}", "would be overwritten"),
