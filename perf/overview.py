@@ -1,4 +1,4 @@
-"""Draw the overview of all the suites from saved results. It needs no GPU."""
+"""Draw all the suites, or only the headlines, from saved results. It needs no GPU."""
 
 import sys
 from functools import partial
@@ -9,7 +9,7 @@ import pandas as pd
 from perf import arguments
 from perf.arguments import Parser
 from perf.reporting import saved
-from perf.reporting.plots import overview, style
+from perf.reporting.plots import headlines, overview, style
 from perf.reporting.saved import BadInput
 
 
@@ -18,9 +18,10 @@ def main(argv: list[str] | None = None) -> int:
     add = partial(parser.add_argument, type=arguments.path)
     add("results", nargs="+", help="folders that the sweep wrote, or CSV files in them")
     add("--out", default="overview.png", help="a new PNG file (default: overview.png)")
+    parser.add_argument("--headlines", action="store_true", help="draw only the README's lines")
     args = parser.parse_args(argv)
     try:
-        draw(args.results, args.out)
+        draw(args.results, args.out, only_headlines=args.headlines)
     except BadInput as error:
         parser.error(str(error))
     except OSError as error:
@@ -28,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def draw(results: list[Path], out: Path) -> None:
+def draw(results: list[Path], out: Path, *, only_headlines: bool) -> None:
     if out.suffix.lower() != ".png":
         raise BadInput(f"--out {out} must be a .png file")
     if out.exists():
@@ -37,20 +38,24 @@ def draw(results: list[Path], out: Path) -> None:
     tables = [saved.read(file).assign(suite=file.stem.lower(), file=str(file)) for file in files]
     rows = pd.concat(tables, ignore_index=True)
     machine = _only_machine(rows)
-    _refuse_repeats(rows[~rows["suite"].isin(overview.LEFT_OUT)])
-    groups = overview.groups({str(name): x for name, x in rows.groupby("suite")})
+    picture = headlines if only_headlines else overview
+    _refuse_repeats(rows[rows["suite"].isin(picture.DRAWN)])
+    groups = picture.groups({str(name): x for name, x in rows.groupby("suite")})
     if not groups:
-        raise BadInput(f"no ratios to torch in {', '.join(map(str, files))}")
+        raise BadInput(f"no ratios to torch for this picture in {', '.join(map(str, files))}")
     out.parent.mkdir(parents=True, exist_ok=True)
-    style.save(overview.plot(groups), title=overview.TITLE, machine=machine, file=out)
-    print(machine, ", ".join(dict.fromkeys(x.suite for x in groups)), f"Saved in {out}", sep="\n")
+    style.save(picture.plot(groups), title=picture.TITLE, machine=machine, file=out)
+    print(machine, ", ".join(dict.fromkeys(x.section for x in groups)), f"Saved in {out}", sep="\n")
+    if only_headlines:
+        for headline in headlines.missing(groups):
+            print(f"Left out “{headline.name}”: no results for it from --suite {headline.suite}")
 
 
 def _files(path: Path) -> list[Path]:
     """A suite's file is named after it. Any other in a folder is the user's own."""
     if not path.exists():
         raise BadInput(f"{path} does not exist")
-    names = {f"{suite}.csv" for suite in (*overview.ORDER, *overview.LEFT_OUT)}
+    names = {f"{suite}.csv" for suite in (*overview.DRAWN, *overview.LEFT_OUT)}
     found = path.iterdir() if path.is_dir() else [path]
     files = sorted(x for x in found if x.name.lower() in names)
     if not files:

@@ -9,8 +9,9 @@ import pytest
 
 from perf import overview as command
 from perf.reporting import saved
-from perf.reporting.plots import overview, style
+from perf.reporting.plots import headlines, overview, style
 from perf.suites.catalog import SUITES
+from perf.suites.compiled.cases import CASES, FP8_CASES
 from tests.perf.results import texts, timed, with_ratios
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure had no room.
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure 
 
 def grouped(**suites):
     groups = overview.groups({name: pd.DataFrame(rows) for name, rows in suites.items()})
-    return {(group.suite, group.name): group.ratios for group in groups}
+    return {(group.section, group.name): group.ratios for group in groups}
 
 
 def ours(case, dtype, ratio, check="pass"):
@@ -66,12 +67,56 @@ def test_a_line_gives_its_mean_and_worst_and_owns_up_to_a_wrong_result():
 def test_the_longest_names_and_figures_fit(ratio):
     times = {"torch": ratio, "tritongemm": 1}
     rows = [row for case in SUITES["weights"].cases() for row in timed(case, times)]
-    figure = overview.plot(overview.groups({"weights": pd.DataFrame(rows)}))
+    assert_fits(overview.plot(overview.groups({"weights": pd.DataFrame(rows)})))
+
+
+def assert_fits(figure):
     figure.draw_without_rendering()
     (axes,) = figure.axes
     boxes = [text.get_window_extent() for text in [*axes.texts, *axes.get_yticklabels()]]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
     assert all(figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
+
+
+def test_every_headline_finds_cases_of_its_suite_and_fits():
+    named = {name: [(x.label, x.number_format) for x in SUITES[name].cases()] for name in SUITES}
+    named["programs"] = [
+        ("steady", "bfloat16 llama generate"),
+        ("accelerate", "bfloat16 qwen train"),
+    ]
+    for suite, recipes in ("compiled", CASES), ("fp8", FP8_CASES):
+        named[suite] = [(case, f"bfloat16 {recipe.task}") for case, recipe in recipes.items()]
+    peers = "tritongemm", "torch.compile"
+    suites = {
+        suite: pd.DataFrame(ours(*x, 1.5) | {"provider": peer} for x in cases for peer in peers)
+        for suite, cases in named.items()
+    }
+    lines = headlines.groups(suites)
+    assert not headlines.missing(lines)
+    assert len(lines[0].ratios) == 2  # The dense models, and none with experts.
+    assert_fits(headlines.plot(lines))
+
+
+def test_a_headline_is_against_the_peer_that_it_names(tmp_path, monkeypatch, capsys):
+    drawn, plot = [], headlines.plot
+    monkeypatch.setattr(headlines, "plot", lambda lines: drawn.extend(lines) or plot(lines))
+    peer = {"provider": "torch.compile"}
+    loss = [ours("a", "bfloat16", 6), ours("b", "bfloat16", 9, "FAIL"), ours("c", "bfloat16", 7)]
+    loss += [ours("b", "bfloat16", 3) | peer, ours("a", "bfloat16", 4) | peer]
+    save(tmp_path / "loss.csv", loss)
+    save(tmp_path / "train.csv", with_ratios(2))
+    save(tmp_path / "square.csv", with_ratios(5) * 2)  # It is not drawn, so it may repeat.
+    assert command.main([str(tmp_path), "--headlines", "--out", str(tmp_path / "o.png")]) == 0
+    assert drawn == [
+        overview.Group(
+            "Against torch.compile", "The output head with its loss", ratios=[1.5], wrong=1
+        ),
+        overview.Group("Against eager torch", "Products in training", ratios=[2], wrong=0),
+    ]
+    assert (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert "no results for it from --suite moe" in printed
+    assert "--suite loss" not in printed
 
 
 def test_the_command_joins_folders_files_and_pieces_of_a_suite(tmp_path, monkeypatch):
@@ -103,6 +148,7 @@ def test_the_command_joins_folders_files_and_pieces_of_a_suite(tmp_path, monkeyp
         ("good --out mine", "must be a .png"),
         ("good --out mine.png/inside.png", "mine.png: "),
         ("untuned", "no ratios to torch"),
+        ("good --headlines", "no ratios to torch for this picture"),
         ("good --out ~nobody-at-all/o.png", "~nobody-at-all names no home folder"),
     ],
 )

@@ -25,13 +25,13 @@ FOOTNOTE = (
 # about the CUDA C rungs.
 LEFT_OUT = ("untuned", "compiled", "fp8", "ladder", "transfers")
 # What a whole program gains comes first.
-ORDER = [x for x in dict.fromkeys(["programs", "models", *SUITES, "custom"]) if x not in LEFT_OUT]
+DRAWN = [x for x in dict.fromkeys(["programs", "models", *SUITES, "custom"]) if x not in LEFT_OUT]
 # The cases of `programs` that time a warm program, with the call that each of them measures.
 STEADY = {"steady": "override()", "accelerate": "accelerate()"}
 
 LINE = 0.15  # Inches: FONT, and a little air.
 AROUND = 1.95  # Inches, for the title, the ticks and the legend.
-SUITE_START = -185  # Points from the axes' left edge: room for the longest name of a group.
+SECTION_START = -185  # Points from the axes' left edge: room for the longest name of a group.
 COLUMN = 38  # Points, for each of the figures on the right.
 CASE_STYLE: dict = {"marker": "o", "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.35}
 MEAN_STYLE: dict = {"marker": "D", "markersize": 5, "markeredgecolor": "white"}
@@ -41,7 +41,7 @@ WORST_STYLE: dict = {"marker": "|", "markersize": 8, "markeredgewidth": 1.3, "co
 class Group(NamedTuple):
     """Cases that are alike enough for a mean."""
 
-    suite: str
+    section: str  # The heading that it stands under, such as its suite.
     name: str
     ratios: list[float]
     wrong: int  # Cases that failed their check. They have no ratio here.
@@ -50,7 +50,7 @@ class Group(NamedTuple):
 def groups(suites: Mapping[str, pd.DataFrame]) -> list[Group]:
     """Sort our ratios to torch into the picture's lines. Suites that have none give no line."""
     found = []
-    for suite in [name for name in ORDER if name in suites]:
+    for suite in [name for name in DRAWN if name in suites]:
         ours = suites[suite][suites[suite]["provider"] == OURS]
         pairs = zip(ours["case"], ours["dtype"], strict=True)
         ours = ours.assign(group=[_group_name(suite, case, dtype) for case, dtype in pairs])
@@ -76,7 +76,9 @@ def _group_name(suite: str, case: str, dtype: str) -> str | None:
     return dtype.removeprefix("bfloat16 ")
 
 
-def plot(lines: list[Group]) -> Figure:
+def plot(
+    lines: list[Group], footnote: str = FOOTNOTE, section_start: float = SECTION_START
+) -> Figure:
     figure = style.new_figure(LINE * len(lines) + AROUND)
     axes = figure.subplots()
     style.tidy(axes)
@@ -84,7 +86,7 @@ def plot(lines: list[Group]) -> Figure:
     column = COLUMN * (1.5 if min(ratios, default=1) < style.TINY else 1)
     for y, group in enumerate(lines):
         _draw(axes, y, group, column)
-    _name_suites(axes, lines)
+    _name_sections(axes, lines, section_start)
     style.name_rows(axes, [group.name for group in lines])
     axes.spines["left"].set_visible(False)
     top = axes.get_ylim()[1]
@@ -97,7 +99,7 @@ def plot(lines: list[Group]) -> Figure:
     style.ratio_axis(axes, low / room, high * room)
     axes.tick_params(axis="x", labeltop=True)
     axes.set_xlabel(f"torch's time over ours: above 1, {OURS} is faster")
-    _legend(figure)
+    _legend(figure, footnote)
     return figure
 
 
@@ -120,21 +122,19 @@ def _draw(axes: Axes, y: int, group: Group, column: float) -> None:
         style.write_column(axes, {y: text}, points=end, color=colour, fontweight=weight)
 
 
-def _name_suites(axes: Axes, lines: list[Group]) -> None:
-    """Name each suite at its first line, and shade every other suite."""
-    suites = [group.suite for group in lines]
-    for index, suite in enumerate(dict.fromkeys(suites)):
-        first = suites.index(suite)
-        style.write_column(
-            axes, {first: suite}, points=SUITE_START, edge=0, ha="left", fontweight="bold"
-        )
+def _name_sections(axes: Axes, lines: list[Group], start: float) -> None:
+    """Name each section at its first line, and shade every other section."""
+    sections = [group.section for group in lines]
+    for index, section in enumerate(dict.fromkeys(sections)):
+        first, count = sections.index(section), sections.count(section)
+        style.write_column(axes, {first: section}, start, edge=0, ha="left", fontweight="bold")
         if index % 2 == 0:
-            # From -1 to 2 widths of the axes, which takes it under the texts on both sides.
-            band = axes.axhspan(first - 0.5, first + suites.count(suite) - 0.5, xmin=-1, xmax=2)
+            # From -2 to 2 widths of the axes, which takes it under the texts on both sides.
+            band = axes.axhspan(first - 0.5, first + count - 0.5, xmin=-2, xmax=2)
             band.set(color="#f3f5f7", linewidth=0, zorder=0, clip_on=False, in_layout=False)
 
 
-def _legend(figure: Figure) -> None:
+def _legend(figure: Figure, footnote: str) -> None:
     marks = {
         "a case": CASE_STYLE | {"color": style.DARK},
         "the worst": WORST_STYLE,
@@ -143,7 +143,7 @@ def _legend(figure: Figure) -> None:
     }
     figure.legend(
         handles=[Line2D([], [], linestyle="", label=name, **mark) for name, mark in marks.items()],
-        title=FOOTNOTE,
+        title=footnote,
         loc="outside lower center",
         ncols=len(marks),
         frameon=False,
