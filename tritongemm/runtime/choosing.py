@@ -12,10 +12,10 @@ from tritongemm.runtime import ahead, loading, statistics
 from tritongemm.runtime.compiling import workers
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Runnable
 from tritongemm.tuning import candidates, evidence, ranking, sample, store, timing
 from tritongemm.tuning.cost import estimates
 from tritongemm.tuning.evidence import Evidence
-from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
 

@@ -13,7 +13,7 @@ from tritongemm.runtime.call import Call, Result
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
-from tritongemm.tuning.scratch import Runnable
+from tritongemm.spec.program import Runnable
 
 # A tensor whose storage was freed has its offset for an address. Memory is mapped far higher.
 LOWEST_LIKELY_ADDRESS = 2**40

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat.interpreter import INTERPRETING
+from tritongemm.runtime import loading
 from tritongemm.runtime.call import Call, Result, StandInError
 from tritongemm.runtime.compiling import binaries
 from tritongemm.runtime.executable import Executable
-from tritongemm.runtime.launching import linking
 from tritongemm.runtime.launching.interpreted import InterpretedProgram
-from tritongemm.runtime.launching.runner import LoadedProgram
 from tritongemm.spec.device import Device
-from tritongemm.spec.program import Program
+from tritongemm.spec.program import Program, Runnable
 from tritongemm.tuning import timing
-from tritongemm.tuning.scratch import Runnable
 
 
 class Fixed(NamedTuple):
@@ -63,13 +61,11 @@ class Untuned(Executable):
         program = call.operation.program(self.gpu, call.layouts(self.results))
         if INTERPRETING:
             return InterpretedProgram(program)
-        specialisations = [binaries.specialise(launch, self.gpu.arch) for launch in program]
-        keys = list(map(binaries.key, specialisations))
-        wanted = dict(zip(keys, specialisations, strict=True))
+        unloaded = loading.Unloaded.of(program, self.gpu)
+        wanted = dict(unloaded.binaries)
         # A graph keeps what it captured, so a capture always waits.
-        if not self.mode.waits and timing.is_possible() and not all(map(binaries.find, keys)):
+        if not self.mode.waits and timing.is_possible() and not all(map(binaries.find, wanted)):
             binaries.start_compiling(wanted)
             raise StandInError
         binaries.compile_all(wanted)
-        functions = [binaries.function(key, self.gpu) for key in keys]
-        return LoadedProgram(linking.link(program, functions, self.gpu))
+        return unloaded.load(self.gpu)

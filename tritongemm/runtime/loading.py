@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tritongemm import rewrites
 from tritongemm.compat.compiler import Specialisation
@@ -16,11 +16,11 @@ from tritongemm.runtime.launching import driver, linking
 from tritongemm.runtime.launching.interpreted import InterpretedProgram
 from tritongemm.runtime.launching.runner import LoadedProgram
 from tritongemm.spec.config import Config
+from tritongemm.spec.device import Device
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.program import Program
+from tritongemm.spec.program import Program, Runnable
 from tritongemm.tuning import store
 from tritongemm.tuning.cost import estimates
-from tritongemm.tuning.scratch import Runnable
 
 log = logging.getLogger("tritongemm")
 
@@ -29,21 +29,31 @@ _thread = threading.local()
 _used: dict[str, dict[Config, None]] = {}
 
 
-def specialisations(problem: Problem, config: Config) -> dict[str, Specialisation]:
-    """Return what has to be compiled for a config, by the key of each binary."""
-    return dict(_program(problem, config).binaries)
+class Unloaded(NamedTuple):
+    """A program, with the key and the specialisation of each launch's binary."""
 
-
-class _Wanted(NamedTuple):
     program: Program
-    binaries: list[tuple[str, Specialisation]]  # Each launch's binary, with its key.
+    binaries: list[tuple[str, Specialisation]]
+
+    @classmethod
+    def of(cls, program: Program, device: Device) -> Self:
+        wanted = [binaries.specialise(launch, device.arch) for launch in program]
+        return cls(program, [(binaries.key(x), x) for x in wanted])
+
+    def load(self, device: Device) -> LoadedProgram:
+        """Put the binaries on the GPU, and link the program. They must have been compiled."""
+        functions = [binaries.function(name, device) for name, _ in self.binaries]
+        return LoadedProgram(linking.link(self.program, functions, device))
 
 
 @functools.lru_cache(16)  # A config is often asked about just before it is loaded.
-def _program(problem: Problem, config: Config) -> _Wanted:
-    program = rewrites.program(problem, config, estimates.for_strip)
-    wanted = [binaries.specialise(launch, problem.device.arch) for launch in program]
-    return _Wanted(program, [(binaries.key(x), x) for x in wanted])
+def _program(problem: Problem, config: Config) -> Unloaded:
+    return Unloaded.of(rewrites.program(problem, config, estimates.for_strip), problem.device)
+
+
+def specialisations(problem: Problem, config: Config) -> dict[str, Specialisation]:
+    """Return what has to be compiled for a config, by the key of each binary."""
+    return dict(_program(problem, config).binaries)
 
 
 def is_compiled(problem: Problem, config: Config) -> bool:
@@ -77,13 +87,11 @@ def load(problem: Problem, configs: list[Config]) -> dict[Config, Runnable]:
     binaries.compile_all({name: x for each in wanted.values() for name, x in each.binaries})
     _thread.seconds = seconds_compiling() + time.perf_counter() - start
     loaded: dict[Config, Runnable] = {}
-    for config, (program, needed) in wanted.items():
+    for config, unloaded in wanted.items():
         try:
-            functions = [binaries.function(name, problem.device) for name, _ in needed]
+            loaded[config] = unloaded.load(problem.device)
         except driver.DoesNotFitError as error:
             log.debug("%s: skipping [%s]: %s", problem, config, error)
-        else:
-            loaded[config] = LoadedProgram(linking.link(program, functions, problem.device))
     unpeeled = (replace(config, peel=False) if config.peel else config for config in loaded)
     _used.setdefault(store.family(problem), {}).update(dict.fromkeys(unpeeled))
     return loaded

@@ -17,9 +17,9 @@ from tritongemm.runtime.launching.linking import PairOutOfReachError
 from tritongemm.runtime.settings import Mode
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Runnable
 from tritongemm.tuning import timing
 from tritongemm.tuning.cost import estimates
-from tritongemm.tuning.scratch import Runnable
 
 
 class Tuned(Executable):

@@ -4,6 +4,7 @@ An argument is one of the five classes below, a tuple of arguments, or anything 
 compiled in as a constant.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,3 +72,5 @@ class Launch(NamedTuple):
 
 
 Program = list[Launch]
+# A program that is ready to run. It takes a call's tensors, results last, and its numbers.
+Runnable = Callable[[Sequence[torch.Tensor], Sequence[float]], None]

@@ -1,6 +1,5 @@
 """Tensors for checking and timing programs on, so that the user's are never touched."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,9 +14,6 @@ from tritongemm.spec.sizes import round_up
 from tritongemm.tuning import sample
 from tritongemm.weights import packing, rounding
 from tritongemm.weights.plain import PlainWeight
-
-# A loaded program. It takes a call's tensors, results last, and its numbers.
-Runnable = Callable[[Sequence[Tensor], Sequence[float]], None]
 
 LARGEST_INTEGER = 3  # Every dtype holds the integers up to this one exactly.
 # A quantised weight repeats so many rows. With an odd number of bands, nearby tiles differ.

@@ -13,10 +13,11 @@ from tritongemm.compat import cuda
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
+from tritongemm.spec.program import Runnable
 from tritongemm.spec.sizes import ceil_div
 from tritongemm.tuning import sample
 from tritongemm.tuning.cost import estimates
-from tritongemm.tuning.scratch import Runnable, Scratch
+from tritongemm.tuning.scratch import Scratch
 from tritongemm.tuning.verification import Check
 
 log = logging.getLogger("tritongemm")

@@ -10,8 +10,9 @@ from tritongemm.formulas.evaluation import evaluate
 from tritongemm.spec.formula import Parts
 from tritongemm.spec.layout import COLUMNS, ROWS, Layout
 from tritongemm.spec.operand import SCALE_BLOCK, Operand
+from tritongemm.spec.program import Runnable
 from tritongemm.spec.sizes import ceil_div
-from tritongemm.tuning.scratch import Runnable, Scratch, memory
+from tritongemm.tuning.scratch import Scratch, memory
 
 POINTS = 7  # The elements that are compared form a grid with so many on each side.
 POISON = 0xFE  # Outputs are first filled with this byte, which makes NaN or a huge negative number.
