@@ -232,7 +232,10 @@ def test_modes_and_tracers_give_the_same_bits():
     assert "precision=fp8" in repr(layer) and list(layer.state_dict()) == ["weight"]
     exported = torch.export.export(layer, (x,))
     variants = pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), exported.module()
-    variants += exported.run_decompositions().module(), torch.inference_mode()(layer)
+    decomposed = exported.run_decompositions().module()
+    with pytest.raises(RuntimeError, match="fp8_cast: it has no derivative"):
+        decomposed(x)
+    variants += torch.no_grad()(decomposed), torch.inference_mode()(layer)
     for variant in *variants, torch.no_grad()(torch.vmap(layer)):
         assert torch.equal(variant(x), right)
     with FlopCounterMode(display=False) as counter:

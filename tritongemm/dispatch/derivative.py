@@ -23,11 +23,14 @@ from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.runtime.call import Call, Run
 
 
-def through_autograd(call: Call) -> list[Tensor]:
-    """Run a checked product of matrices. Eager code goes round the dispatcher, to save time."""
+def through_autograd(call: Call, eagerly: Run | None = None) -> list[Tensor]:
+    """Run a checked product of matrices. Eager code goes round the dispatcher, to save time.
+
+    A product with a derivative of its own gives the function that runs it there, as `eagerly`.
+    """
     product = call.operation
     if dispatcher.needs_only_autograd(call.tensors) and not product.reduces:
-        return tracked(call, _without_grad)
+        return eagerly(call) if eagerly else tracked(call, _without_grad)
     return through_operator(call)
 
 

@@ -1,4 +1,8 @@
-"""The tail of a product as a node of autograd, and the pass that computes its gradients."""
+"""The tail of a product as a node of autograd, and the pass that computes its gradients.
+
+A fused call has one or two heads, which are its plain products, and a tail, which is the
+elementwise formula that follows them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +12,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import operators
+from tritongemm.dispatch.steps import broadcast_shape, is_unobserved
 from tritongemm.formulas import derivatives, evaluation, reductions
 from tritongemm.formulas.derivatives import Derived, change_name
 from tritongemm.formulas.evaluation import evaluate
@@ -27,28 +32,24 @@ class Pointwise(NamedTuple):
     precision: None = None
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        shapes = reductions.output_shapes(self.formula, _broadcast(tensors))
+        shapes = reductions.output_shapes(self.formula, broadcast_shape(tensors))
         return list(map(Result, shapes, self.dtypes))
 
     def problem(self, device: Device, layouts: Sequence[Layout]) -> Problem:
         count = len(self.formula.inputs)
         inputs, outputs = tuple(layouts[:count]), tuple(layouts[count:])
         if self.formula.parts:
-            outputs = Epilogue.spread(self.formula, outputs, *_broadcast(inputs)[-2:])
+            outputs = Epilogue.spread(self.formula, outputs, *broadcast_shape(inputs)[-2:])
         return Problem.without_product(device, Epilogue(outputs, self.formula, inputs))
 
     def reference(self, call: Call) -> list[Tensor]:
         inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))
-        shape = _broadcast(call.tensors)
+        shape = broadcast_shape(call.tensors)
         return evaluation.results(self.formula, inputs, call.numbers, shape, self.dtypes)
 
 
-def _broadcast(tensors: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(torch.broadcast_shapes(*(x.shape for x in tensors)))
-
-
 class Tail(NamedTuple):
-    """A formula whose inputs include the heads."""
+    """The formula that follows a call's products, with the names of the tensors that it reads."""
 
     formula: Formula
     names: tuple[str, ...]  # Of the node's tensors. The heads come first.
@@ -60,6 +61,7 @@ class Tail(NamedTuple):
         return [step.operator for step in self.formula.steps] == ["input", "relu"]
 
     def gradients(self, wanted: Sequence[bool], outputs: Sequence[int] | None = None) -> Derived:
+        """Derive the wanted tensors' gradients from those of these outputs, or of all."""
         every = range(len(self.formula.outputs))
         names = tuple(name for name, needed in zip(self.names, wanted, strict=True) if needed)
         return derivatives.backward(self.formula, tuple(outputs or every), names)
@@ -71,7 +73,10 @@ class Tail(NamedTuple):
 
 
 class Node(dispatcher.OperatorFunction):
-    """It is given the outputs' values, a `Tail`, and the tail's tensors."""
+    """Gives a tail's outputs their derivative.
+
+    Its arguments are a function that returns the outputs' values, a `Tail`, and the tail's tensors.
+    """
 
     @staticmethod
     def forward(values: Callable[[], Sequence[Tensor]], *_: Any) -> tuple[Tensor, ...]:
@@ -134,10 +139,9 @@ def run(
 
 
 def _compute(call: Call) -> list[Tensor]:
-    """Run one pass, unless torch's operators are needed. Those have derivatives, and can fuse."""
+    """Run a formula in one pass, or by torch's operators if autograd or a compiler must see it."""
     tensors = call.tensors
-    is_direct = dispatcher.is_eager() and all(map(dispatcher.is_ordinary, tensors))
-    if is_direct and not (
+    if is_unobserved(tensors) and not (
         dispatcher.is_tracked(*tensors) or any(map(dispatcher.is_batched_gradient, tensors))
     ):
         return operators.below_autograd(call)

@@ -1,5 +1,6 @@
 """Sends a product straight to its kernel, through autograd and the dispatcher, or to torch."""
 
+from functools import partial
 from typing import Any, Protocol, cast
 
 import torch
@@ -119,7 +120,8 @@ def through_dispatcher(call: Call) -> list[Tensor]:
     named = {name: _as_matrix(name, x, is_row, is_column) for name, x in named.items()}
     call = call_of(product._replace(name=PLAIN.name), named, call.numbers)
     call = with_factors(call, alpha, beta) if product.has_factors else call
-    run = fp8_layer.through_autograd if product.rounds_to_fp8 else derivative.through_autograd
+    eagerly = fp8_layer.run_checked if product.rounds_to_fp8 else None
+    run = partial(derivative.through_autograd, eagerly=eagerly)
     if sharding.is_distributed(*call.tensors):
         values = sharding.on_each_rank(call, run)
     elif product.quantization:

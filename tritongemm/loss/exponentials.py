@@ -34,15 +34,16 @@ _NORMALISE = Fixed(NAME, normalising.normalise_program)
 
 
 class LogitGradient(NamedTuple):
-    """The gradient of a chunk's logits. With the two vectors it is factored, and never formed."""
+    """The gradient of a chunk's logits: `values` itself, or `values` and two vectors as factors."""
 
     values: Tensor
     scales: Tensor | None = None  # Each row of `values` is to be multiplied by its scale.
     at_targets: Tensor | None = None  # Of each row's target column, where `values` is 0.
 
 
-def apply_to(chunk: Head) -> bool:
-    """float16 lacks the range for the method, and smoothing would need a second dense term."""
+def can_take(chunk: Head) -> bool:
+    """Whether this method can compute the chunk's loss."""
+    # float16 lacks the range for it, and smoothing would need a second dense term.
     if chunk.input.dtype != torch.bfloat16 or chunk.label_smoothing:
         return False
     has_dense_rows = chunk.weight.stride(1) == 1 and chunk.weight.shape[1] > 1
@@ -51,8 +52,9 @@ def apply_to(chunk: Head) -> bool:
 
 @functools.cache
 def _product(*, is_capped: bool, is_padded: bool, has_gradient: bool) -> Product:
-    """Its results are the exponentials, if a gradient needs them, and the strips' shifts and sums.
+    """Describe the product of the logits, whose epilogue takes their exponentials.
 
+    Its results are the exponentials, if a gradient needs them, and the strips' shifts and sums.
     The target is left out of the sums, and is 0 among the exponentials, which include the cap's
     slope. The call's numbers are the cap and the size of the vocabulary.
     """
@@ -75,7 +77,7 @@ def _product(*, is_capped: bool, is_padded: bool, has_gradient: bool) -> Product
 def cross_entropy(
     chunk: Head, vocabulary: int, weights: Tensor | None, losses: Tensor, may_factor: bool
 ) -> LogitGradient | None:
-    """As `steps.cross_entropy`. If it raises NoKernelError, `losses` are still to be written."""
+    """Do the work of `steps.cross_entropy`, or raise NoKernelError and leave that to the caller."""
     is_ready = True
 
     def run(call: Call) -> list[Tensor]:

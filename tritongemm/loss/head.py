@@ -18,6 +18,8 @@ MAX_FLOAT32_POSITION = 2**24
 
 
 class Head(NamedTuple):
+    """The arguments of one loss, with a row of the input for each token."""
+
     input: Tensor  # Tokens by width.
     weight: Tensor  # Vocabulary by width.
     bias: Tensor | None
@@ -39,20 +41,19 @@ def widened_and_capped(logits: Tensor, softcap: float | None) -> Tensor:
 
 
 def capped(logits: Expression, cap: Expression) -> tuple[Expression, Expression]:
-    """Return the same for a formula, and its slope."""
+    """Return the capped logits as part of a formula, and their derivative by the uncapped ones."""
     tanh = apply("tanh", logits * (1 / cap))
     return cap * tanh, 1 - tanh * tanh
 
 
-def losses_of(logits: Tensor, head: Head) -> Tensor:
-    """Return each token's loss, by torch's operators."""
-    logits = widened_and_capped(logits, head.softcap)
-    options = {"ignore_index": head.ignore_index, "label_smoothing": head.label_smoothing}
-    return F.cross_entropy(logits, head.target, reduction="none", **options)  # type: ignore[arg-type]
-
-
 def unfused(head: Head, summed: bool) -> Tensor:
-    """Our product and then torch's loss. It holds all the logits, but has every derivative."""
+    """Run our product and then torch's loss. That holds all logits, but has every derivative."""
     logits = routing.run(Call(Product("linear", takes_weights=True), head[:3]))
-    losses = losses_of(logits, head)
+    losses = F.cross_entropy(
+        widened_and_capped(logits, head.softcap),
+        head.target,
+        ignore_index=head.ignore_index,
+        reduction="none",
+        label_smoothing=head.label_smoothing,
+    )
     return losses.sum() if summed else losses

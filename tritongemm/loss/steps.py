@@ -4,9 +4,8 @@ A chunk is a `Head` whose ignored targets are -1, and whose weight and bias may 
 zeros past the vocabulary.
 """
 
-from typing import Any
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritongemm.dispatch import operators
@@ -17,16 +16,56 @@ from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.kernels.loss import softmax, target_terms
 from tritongemm.loss import exponentials
 from tritongemm.loss.exponentials import LogitGradient
-from tritongemm.loss.head import NAME, Head, losses_of
-from tritongemm.runtime import cache
+from tritongemm.loss.head import NAME, Head, widened_and_capped
 from tritongemm.runtime.call import Call, NoKernelError
 from tritongemm.runtime.fixed import Fixed
 
-TOKENS_IN_TORCH = 128  # At once, since torch's loss makes several float32 copies of its logits.
+# torch takes this many tokens at once, since its loss makes several float32 copies of the logits.
+TOKENS_IN_TORCH = 128
 
 _SCALED = formula(tensor(PRODUCT) * tensor("factor"))
-_SOFTMAX = Fixed(NAME, softmax.program)
-_TARGET_TERMS = Fixed(NAME, target_terms.program)
+
+
+class Softmax(Fixed):
+    """Writes the tokens' losses. With weights, it also turns the logits into their gradient."""
+
+    def reference(self, call: Call) -> list[Tensor]:
+        """Compute it in torch. The gradient is written out, since an operator has no autograd."""
+        logits, targets, weights, losses = call.tensors
+        (softcap, smoothing), vocabulary = call.numbers, dict(self.constants)["vocabulary"]
+        for start in range(0, len(logits), TOKENS_IN_TORCH):
+            rows = slice(start, start + TOKENS_IN_TORCH)
+            target = targets[rows].long()
+            values = widened_and_capped(logits[rows, :vocabulary], softcap or None)
+            losses[rows] = F.cross_entropy(
+                values, target, reduction="none", ignore_index=-1, label_smoothing=smoothing
+            )
+            if weights is not None:
+                slope = 1 - (values / softcap).square() if softcap else 1
+                is_target = target[:, None] == torch.arange(vocabulary, device=target.device)
+                excess = values.softmax(1) - smoothing / vocabulary
+                excess = torch.where(is_target, excess - (1 - smoothing), excess)
+                gradient = excess * slope * weights[rows, None]
+                logits[rows, :vocabulary] = gradient.where(target[:, None] >= 0, 0)
+        logits[:, vocabulary:] = 0
+        return []
+
+
+class TargetTerms(Fixed):
+    """Adds the terms of each token's target to the gradients of the input and the weight."""
+
+    def reference(self, call: Call) -> list[Tensor]:
+        input, weight, grad_input, grad_weight, sorted_targets, order, at_targets = call.tensors
+        target = sorted_targets[order.argsort()].clamp(min=0)  # An ignored token's term is 0.
+        if grad_input is not None:
+            grad_input.addcmul_(at_targets[:, None], weight[target])
+        if grad_weight is not None:
+            grad_weight.index_add_(0, target, at_targets[:, None] * input)
+        return []
+
+
+_SOFTMAX = Softmax(NAME, softmax.program)
+_TARGET_TERMS = TargetTerms(NAME, target_terms.program)
 
 
 def multiply(
@@ -56,46 +95,21 @@ def cross_entropy(
     chunk: Head, *, vocabulary: int, weights: Tensor | None, losses: Tensor, may_factor: bool
 ) -> LogitGradient | None:
     """Write the tokens' losses. With `weights`, return the gradient of their weighted sum."""
-    if exponentials.apply_to(chunk):
+    if exponentials.can_take(chunk):
         try:
             return exponentials.cross_entropy(chunk, vocabulary, weights, losses, may_factor)
         except NoKernelError as error:
             error.raise_if_strict()
     logits = multiply(chunk.input, chunk.weight.T, addend=chunk.bias)
-    try:
-        call = _SOFTMAX.call(
-            {"logits": logits, "targets": chunk.target, "weights": weights, "losses": losses},
-            numbers=(chunk.softcap or 0.0, chunk.label_smoothing),
-            vocabulary=vocabulary,
-            capped=chunk.softcap is not None,
-            smoothed=chunk.label_smoothing != 0,
-        )
-        cache.run(call)
-    except NoKernelError as error:
-        error.raise_if_strict()
-        _softmax_in_torch(logits, chunk, vocabulary, weights, losses)
+    call = _SOFTMAX.call(
+        {"logits": logits, "targets": chunk.target, "weights": weights, "losses": losses},
+        numbers=(chunk.softcap or 0.0, chunk.label_smoothing),
+        vocabulary=vocabulary,
+        capped=chunk.softcap is not None,
+        smoothed=chunk.label_smoothing != 0,
+    )
+    operators.below_autograd(call)
     return None if weights is None else LogitGradient(logits)
-
-
-def _softmax_in_torch(
-    logits: Tensor, chunk: Head, vocabulary: int, weights: Tensor | None, losses: Tensor
-) -> None:
-    """The gradient is written out, since autograd is off inside an operator."""
-    for start in range(0, len(logits), TOKENS_IN_TORCH):
-        rows = slice(start, start + TOKENS_IN_TORCH)
-        target, values = chunk.target[rows].long(), logits[rows, :vocabulary].to(chunk.wide)
-        losses[rows] = losses_of(values, chunk._replace(target=target, ignore_index=-1))
-        if weights is not None:
-            slope: Any = 1
-            if chunk.softcap is not None:
-                tanh = torch.tanh(values / chunk.softcap)
-                values, slope = chunk.softcap * tanh, 1 - tanh.square()
-            is_target = target[:, None] == torch.arange(vocabulary, device=target.device)
-            excess = values.softmax(1) - chunk.label_smoothing / vocabulary
-            excess = torch.where(is_target, excess - (1 - chunk.label_smoothing), excess)
-            gradient = excess * slope * weights[rows, None]
-            logits[rows, :vocabulary] = gradient.where(target[:, None] >= 0, 0)
-    logits[:, vocabulary:] = 0
 
 
 def add_target_terms(
@@ -112,12 +126,4 @@ def add_target_terms(
         "order": order,
         "at_targets": at_targets,
     }
-    try:
-        cache.run(_TARGET_TERMS.call(tensors))
-    except NoKernelError as error:
-        error.raise_if_strict()
-        target = chunk.target.clamp(min=0)  # An ignored token's term is 0.
-        if grad_input is not None:
-            grad_input.addcmul_(at_targets[:, None], chunk.weight[target])
-        if grad_weight is not None:
-            grad_weight.index_add_(0, target, at_targets[:, None] * chunk.input)
+    operators.below_autograd(_TARGET_TERMS.call(tensors))

@@ -1,10 +1,10 @@
-"""The launches of a layer of experts that are not products. Each is an operator for compilers.
+"""The launches of a layer of experts that are not products: the sort, the sum, and one in backward.
 
-Each has an operation with one config, whose reference lets torch stand in for its kernel.
-`kernels/mixture/` explains the words.
+A choice is one of a token's k experts, and it is absent if its index names no expert. The heads are
+the parts of the first product that the gate reads, which are usually the gate's and the up columns.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
-from tritongemm.dispatch import checks, operators, serializing
+from tritongemm.dispatch import serializing
 from tritongemm.dispatch.description import INTERLEAVED, SECOND_PRODUCT, wide
+from tritongemm.dispatch.steps import Step
 from tritongemm.formulas import derivatives, expression
 from tritongemm.formulas.evaluation import evaluate
 from tritongemm.formulas.parsing import parse
@@ -36,7 +36,7 @@ class Order(NamedTuple):
 
 
 class Sort(NamedTuple):
-    """Its tensor is the expert of each choice, and its results are the fields of an `Order`."""
+    """Sorts the choices. Given each one's expert, it returns the fields of an `Order`."""
 
     experts: int
     name: str = NAME
@@ -53,6 +53,7 @@ class Sort(NamedTuple):
 
 
 def sorted_in_torch(chosen: Tensor, experts: int) -> Order:
+    """Sort the choices by expert. Those of one expert stay in the order of their tokens."""
     is_present = (chosen >= 0) & (chosen < experts)
     keys, order = chosen.where(is_present, experts).flatten().sort(stable=True)
     every = torch.arange(experts, dtype=keys.dtype, device=keys.device)
@@ -62,7 +63,7 @@ def sorted_in_torch(chosen: Tensor, experts: int) -> Order:
 
 
 class Sum(NamedTuple):
-    """Its tensors are a row of values for each choice, the places, and any scores."""
+    """Sums each token's rows. It is given a row for each choice, the places, and any scores."""
 
     name: str = NAME
 
@@ -88,7 +89,9 @@ def summed_in_torch(values: Tensor, places: Tensor, scores: Tensor | None) -> Te
 
 
 class GateGradients(NamedTuple):
-    """Its tensors are the gradient of the gate's output, the places, the scores and the heads.
+    """The part of backward that lies between the two products.
+
+    Its tensors are the gradient of the gate's output, the places, the scores and the heads.
 
     Its results are the heads' gradient, laid out as the first product is; the gate's output times
     the scores, for the second weight's gradient; and the scores' gradient. In the first two, the
@@ -128,7 +131,7 @@ class GateGradients(NamedTuple):
         )
 
     def reference(self, call: Call) -> list[Tensor]:
-        """The absent choices, whose place is -1, read and write one more row at the end."""
+        """Compute it in torch. Absent choices, whose place is -1, use a spare row at the end."""
         grad_hidden, places, scores, *heads = call.tensors
         change = grad_hidden.to(wide(grad_hidden.dtype))
         by_row = change.new_zeros(len(change) + 1).index_put_((places,), scores.to(change.dtype))
@@ -146,7 +149,7 @@ class GateGradients(NamedTuple):
 
 @lru_cache(256)
 def _with_gradients(gate: str, heads: int) -> Formula:
-    """Return the formula that `gating.program` asks for."""
+    """Return a formula of the gate's output and of each head's gradient, for `gating.program`."""
     original, names = parse(gate), (PRODUCT, SECOND_PRODUCT)[:heads]
     leaves = derivatives.change_name(0), *names
     products = {name: expression.product(position) for position, name in enumerate(leaves)}
@@ -157,14 +160,14 @@ def _with_gradients(gate: str, heads: int) -> Formula:
 
 
 def _check_alike(first: Tensor, *others: Tensor | None) -> None:
-    """An operator's arguments may come from a file, and its kernel trusts their shapes."""
+    """Raise unless the shapes are equal. The kernels trust them, and they may come from a file."""
     for x in others:
         if x is not None and x.shape != first.shape:
             raise RuntimeError(f"{NAME}: a step's shapes {first.shape} and {x.shape} must be equal")
 
 
 def _call(operation: Any, *tensors: Tensor | None, numbers: Sequence[float] = ()) -> Call:
-    """The kernels read only contiguous tensors."""
+    """Return a call of the operation on contiguous tensors, which are all that its kernel reads."""
     return Call(operation, tuple(x if x is None else x.contiguous() for x in tensors), (*numbers,))
 
 
@@ -177,43 +180,13 @@ def _gate_call(
     return _call(operation, *tensors, numbers=numbers)
 
 
-def _define(schema: str, call_from: Callable[..., Call]) -> Callable[..., list[Tensor]]:
-    """Define an operator. Return a function that calls it, or in eager code goes round it."""
-
-    def compute(call: Call) -> list[Tensor]:
-        if not call.tensors[0].numel():  # A launch needs at least one block.
-            return call.operation.reference(call)
-        return operators.below_autograd(call)
-
-    def without_derivative(below: Callable[..., Any], *args: Any) -> Any:
-        checks.no_derivative("a step of moe", call_from(*args).tensors)
-        return below(*args)
-
-    operator = operators.define(
-        f"{schema} -> Tensor[]",
-        kernel=lambda *args: compute(call_from(*args)),
-        fake=lambda *args: operators.uninitialised(call_from(*args)),
-        derivative=without_derivative,
-        flops=lambda *_, **__: 0,
-    )
-
-    def run(*args: Any) -> list[Tensor]:
-        if dispatcher.is_eager():
-            call = call_from(*args)
-            if all(x is None or dispatcher.is_ordinary(x) for x in call.tensors):
-                return compute(call)
-        return operator(*args)
-
-    return run
-
-
-sort = _define(
+sort = Step(
     "moe_sort(Tensor chosen, int experts)", lambda chosen, experts: _call(Sort(experts), chosen)
 )
-sum_choices = _define(
+sum_choices = Step(
     "moe_sum(Tensor values, Tensor places, Tensor? scores)", lambda *args: _call(Sum(), *args)
 )
-gate_gradients = _define(
+gate_gradients = Step(
     "moe_gate_gradients(Tensor[] tensors, str gate, float[] numbers, str? pairing, bool[] wanted)",
     _gate_call,
 )

@@ -30,7 +30,7 @@ class Fixed(NamedTuple):
         self, tensors: Mapping[str, Tensor | None], numbers: Sequence[float] = (), **constants: Any
     ) -> Call:
         """Return a call on these tensors, of which the first two must not be None."""
-        operation = Fixed(self.name, self.describe, tuple(tensors), tuple(constants.items()))
+        operation = type(self)(self.name, self.describe, tuple(tensors), tuple(constants.items()))
         return Call(operation, tuple(tensors.values()), tuple(numbers))
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:

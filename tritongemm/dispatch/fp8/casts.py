@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dispatcher
 from tritongemm.dispatch import operators
+from tritongemm.dispatch.steps import Step, broadcast_shape
 from tritongemm.formulas import evaluation
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import has_reductions
@@ -18,7 +18,7 @@ from tritongemm.spec.device import Device
 from tritongemm.spec.formula import Formula
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Program
-from tritongemm.spec.sizes import LINE_BYTES
+from tritongemm.spec.sizes import LINE_BYTES, round_up
 
 
 class Rounded(NamedTuple):
@@ -32,7 +32,7 @@ class Copies(NamedTuple):
     """The copies of one matrix that were asked for."""
 
     by_rows: Rounded | None
-    by_columns: Rounded | None  # Of its transpose.
+    by_columns: Rounded | None  # It holds the transpose, so its rows are the matrix's columns.
 
 
 class Cast(NamedTuple):
@@ -51,25 +51,25 @@ class Cast(NamedTuple):
 
     @property
     def sides(self) -> list[bool]:
-        """For each copy of an output, whether it is by columns."""
+        """Say for each copy of an output whether it has a scale for each column."""
         return [False] * self.by_rows + [True] * self.by_columns
 
     def results(self, tensors: Sequence[Any]) -> list[Result]:
-        shape = _shape(tensors)
+        shape = broadcast_shape(tensors)
         if len(shape) != 2 or not self.sides:
             raise ValueError(f"{self.name}: it cannot make {len(self.sides)} copies of {shape}")
         found = []
         for lines, length in (shape[::-1] if by_columns else shape for by_columns in self.sides):
             found += [
-                Result((lines, _padded(length)), rounding.E4M3),
+                Result((lines, round_up(length, LINE_BYTES)), rounding.E4M3),
                 Result((lines, 1), torch.float32),
             ]
         return found * len(self.formula.outputs)
 
     def program(self, device: Device, layouts: Sequence[Any]) -> Program:
-        """It takes the layouts of the tensors and then of the results."""
+        """Describe the launches, from the layouts of the tensors and then of the results."""
         count, sides = len(self.formula.inputs), self.sides
-        inputs = [x.expanded(_shape(layouts[:count])) for x in layouts[:count]]
+        inputs = [x.expanded(broadcast_shape(layouts[:count])) for x in layouts[:count]]
         if all(x.column_major for x in inputs):  # The kernels read along the rows in memory.
             inputs, sides = list(map(Layout.transposed, inputs)), [not x for x in sides]
         source, results = rounding.source(self.formula, inputs), iter(layouts[count:])
@@ -83,43 +83,23 @@ class Cast(NamedTuple):
         return tiles.program(device, source, targets)
 
     def reference(self, call: Call) -> list[Tensor]:
+        if not all(x.numel() for x in call.tensors):  # A line with no values still has a scale.
+            return [x.zero_() for x in operators.uninitialised(call)]
         inputs = dict(zip(self.formula.inputs, call.tensors, strict=True))
         found: list[Tensor] = []
         for x in evaluation.evaluate(self.formula, inputs):
-            x = x.expand(_shape(call.tensors))
+            x = x.expand(broadcast_shape(call.tensors))
             for lines in (x.T if by_columns else x for by_columns in self.sides):
                 length = lines.shape[1]
-                found += rounding.in_torch(F.pad(lines, (0, _padded(length) - length)))
+                found += rounding.in_torch(F.pad(lines, (0, round_up(length, LINE_BYTES) - length)))
         return found
 
 
-def _shape(tensors: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(torch.broadcast_shapes(*(x.shape for x in tensors)))
-
-
-def _padded(length: Any) -> Any:
-    return (length + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-
-
-def _compute(call: Call) -> list[Tensor]:
-    if not all(x.numel() for x in call.tensors):  # A line with no values still has a scale.
-        return [x.zero_() for x in operators.uninitialised(call)]
-    return operators.below_autograd(call)
-
-
-def is_direct(x: Tensor) -> bool:
-    """Say whether a step on this tensor can go round the dispatcher, since nothing would see it."""
-    return dispatcher.is_eager() and dispatcher.is_ordinary(x)
-
-
 def copies(x: Tensor, *, by_rows: bool, by_columns: bool) -> Copies:
-    """Round a matrix. The copies have no history."""
+    """Round a matrix with a scale for each row, for each column, or both, outside autograd."""
     if not (by_rows or by_columns):
         return Copies(None, None)
-    if is_direct(x):
-        codes_and_scales = _compute(Call(Cast(by_rows, by_columns), (x.detach(),)))
-    else:
-        codes_and_scales = operator([x.detach()], by_rows, by_columns, rounding.AS_IT_IS.text)
+    codes_and_scales = cast([x.detach()], by_rows, by_columns, rounding.AS_IT_IS.text)
     first, last = Rounded(*codes_and_scales[:2]), Rounded(*codes_and_scales[-2:])
     return Copies(first if by_rows else None, last if by_columns else None)
 
@@ -133,15 +113,5 @@ def call_from(inputs: list[Any], by_rows: bool, by_columns: bool, formula: str) 
     return Call(Cast(by_rows, by_columns, steps), tuple(inputs))
 
 
-def _without_history(below: Any, inputs: list[Tensor], *options: Any) -> list[Tensor]:
-    with torch.no_grad():
-        return below(inputs, *options)
-
-
-operator = operators.define(
-    "fp8_cast(Tensor[] inputs, bool by_rows, bool by_columns, str formula) -> Tensor[]",
-    kernel=lambda *args: _compute(call_from(*args)),
-    fake=lambda *args: operators.uninitialised(call_from(*args)),
-    derivative=_without_history,
-    flops=lambda *_, **__: 0,
-)
+cast = Step("fp8_cast(Tensor[] inputs, bool by_rows, bool by_columns, str formula)", call_from)
+operator = cast.operator

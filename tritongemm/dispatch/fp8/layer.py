@@ -18,6 +18,7 @@ from tritongemm.dispatch.description import OPERANDS, SCALES, SECOND_PRODUCT, WE
 from tritongemm.dispatch.fp8 import casts, sharing
 from tritongemm.dispatch.fp8.casts import Copies, Rounded
 from tritongemm.dispatch.product import PLAIN, Product
+from tritongemm.dispatch.steps import is_unobserved
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.runtime.call import Call
 
@@ -27,13 +28,13 @@ ONLY_FIRST_DERIVATIVES = (
 )
 
 
-def through_autograd(call: Call) -> list[Tensor]:
-    """Eager code goes round the dispatcher, to save time. The operator comes back to `run`."""
-    is_direct = dispatcher.needs_only_autograd(call.tensors)
-    return run(call) if is_direct else derivative.through_operator(call)
-
-
 def run(call: Call) -> list[Tensor]:
+    """Run the operator's call, which may come from a file or from a vmap of the weight."""
+    call.operation.results(call.tensors)  # It raises if the call is not one of a layer.
+    return run_checked(call)
+
+
+def run_checked(call: Call) -> list[Tensor]:
     """Run a checked call whose weights are K×N matrices, with its derivative."""
     product = call.operation
     named = product.named(call.tensors)
@@ -41,14 +42,13 @@ def run(call: Call) -> list[Tensor]:
     weights = [named[name] for name in WEIGHTS if name in named]
     if dispatcher.is_transformed(*named.values()) and dispatcher.is_tracked(*named.values()):
         raise NotImplementedError(ONLY_FIRST_DERIVATIVES)
-    (result,) = product.results(call.tensors)  # A vmap may have made a stack of the weight.
 
     shape = *a.shape[:-1], weights[0].shape[1]
     if bias is not None and bias.dim() > 1:
         bias = bias.expand(shape).flatten(0, -2)
     matrix = a.flatten(0, -2)
     rounded = casts.copies(matrix, by_rows=True, by_columns=dispatcher.is_tracked(*weights))
-    if rounded.by_columns and casts.is_direct(a):
+    if rounded.by_columns and is_unobserved([a]):
         rounded = rounded._replace(by_columns=sharing.shared(a, rounded.by_columns))
     heads = Heads.apply(rounded, matrix, bias, *weights)
     heads = [x if a.dim() == 2 else x.view(shape) for x in heads]
@@ -56,14 +56,14 @@ def run(call: Call) -> list[Tensor]:
         return heads
     inputs = dict(zip((PRODUCT, SECOND_PRODUCT), heads, strict=False))
     inputs |= {name: x for name, x in named.items() if name not in (*OPERANDS, "bias")}
-    return pointwise.run(formula, inputs, (result.dtype,))
+    return pointwise.run(formula, inputs, product.dtypes or (a.dtype,))
 
 
 def _multiply(left: Any, right: Any, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return left @ right.T + addend, for two `Rounded` matrices."""
     tensors = left.codes, right.codes.T, addend, left.scales, right.scales.T
     call = Call(Product(PLAIN.name, SCALES, (dtype,)), tensors)
-    if casts.is_direct(left.codes):
+    if is_unobserved([left.codes]):
         return operators.below_autograd(call)[0]
     return derivative.through_operator(call)[0]
 

@@ -17,10 +17,10 @@ from tritongemm.dispatch.fp8.casts import Rounded
 
 
 class _Saved(NamedTuple):
-    """It keeps nothing alive. The copy lasts for as long as autograd holds it."""
+    """The copy that a layer saved last. The references are weak, so only autograd keeps it."""
 
     input: weakref.ref[Tensor]
-    state: Any
+    state: Any  # The input's version and shape, and the stream.
     copy: tuple[weakref.ref[Tensor], ...]
 
 
