@@ -33,7 +33,9 @@ KINDS = {
     | {"num_experts": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
     | {"layer_types": ["full_attention"]},
     "gpt2": {},
+    "granitemoe": EXPERTS | {"num_local_experts": 3},
     "llama": LLAMA,
+    "llama4_text": LLAMA | {"num_local_experts": 2, "intermediate_size_mlp": 256},
     "mixtral": EXPERTS | {"num_local_experts": 3},
     "gpt_oss": EXPERTS | {"num_local_experts": 3},
     "qwen3_moe": EXPERTS | {"num_experts": 3, "moe_intermediate_size": 256},

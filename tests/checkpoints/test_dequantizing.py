@@ -35,6 +35,7 @@ def test_a_loaded_model(layout, kind, tmp_path):
     model = checkpoint.load()
     assert tritongemm.dequantize(model) is model
     assert not {"hf_quantizer", "is_quantized", "save_pretrained"} & vars(model).keys()
+    assert model.config._experts_implementation != "tritongemm"
     assert all(type(x) is nn.Parameter and x.is_contiguous() for x in model.parameters())
     assert_same_bits(through_transformers(model, tmp_path / "saved"), checkpoint.dense_model())
 

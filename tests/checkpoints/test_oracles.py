@@ -16,12 +16,12 @@ transformers = pytest.importorskip("transformers")
 from tests.checkpoints.models import assert_same_weights, save, small_model  # noqa: E402
 from tests.checkpoints.oracles import by_transformers, config_in, tensors_in  # noqa: E402
 
-# How many checkpoints each package writes.
+# How many checkpoints each package dequantises.
 CASES = {
     "auto_round": 12,
     "bitsandbytes": 4,
     "compressed_tensors": 11,
-    "modelopt": 5,
+    "modelopt": 6,
     "transformers": 5,
 }
 # Every other is exact. This one divides by a scale, where we multiply by its rounded reciprocal.
@@ -41,6 +41,10 @@ def test_checkpoints_of(package, tmp_path):
     if package == "transformers":
         by_transformers.write_all(tmp_path)
     else:
+        if package == "modelopt":  # Its script also dequantises what we save in its layout.
+            model = small_model("mixtral")
+            tritongemm.accelerate(model, weights="nvfp4")
+            model.save_pretrained(tmp_path / "ours")
         script = f"tests.checkpoints.oracles.by_{package}"
         python("-m", script, tmp_path, AR_DISABLE_META_LOAD="1", **ON_CPU)
     folders = [file.parent for file in tmp_path.glob("*/dequantized.pt")]
@@ -59,6 +63,8 @@ def test_other_packages_read_what_we_save(tmp_path):
         "llama-two-groups": ("llama", {"weights": "int4"}),
         "llama-fp8-groups": ("llama", {"weights": "fp8", "group_size": 64}),
         "llama-nf4-rows": ("llama", {"weights": "nf4", "group_size": -1, "skip": "o_proj"}),
+        "mixtral-dense-down": ("mixtral", {"weights": "int8", "skip": "down_proj"}),
+        "mixtral-own-names": ("mixtral", {"weights": "int8", "skip": "o_proj"}),
         "gpt_oss": ("gpt_oss", {"weights": "mxfp4", "skip": "self_attn"}),
     }
     expected = {}
@@ -66,10 +72,13 @@ def test_other_packages_read_what_we_save(tmp_path):
         narrow = {"intermediate_size": 96} if name.endswith(("two-groups", "rows")) else {}
         model = small_model(kind, **narrow).eval()
         tritongemm.accelerate(model, **recipe)
-        if kind != "gpt_oss":
+        has_own_names = name.endswith("own-names")
+        if has_own_names:  # The experts are then in the larger of two groups.
+            tritongemm.accelerate(model, weights="int4")
+        if name not in ("gpt_oss", "mixtral-nvfp4"):  # Those have other packages' layouts.
             model.save_pretrained(tmp_path / "by-layer" / name)
         if name not in ("mixtral-int4", "mixtral-nvfp4", "mixtral-nf4"):  # The manual says why.
-            model.save_pretrained(tmp_path / "whole" / name)
+            model.save_pretrained(tmp_path / "whole" / name, save_original_format=not has_own_names)
             plain = pickle.loads(pickle.dumps(tritongemm.dequantize(model)))  # It runs in torch.
             expected[name] = plain(torch.arange(4)[None]).logits.float()
     python("-m", "tests.checkpoints.oracles.reading", tmp_path, **ON_CPU)

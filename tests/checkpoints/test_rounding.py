@@ -27,7 +27,7 @@ from tests.checkpoints.models import (  # noqa: E402
         ("llama", {"tie_word_embeddings": True}, {"weights": "int4"}),
         ("llama", {}, {"weights": "nf4", "group_size": 32, "skip": ["*.down_proj", "lm_head"]}),
         ("llama", {}, {"weights": "fp8", "activations": "fp8"}),
-        ("gpt2", {}, {"weights": "int8"}),
+        ("gpt2", {}, {"weights": "nf4"}),
         ("mixtral", {}, {"weights": "nvfp4"}),
         ("gpt_oss", {}, {"weights": "mxfp4", "skip": "self_attn"}),
     ],

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 import tritongemm
 from tests.checkpoints import packing
@@ -48,7 +49,8 @@ def contents(folder):
 def test_each_format(format, kind, tmp_path):
     model = quantized(kind, format)
     scheme = reloaded(model, tmp_path)
-    assert scheme["quant_method"] == ("bitsandbytes" if format == "nf4" else "compressed-tensors")
+    others = {"nf4": "bitsandbytes"} | ({"nvfp4": "modelopt"} if kind == "mixtral" else {})
+    assert scheme["quant_method"] == others.get(format, "compressed-tensors")
     assert not hasattr(model.config, "quantization_config")
     if kind == "mixtral":  # As its published checkpoints name them.
         assert any(".block_sparse_moe.experts.2.w3." in key for key in tensors_in(tmp_path))
@@ -57,7 +59,7 @@ def test_each_format(format, kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("gpt2", {"weights": "int4"}),
+        ("gpt2", {"weights": "nf4"}),
         ("gpt_oss", {"weights": "mxfp4", "skip": "self_attn"}),
         ("qwen3_moe", {"weights": "int8", "group_size": 32, "skip": "*.down_proj"}),
         ("deepseek_v3", {"weights": "int4"}),
@@ -75,7 +77,7 @@ def test_other_models_and_recipes(kind, options, tmp_path):
 def test_layers_of_several_formats(tmp_path):
     model = quantized("qwen3_moe", "fp8", activations="fp8", skip=["experts", "o_proj"])
     tritongemm.accelerate(model, weights="int4", skip="o_proj")
-    tritongemm.accelerate(model, weights="nvfp4")
+    tritongemm.accelerate(model, weights="mxfp4")
     scheme = reloaded(model, tmp_path, save_original_format=False)
     assert (scheme["format"], len(scheme["config_groups"])) == ("mixed-precision", 3)
 
@@ -108,11 +110,13 @@ def test_a_new_checkpoint_replaces_the_old_and_nothing_else(tmp_path):
     small_model("llama").save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{}")
     model = quantized()
-    model.save_pretrained(tmp_path, variant="other")
+    with pytest.raises(ValueError, match=r"model\.safetensors is not quantised as this model is"):
+        model.save_pretrained(tmp_path, variant="other")
     reloaded(model, tmp_path, max_shard_size="40KB")
     assert "model.safetensors" not in contents(tmp_path)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
-    reloaded(quantized(weights="nf4"), tmp_path)
+    model.save_pretrained(tmp_path, variant="other")
+    reloaded(model, tmp_path)
     settings = {"config.json", "generation_config.json", "tokenizer.json"}
     assert contents(tmp_path).keys() == settings | {"model.safetensors", "model.other.safetensors"}
     before = contents(tmp_path)
@@ -142,16 +146,21 @@ def test_a_failure_halfway_leaves_the_earlier_checkpoint(step, tmp_path, monkeyp
     assert contents(tmp_path) == before
 
 
-def with_nf4_beside_int4(_):
-    model = quantized(skip="mlp")
-    tritongemm.accelerate(model, weights="nf4")
+def int4_beside(format, kind, layers):
+    model = quantized(kind, skip=layers)
+    tritongemm.accelerate(model, weights=format)
     return model
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (with_nf4_beside_int4, "q_proj.weight: no layout holds int4 together with nf4"),
+        (lambda _: int4_beside("nf4", "llama", "mlp"), "q_proj.*int4 together with nf4"),
+        (lambda _: int4_beside("nvfp4", "mixtral", "experts"), "gate_up_proj: .* global scales"),
+        (lambda _: int4_beside("int8", "mixtral", "down_proj"), "down_proj: .* experts differ"),
+        (lambda _: quantized("gpt2"), "c_attn.weight: .* only as nf4"),
+        (lambda _: quantized("granitemoe"), "gate_up_proj: .* only from a dense stack"),
+        (lambda _: quantized("llama4_text"), "experts: transformers cannot load it"),
         (lambda _: quantized(weights="nf4", group_size=16), "a multiple of 32, not 16"),
         (lambda _: quantized("gpt_oss"), "gate_up_proj: .* only as mxfp4"),
         (lambda _: quantized().to("meta"), "offloaded, or on the meta device"),
@@ -175,6 +184,15 @@ def test_a_copy_saves_its_own_weights(tmp_path):
     for model in copy.deepcopy(original), pickle.loads(pickle.dumps(original)):
         model.model.norm.weight.data.normal_()
         reloaded(model, tmp_path)
+
+
+def test_a_sharded_model_saves_the_whole_tensors_that_it_is_given(tmp_path):
+    model = quantized()
+    dense = tritongemm.dequantize(copy.deepcopy(model))
+    # `fully_shard` gives a model this class. Its tensors, once gathered, are dense.
+    model.__class__ = type("FSDPLlamaForCausalLM", (FSDPModule, type(model)), {})
+    model.save_pretrained(tmp_path, state_dict=dense.state_dict())
+    assert_same_bits(type(dense).from_pretrained(tmp_path), dense)
 
 
 def test_the_base_model_saves_too(tmp_path):

@@ -108,13 +108,23 @@ def test_offloading(is_accelerated, tmp_path):
 def test_after_pefts_preparation(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.prepare_model_for_kbit_training(loaded("llama", tmp_path))
-    assert [x.dtype for x in quantized_weights(model)] == [torch.float32] * 7
+    assert {x.dtype for x in model.parameters()} == {torch.float16}
+    layer, calls = model.train().model.layers[0].mlp.up_proj, []
+    layer.register_forward_pre_hook(lambda module, _: calls.append(module))
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
     x, twin = tokens(1, 3), tritongemm.dequantize(copy.deepcopy(model))
     for module in model, twin:
         module(x, labels=x).loss.backward()
     grads = [[x.grad for x in m.parameters() if x.requires_grad] for m in (model, twin)]
-    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(*grads, rtol=0.02, atol=1e-3)
+    assert calls.count(layer) == 2  # Checkpointing ran it again for the backward pass.
+
+
+def test_peft_cannot_train_a_quantised_layer_whole(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, modules_to_save=["down_proj"])
+    with pytest.raises(ValueError, match="modules_to_save must be dense"):
+        peft.get_peft_model(loaded("llama", tmp_path), config)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

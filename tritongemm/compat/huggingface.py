@@ -15,6 +15,7 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 # What compiled experts call in place of torch's `grouped_mm`, unless they are bf16.
 GROUPED_MM_FALLBACK = torch.ops.transformers.grouped_mm_fallback.default
@@ -49,20 +50,32 @@ def key_renamer(model: Any, known_keys: Iterable[str]) -> Callable[[str], Rename
     return rename
 
 
-def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Drop tied copies, and name and arrange the rest as the model's published checkpoints do."""
-    if len(state) > 1:
-        state = remove_tied_weights_from_state_dict(dict(state), model)
+def without_tied_copies(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Keep only the one name under which transformers saves each tied weight."""
+    return remove_tied_weights_from_state_dict(dict(state), model)
+
+
+def as_published(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Name and arrange a model's tensors as its published checkpoints do."""
     return revert_weight_conversion(model, state)
 
 
-def keep_own_names(model: Any) -> None:
-    """Have `as_saved` leave the model's tensors as they are."""
-    model._weight_conversions = []
+def is_rebuilt_when_quantized(module: Any) -> bool:
+    """Whether transformers gives a module other parameters if the checkpoint is quantised.
+
+    It does so for Llama 4's experts, and then finds no tensors for them in what the model saved.
+    """
+    patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+    return patch is not None and "compressed-tensors" in patch["quantization_methods"]
+
+
+def experts_implementation(model: Any) -> str | None:
+    """Return the name that the model's `set_experts_implementation` was last given."""
+    return model.config.get_text_config()._experts_implementation
 
 
 def saves_only_adapters(model: Any) -> bool:
-    """Whether it was given an adapter by its own `add_adapter` or `load_adapter`."""
+    """Whether the model was given an adapter by its own `add_adapter` or `load_adapter`."""
     return getattr(model, "_hf_peft_config_loaded", False)
 
 

@@ -14,15 +14,24 @@ from tritongemm.quantized.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# PEFT's `prepare_model_for_kbit_training` casts a model to float32 and leaves checkpointing off,
+# unless it knows the quantiser. Of the marks that it knows, only this one, HQQ's, means nothing
+# else to PEFT, transformers or accelerate.
+QUANTIZED_FOR_PEFT = "hqq_quantized"
+
 
 def equip(model: nn.Module) -> None:
-    """Let a model that has quantised weights be saved and reloaded. Any other is left alone."""
+    """Let a model that has quantised weights be saved, reloaded and prepared by PEFT.
+
+    Any other model is left alone.
+    """
     if not _is_quantized(model):
         return
     for module in filter(_is_of_transformers, model.modules()):
         if _is_quantized(module) and "save_pretrained" not in vars(module):
             # A deep copy or a pickle of a partial function is bound to the new model.
             vars(module).update({name: partial(x, module) for name, x in METHODS.items()})
+            vars(module)[QUANTIZED_FOR_PEFT] = True
             module.register_load_state_dict_pre_hook(pass_over_codes)
     if _tied_names(model):
         modules.remove_state_hooks(model, keep_ties)  # That of an earlier call.
@@ -85,6 +94,7 @@ def dequantize(model: Model) -> Model:
         for name, function in METHODS.items():
             if getattr(vars(module).get(name), "func", None) is function:
                 delattr(module, name)
+                vars(module).pop(QUANTIZED_FOR_PEFT, None)
         modules.remove_state_hooks(module, keep_ties, pass_over_codes)
     return model
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dynamo, subclasses
+from tritongemm.compat import dynamo, subclasses, weight_readers
 from tritongemm.dispatch import checks
 from tritongemm.quantized.weight import (
     QuantizedWeight,
@@ -81,8 +81,16 @@ def _share_memory(weight: QuantizedWeight) -> Tensor:
     return weight
 
 
-def _stay_frozen(weight: QuantizedWeight, *_: Any, **__: Any) -> Tensor:
-    """No optimiser could write to it. So it stays frozen when a whole model is made trainable."""
+def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> Tensor:
+    """Keep a weight frozen when a whole model is made trainable: no optimiser can write to it.
+
+    Only PEFT's `modules_to_save` is refused, because that asks for this very layer to be trained.
+    """
+    if requires_grad and weight_readers.is_inside("peft.utils", "update", "set_adapter"):
+        raise ValueError(
+            f"a layer in PEFT's modules_to_save must be dense to be trained, but has {weight}; "
+            "name it in skip when you quantise, or give it an adapter"
+        )
     return weight
 
 

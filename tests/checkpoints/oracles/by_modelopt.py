@@ -41,3 +41,4 @@ if __name__ == "__main__":
     write(out / "fp8", mtq.FP8_DEFAULT_CFG)
     write(out / "fp8-rows", mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG)
     write(out / "fp8-blocks", mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG)
+    write_dequantized(out / "ours", ".weight_scale", dequantize)

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from tritongemm.compat import huggingface
 from tritongemm.models.pretrained import placement, scaled_activations
-from tritongemm.models.pretrained.experts import SeparateExperts
+from tritongemm.models.pretrained.experts import IMPLEMENTATION, SeparateExperts
 
 
 def restore(model: nn.Module) -> None:
@@ -21,3 +21,5 @@ def restore(model: nn.Module) -> None:
             scaled_activations.fold(model, name)
         elif isinstance(module, PreTrainedModel) and hasattr(module, "hf_quantizer"):
             huggingface.forget_quantizer(module)
+            if huggingface.experts_implementation(module) == IMPLEMENTATION:
+                module.set_experts_implementation(module.get_correct_experts_implementation(None))

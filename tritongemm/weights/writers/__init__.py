@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tritongemm.weights.writers import bitsandbytes, compressed_tensors, floats
-from tritongemm.weights.writers.entry import Entry, NotHeldError, Written
+from tritongemm.weights.writers.entry import Entry, NotHeldError, Role, Written
 
 
 def write(entries: Sequence[Entry], dense: list[str]) -> Written:
@@ -12,8 +12,9 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
     Raises NotHeldError if none can hold every weight exactly.
     """
     formats = {x.format for x in entries}
-    if stack := next((x for x in entries if x.is_stack), None):
-        if formats != {"mxfp4"} or not all(x.is_stack for x in entries):
+    first_in_role = {x.role: x for x in reversed(entries)}
+    if stack := first_in_role.get(Role.WHOLE_STACK):
+        if formats != {"mxfp4"} or len(first_in_role) > 1:
             raise NotHeldError(
                 f"{stack.name}: other libraries read such experts only as mxfp4, and with no "
                 'other layer quantised, as after weights="mxfp4" with those layers in skip'
@@ -23,9 +24,14 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
         if other := next((x for x in entries if x.format != "nf4"), None):
             raise NotHeldError(f"{other.name}: no layout holds {other.format} together with nf4")
         return bitsandbytes.write(entries, dense)
+    if layer := first_in_role.get(Role.OTHER_LAYER):
+        raise NotHeldError(
+            f"{layer.name}: its layer is not a torch.nn.Linear, and other libraries read such a "
+            f"layer only as nf4, not as {layer.format}"
+        )
     try:
         return compressed_tensors.write(entries, dense)
     except NotHeldError:
         if formats != {"nvfp4"}:
             raise
-    return floats.write_modelopt(entries, dense)  # It stores a global scale, not its reciprocal.
+    return floats.write_modelopt(entries, dense)  # It holds any nvfp4 weight, but no other format.

@@ -14,7 +14,7 @@ from tritongemm.weights.format import join_nibbles
 from tritongemm.weights.formats import FORMATS
 from tritongemm.weights.fp8 import E4M3
 from tritongemm.weights.plain import PlainWeight
-from tritongemm.weights.writers.entry import Entry, NotHeldError, Written, keyed
+from tritongemm.weights.writers.entry import Entry, NotHeldError, Role, Written, keyed
 
 Scheme = dict[str, Any]  # The `weights` of one of the config's groups.
 
@@ -28,16 +28,28 @@ STORED_AS = {
 }
 # The zero point that a symmetric scheme implies. Our int4 counts from 0, and our int8 is signed.
 SYMMETRIC_ZERO = {"int4": 8, "int8": 0}
-FP8_BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+# Its scheme for our `activations="fp8"`.
+FP8_BY_TOKEN = {
+    "num_bits": 8,
+    "type": "float",
+    "strategy": "token",
+    "dynamic": True,
+    "symmetric": True,
+}
 
 
 def write(entries: Sequence[Entry], dense: list[str]) -> Written:
+    """Write the entries, with one of the config's groups for each scheme that they use."""
     tensors: dict[str, Tensor] = {}
     members = defaultdict(list)  # The entries of each group, by the group's JSON.
+    expert_schemes: list[Scheme] = []
     for entry in entries:
         layers = entry.layers()
         try:
             scheme = _scheme(layers.values())
+            if entry.role is Role.EXPERTS:
+                expert_schemes.append(scheme)
+                _check_experts(entry.format, scheme, first=expert_schemes[0])
             for name, weight in layers.items():
                 tensors |= keyed(f"{name}.", _tensors(weight, scheme))
         except NotHeldError as error:
@@ -45,21 +57,11 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
         group = {
             "format": STORED_AS[entry.format],
             "weights": scheme,
-            "input_activations": FP8_BY_TOKEN | {"symmetric": True} if entry.activations else None,
+            "input_activations": FP8_BY_TOKEN if entry.activations else None,
         }
         members[json.dumps(group)].append(entry)
 
-    groups: list[dict[str, Any]] = []
-    for text in sorted(members, key=lambda text: -len(members[text])):
-        # The largest group goes by class, and the others by name, which counts for more.
-        targets = [
-            target
-            for x in members[text]
-            for target in (("Linear",) if x.is_linear and not groups else x.targets)
-        ]
-        groups.append(json.loads(text) | {"targets": list(dict.fromkeys(targets))})
-    # compressed-tensors warns of each name that comes after the class which also matches it.
-    groups.sort(key=lambda group: "Linear" in group["targets"])
+    groups = _with_targets(members)
     formats = {group["format"] for group in groups}
     config = {
         "quant_method": "compressed-tensors",
@@ -69,6 +71,37 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
         "ignore": dense,
     }
     return Written(tensors, config | SIGNATURE)
+
+
+def _check_experts(format: str, scheme: Scheme, *, first: Scheme) -> None:
+    """Refuse experts that transformers could decode to other values without an error.
+
+    It leaves out their global scales, and decodes all of a model's experts by one group's scheme.
+    """
+    if FORMATS[format].has_global_scale:
+        raise NotHeldError(
+            f"loses the global scales of {format} experts in transformers. They can be saved if "
+            f"every other quantised layer is {format} too"
+        )
+    if any(scheme[key] != first[key] for key in ("type", "num_bits", "symmetric")):
+        raise NotHeldError(
+            "is misread by transformers if a model's experts differ in their format, or in "
+            "whether they have zero points"
+        )
+
+
+def _with_targets(members: dict[str, list[Entry]]) -> list[dict[str, Any]]:
+    """Return the config's groups, each with the `targets` that select its layers.
+
+    The largest group selects by class and the others by name, which counts for more. It comes last,
+    since compressed-tensors warns of each name that follows a class which also matches it.
+    """
+    *smaller, largest = sorted(members, key=lambda text: len(members[text]))
+    targets = {text: [name for x in members[text] for name in x.targets] for text in smaller}
+    # Among several groups, transformers finds that of the experts only by their patterns.
+    experts = [x for x in members[largest] if x.role is Role.EXPERTS and smaller]
+    targets[largest] = [*(pattern for x in experts for pattern in x.targets), "Linear"]
+    return [json.loads(text) | {"targets": list(dict.fromkeys(x))} for text, x in targets.items()]
 
 
 def _scheme(layers: Collection[PlainWeight]) -> Scheme:
