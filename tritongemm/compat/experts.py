@@ -28,6 +28,12 @@ def activation(module: Any) -> Callable[..., Any]:
     return getattr(module, GATE) if module.has_gate else module.act_fn
 
 
+def norm(module: Any) -> Callable[..., Any] | None:
+    """Return any step after the second product. It takes the rows, and the expert of each."""
+    has_norm = getattr(module, "has_post_expert_norm", False)  # Older releases lack the flag.
+    return module._apply_post_expert_norm if has_norm else None
+
+
 def switches(module: Any) -> dict[str, bool]:
     """Return the flags that describe the experts, without those that change as they are used."""
     passing = "training", "_is_hf_initialized", "_is_expert_parallel"
@@ -40,7 +46,7 @@ def source(function: Any) -> str:
 
 
 def implementations(module: Any) -> Implementations | None:
-    """Return None unless its forward is the one that `use_experts_implementation` makes."""
+    """Return a module's choices, or None if `use_experts_implementation` did not make it."""
     forward = type(module).forward
     if source(forward) != SHARED or not hasattr(module, GATE):
         return None

@@ -7,5 +7,6 @@
 | `chunks` | The loop over chunks, and their size. |
 | `steps` | What is done to one chunk: each step's kernel, and the same in torch. |
 | `exponentials` | The step that takes the softmax in the product's epilogue. |
-| `head` | The arguments, their checks, and the plain formula. |
+| `head` | The arguments, and the plain formula. |
+| `checks` | The checks of the arguments, which `linear_log_probs` shares. |
 """

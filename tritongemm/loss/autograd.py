@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import operators
+from tritongemm.dispatch.recomputing import recomputed_gradients
 from tritongemm.loss import chunks
 from tritongemm.loss.chunks import Unfinished, Wanted
 from tritongemm.loss.head import Head, unfused
@@ -21,7 +23,7 @@ _HEAD = (
 
 
 class CrossEntropy(dispatcher.OperatorFunction):
-    """It is given the operator's arguments.
+    """The fused loss as a node of autograd. It is given the operator's arguments.
 
     A sum's gradients are formed in forward, so the logits are computed once. Each token's loss may
     get a gradient of its own, so for those backward computes the logits again.
@@ -43,30 +45,37 @@ class CrossEntropy(dispatcher.OperatorFunction):
             return (None,) * len(ctx.needs_input_grad)
         input, weight, bias, target, *parts = ctx.saved_tensors
         head = Head(input, weight, bias, target, *ctx.options)
+        names = [name for name in Wanted._fields if getattr(ctx.wanted, name)]
         if torch.is_grad_enabled():
-            gradients = _differentiable_gradients(head, ctx.summed, ctx.wanted, grad)
+            found = recomputed_gradients(partial(unfused, summed=ctx.summed), head, names, grad)
         else:
-            # An ignored token's gradients are zeros, which an infinite factor must not make NaN.
-            is_ignored = target == head.ignore_index
-            grad = grad.masked_fill(is_ignored.all() if ctx.summed else is_ignored, 0)
-            if not ctx.summed:
-                common = _common_factor(grad, chunks.lift(head))
-                weights, grad = grad / common, common
-                _, *parts = accumulate(*head, ctx.wanted, weights)
-            grad_input, grad_weight, grad_bias = _finished(
-                Unfinished(*parts), grad / chunks.lift(head)
-            )
-            if ctx.summed and ctx.wanted.input:
-                grad_input.masked_fill_(is_ignored[:, None], 0)
-            gradients = [grad_input, grad_weight[: len(weight)], grad_bias[: len(weight)]]
-        pairs = zip(gradients, ctx.wanted, strict=True)
-        return *(x if is_wanted else None for x, is_wanted in pairs), None, None, None, None, None
+            found = _gradients(head, ctx.summed, ctx.wanted, Unfinished(*parts), grad)
+        return tuple(found[x] if x in names else None for x in (*Head._fields, "summed"))
+
+
+def _gradients(
+    head: Head, summed: bool, wanted: Wanted, parts: Unfinished, grad: Tensor
+) -> dict[str, Tensor]:
+    """Return the gradients by name. Those of a sum are finished from forward's `parts`."""
+    # An ignored token's gradients are zeros, which an infinite factor must not make NaN.
+    is_ignored = head.target == head.ignore_index
+    grad = grad.masked_fill(is_ignored.all() if summed else is_ignored, 0)
+    if not summed:
+        common = _common_factor(grad, chunks.lift(head))
+        weights, grad = grad / common, common
+        parts = Unfinished(*accumulate(*head, wanted, weights)[1:])
+    grad_input, grad_weight, grad_bias = _finished(parts, grad / chunks.lift(head))
+    if summed and wanted.input:
+        grad_input.masked_fill_(is_ignored[:, None], 0)
+    vocabulary = len(head.weight)  # The rest is padding.
+    return {"input": grad_input, "weight": grad_weight[:vocabulary], "bias": grad_bias[:vocabulary]}
 
 
 def _finished(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A compiler finishes the input's gradient itself, and can free it before the last product."""
+    """Return the gradients of the input, the weight and the bias, each times `factor`."""
     if dispatcher.is_eager():
         return finish(*parts, factor)
+    # A compiler finishes the input's gradient itself, and can free it before the last product.
     nothing = parts.grad_input.new_empty(0, parts.grad_input.shape[1])
     grad_input = (parts.grad_input * factor).to(parts.last_input.dtype)
     _, grad_weight, grad_bias = finish(*parts._replace(grad_input=nothing), factor)
@@ -84,16 +93,6 @@ def _common_factor(grad: Tensor, lift: float) -> Tensor:
     sizes = F.pad(grad.abs().nan_to_num(nan=0, posinf=0), (0, 1))  # There may be no tokens.
     largest, smallest = sizes.max(), sizes.where(sizes > 0, math.inf).min()
     return torch.minimum(largest, lift * smallest.clamp(min=1)).where(largest > 0, 1)
-
-
-def _differentiable_gradients(head: Head, summed: bool, wanted: Wanted, grad: Tensor) -> list[Any]:
-    """For `create_graph=True`. Through views, in case one tensor is computed from another."""
-    views: list[Any] = [x if x is None else x.view_as(x) for x in head[:3]]
-    input, weight, bias = views
-    result = unfused(head._replace(input=input, weight=weight, bias=bias), summed)
-    leaves = [x for x, is_wanted in zip(views, wanted, strict=True) if is_wanted]
-    found = list(torch.autograd.grad(result, leaves, grad, create_graph=True))
-    return [found.pop(0) if is_wanted else None for is_wanted in wanted]
 
 
 def _derivative(below: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -119,13 +118,12 @@ def _fake(*args: Any) -> Tensor:
 
 
 def _vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
-    return operators.one_at_a_time(lambda *x: [cross_entropy(*x)], info.batch_size, dims, args)[
-        0
-    ], 0
+    (losses,) = operators.one_at_a_time(lambda *x: [cross_entropy(*x)], info.batch_size, dims, args)
+    return losses, 0
 
 
 def _flops(input: Any, weight: Any, *_: Any, **__: Any) -> int:
-    """Count those of one product, from the shapes of its operands."""
+    """Count the floating-point operations of one product, from the shapes of its operands."""
     return 2 * math.prod(input) * weight[0]
 
 

@@ -64,7 +64,10 @@ def check_target_shape(name: str, input: Tensor, weight: Tensor, target: Tensor)
 
 
 def check_target_range(name: str, target: Tensor, vocabulary: int, ignore_index: int) -> None:
-    """As in torch, a GPU gets a device-side assertion, since an exception would have to wait."""
+    """Raise if a target names no class.
+
+    As in torch, a GPU gets a device-side assertion, since an exception would have to wait for it.
+    """
     is_right = (target == ignore_index) | ((target >= 0) & (target < vocabulary))
     if not (target.is_cpu and dispatcher.is_eager()):
         dispatcher.assert_on_device(is_right.all(), f"{name}: a target is out of bounds")

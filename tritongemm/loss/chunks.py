@@ -17,10 +17,11 @@ from tritongemm.loss.checks import check_target_range
 from tritongemm.loss.head import NAME, Head
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
-# Of a chunk's logits. Each chunk costs a pass over the weight's gradient, so they are few.
+# The most that a chunk's logits take. It is large, since each chunk costs a pass over the weight's
+# gradient.
 MAX_CHUNK_BYTES = 2 << 30
 SMALL_BYTES = 64 << 20  # Logits of this size are not worth a second round of launches.
-FLOAT16_LIFT = 2.0**14  # Twice this is still within its range.
+FLOAT16_LIFT = 2.0**14  # See `lift`. Twice this is still within float16's range.
 
 
 class Wanted(NamedTuple):
@@ -42,6 +43,8 @@ class Unfinished(NamedTuple):
 
 
 class Chunks(NamedTuple):
+    """How the logits are divided."""
+
     size: int  # In tokens. The last may be smaller.
     count: int  # type: ignore[assignment]
     columns: int  # The vocabulary, with its padding.
@@ -97,7 +100,7 @@ def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tens
     may_factor = not wanted.bias and (chunks.count > 1 or not wanted.weight)
 
     def process(start: int) -> list[Tensor]:
-        """Returns the operands of the weight's product, if that is left to `finish`."""
+        """Do one chunk. Return the operands of the weight's product if it is left to `finish`."""
         rows = slice(start, start + chunks.size)
         chunk = head._replace(input=head.input[rows], target=head.target[rows])
         gradient = steps.cross_entropy(
@@ -152,7 +155,7 @@ def finish(parts: Unfinished, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def lift(head: Head) -> float:
-    """What the logits' gradient is multiplied by before it is rounded. `finish` must undo it.
+    """Return the factor by which the logits' gradient is lifted for rounding. `finish` undoes it.
 
     An unlikely target's gradient is then a power of two, smoothed or not, and rounds with no error.
     And float16, which would lose a probability under 2⁻²⁴, works at the top of its range.

@@ -13,7 +13,10 @@ from tritongemm.spec.sizes import contiguous_strides
 def on_each_rank(
     local_loss: Callable[..., Tensor], input: Any, weight: Any, bias: Any, target: Any, summed: bool
 ) -> Tensor:
-    """`local_loss` takes those four as plain tensors. A plain tensor here counts as replicated."""
+    """Run `local_loss` on this rank's tokens as plain tensors, and return a DTensor.
+
+    An argument that is a plain tensor counts as replicated.
+    """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     input, weight, bias, target = sharding.distributed((input, weight, bias, target))
@@ -21,7 +24,7 @@ def on_each_rank(
     everywhere = [Replicate()] * mesh.ndim
 
     def of_tokens(of_input: Any, of_weight: Any) -> Any:
-        """Ranks that had shared out the weight share out the tokens in its place."""
+        """Place the tokens on one axis of the mesh. If it shards the weight, it shards them."""
         if type(of_input) is Shard and of_input.dim < target.dim():
             return of_input
         if of_weight.is_shard() and target.dim():
@@ -45,6 +48,7 @@ def on_each_rank(
 
 
 def replicated(x: Any, *, like: Any) -> Tensor:
+    """Return x as a DTensor that every rank of `like`'s mesh has whole."""
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh, everywhere = like.device_mesh, [Replicate()] * like.device_mesh.ndim
@@ -54,5 +58,5 @@ def replicated(x: Any, *, like: Any) -> Tensor:
 
 
 def whole(x: Any) -> Tensor:
-    """Return all of it as a plain tensor, on every rank."""
+    """Return all of x as a plain tensor, on every rank."""
     return x.full_tensor() if sharding.is_distributed(x) else x

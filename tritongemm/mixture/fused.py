@@ -2,11 +2,11 @@
 
 The forward pass sorts the choices, multiplies the gathered tokens by the first weights with the
 gate in the epilogue, multiplies by the second weights, and sums each token's rows. Of all that has
-a row for each choice, backward needs only the heads.
+a row for each choice, backward needs only the heads, which are the gate's inputs.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from tritongemm.compat import dispatcher
 from tritongemm.dispatch import routing
 from tritongemm.dispatch.description import SECOND_PRODUCT
 from tritongemm.dispatch.product import Product
+from tritongemm.dispatch.recomputing import recomputed_gradients
 from tritongemm.formulas import expression
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import PRODUCT
@@ -39,7 +40,7 @@ def run(layer: Layer, gate: Gate) -> Tensor:
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """The layer's casts have been made. Under autocast, each product would look for more."""
+    """Turn autocast off. The layer's casts have been made, and each product would look for more."""
     is_on = dispatcher.is_any_autocast_enabled() and not x.is_meta
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
@@ -96,7 +97,7 @@ class Wanted(NamedTuple):
 
 
 class Mixture(torch.autograd.Function):
-    """It is given the gate, and the fields of a `Layer`."""
+    """The fused layer as a node of autograd. It is given the gate, and the fields of a `Layer`."""
 
     @staticmethod
     def forward(ctx: Any, gate: Gate, *fields: Any) -> Tensor:
@@ -113,7 +114,10 @@ class Mixture(torch.autograd.Function):
         tokens, places, ends, *heads = saved[len(wanted) :]
         with _without_autocast(grad):
             if torch.is_grad_enabled() or dispatcher.is_batched_gradient(grad):
-                found = _differentiable_gradients(layer, ctx.gate, wanted, grad)
+                names = [name for name in Wanted._fields if getattr(wanted, name)]
+                found = recomputed_gradients(
+                    partial(unfused.run, gate=ctx.gate), layer, names, grad
+                )
             else:
                 order = Order(tokens, places, ends)
                 found = _gradients(layer, ctx.gate, wanted, grad, order, heads)
@@ -165,26 +169,16 @@ def _gradients(
 def _add_terms_of_down_bias(
     found: dict[str, Tensor], layer: Layer, bias: Tensor, wanted: Wanted, grad: Tensor
 ) -> None:
-    """The bias adds `shares @ bias` to the result, where a token has a share of each expert."""
+    """Add the second bias's gradient to `found`, and its term to the gradient of the scores.
+
+    The bias adds `shares @ bias` to the result, where a token's share of an expert is the sum of
+    the scores with which it chose that expert.
+    """
     matches = layer.top_k_index[..., None] == torch.arange(layer.experts, device=grad.device)
     if wanted.top_k_weights:
         of_shares = routing.run(Call(_PLAIN, (grad, bias.to(grad.dtype).T, None)))
-        found["top_k_weights"] = found["top_k_weights"] + of_shares[:, None].where(matches, 0).sum(
-            2
-        )
+        term = of_shares[:, None].where(matches, 0).sum(2)
+        found["top_k_weights"] = found["top_k_weights"] + term
     if wanted.down_bias:
         shares = layer.top_k_weights[..., None].where(matches, 0).sum(1).to(grad.dtype)
         found["down_bias"] = routing.run(Call(_PLAIN, (shares.T, grad, None)))
-
-
-def _differentiable_gradients(
-    layer: Layer, gate: Gate, wanted: Wanted, grad: Tensor
-) -> dict[str, Tensor]:
-    """For `create_graph=True`. Through views, since the scores are computed from the input."""
-    names = [name for name in Wanted._fields if getattr(wanted, name)]
-    creates_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        views = {name: getattr(layer, name).view_as(getattr(layer, name)) for name in names}
-        result = unfused.run(layer._replace(**views), gate)
-    found = torch.autograd.grad(result, list(views.values()), grad, create_graph=creates_graph)
-    return dict(zip(names, found, strict=True))

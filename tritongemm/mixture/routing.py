@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,10 +33,12 @@ def _is_known(x: Tensor | None) -> bool:
     return x is None or type(x) in dispatcher.PLAIN_TYPES or checks.is_quantized(x)
 
 
-def run_with_function(layer: Layer, gate: Callable[[Tensor], Tensor], heads: int) -> Tensor:
-    """The same for a gate that is no formula. It runs in torch, between the products."""
+def run_with_functions(
+    layer: Layer, gate: Callable[[Tensor], Tensor], norm: unfused.Norm | None, heads: int
+) -> Tensor:
+    """Check a layer and compute it unfused, with a gate and any norm that run in torch."""
     check(layer, heads)
-    return _on_matrices(unfused.run, layer, gate)
+    return _on_matrices(partial(unfused.run, norm=norm), layer, gate)
 
 
 def _on_matrices(compute: Callable[[Layer, Any], Tensor], layer: Layer, gate: Any) -> Tensor:

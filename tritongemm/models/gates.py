@@ -18,7 +18,7 @@ from tritongemm.formulas import expression, tracing
 from tritongemm.formulas.reductions import has_reductions
 from tritongemm.formulas.tracing.recording import Recording
 from tritongemm.formulas.tracing.stand_ins import Signature, TensorArgument
-from tritongemm.mixture.layer import Gate
+from tritongemm.mixture.layer import Gate, Layer
 
 _Trace = tuple[Gate, Recording]
 # For each module, by dtype and grad mode. None stands for a gate that is no formula.
@@ -48,13 +48,13 @@ class Heads:
         return self.second if columns.start else self.first
 
 
-def of(module: Any, input: Tensor) -> Gate | None:
+def of(module: Any, layer: Layer) -> Gate | None:
     """Return what the module's gate does now, or None if it has to run in torch."""
-    for child in modules.children(module).values():
-        if isinstance(child, nn.Module) and not _runs_unseen(child):
-            return None
+    children = _modules_inside(module)
+    if any([modules.has_hooks(x) for x in children]):  # A hook must see the real tensors.
+        return None
     pairing = (HALVES if module.is_concatenated else INTERLEAVED) if module.has_gate else None
-    dtype, device = input.dtype, input.device
+    dtype, device = layer.input.dtype, layer.input.device
     if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
 
@@ -62,9 +62,13 @@ def of(module: Any, input: Tensor) -> Gate | None:
         return interface.activation(module)(Heads(first, second, pairing) if pairing else first)
 
     if torch.compiler.is_dynamo_compiling():
-        second = torch.empty((1, 1), dtype=dtype, device="cpu")
+        if any([[*x.parameters(), *x.buffers()] for x in children]):
+            return None  # No formula reads them, and Dynamo would fail to mix them with stand-ins.
+        # Dynamo answers a question about a size by itself, so the stand-ins need the true sizes.
+        shape = layer.top_k_index.numel(), layer.down_weight.shape[1 if layer.is_transposed else 2]
+        second = torch.empty(shape, dtype=dtype, device="meta")
         try:  # This ties the graph to all that the gate reads.
-            inlining.inline(function, (1, 1), dtype, (second,), {}, needs_sizes=False)
+            inlining.inline(function, shape, dtype, (second,), {}, needs_sizes=True)
         except (AttributeError, TypeError, ValueError):  # It asks more of `Heads` than that has.
             return None
         fields = _as_inlined(device, dtype, pairing)
@@ -77,13 +81,14 @@ def of(module: Any, input: Tensor) -> Gate | None:
     return trace[0] if trace else None
 
 
-def _runs_unseen(module: nn.Module) -> bool:
-    """Whether neither it nor a module inside has hooks, which must see the real tensors."""
-    inside = [x for x in modules.children(module).values() if x is not None]
-    return not modules.has_hooks(module) and all([_runs_unseen(x) for x in inside])
+def _modules_inside(module: nn.Module) -> list[nn.Module]:
+    """List the modules below this one, at any depth."""
+    children = [x for x in modules.children(module).values() if x is not None]
+    return children + [x for child in children for x in _modules_inside(child)]
 
 
 def _is_repeated(trace: _Trace, function: Callable[..., Any]) -> bool:
+    """Whether the gate still makes the torch calls that it made when it was traced."""
     return trace[1].is_repeated_by(lambda stand_ins: function(*stand_ins), {})
 
 
@@ -98,6 +103,7 @@ def _as_inlined(device: torch.device, dtype: torch.dtype, pairing: str | None) -
 def _trace(
     function: Callable[..., Any], device: torch.device, dtype: torch.dtype, pairing: str | None
 ) -> _Trace | None:
+    """Trace a function of the two heads. Return None unless it is one elementwise formula."""
     signature = Signature(device, (TensorArgument(dtype, rank=2),) * 2, keywords=())
     try:
         traced = tracing.trace(function, signature, lift_constants=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import experts as interface
-from tritongemm.mixture import routing
+from tritongemm.mixture import routing, unfused
 from tritongemm.mixture.layer import Layer
 from tritongemm.models import gates
 
@@ -25,13 +25,18 @@ def forward(
     name, input = up_name(module), hidden_states
     up, down = getattr(module, name), getattr(module, DOWN)
     biases: Any = [getattr(module, f"{x}_bias") if module.has_bias else None for x in (name, DOWN)]
-    if input.dtype != up.dtype and not torch.is_autocast_enabled(input.device.type):
+    are_stacked = isinstance(up, Tensor) and isinstance(down, Tensor)
+    if are_stacked and input.dtype != up.dtype and not torch.is_autocast_enabled(input.device.type):
         input = input.to(up.dtype)  # As transformers does.
     layer = Layer._make(
         (input, up, down, top_k_index, top_k_weights, *biases, module.is_transposed)
     )
-    if gate := gates.of(module, input):
+    norm = interface.norm(module)
+    if not are_stacked:
+        result = unfused.run(layer, interface.activation(module), norm)
+    elif norm is None and (gate := gates.of(module, layer)):
         result = routing.run(layer, gate)
     else:
-        result = routing.run_with_function(layer, interface.activation(module), 1 + module.has_gate)
+        heads = 2 if module.has_gate else 1
+        result = routing.run_with_functions(layer, interface.activation(module), norm, heads)
     return result.to(hidden_states.dtype)

@@ -64,7 +64,7 @@ def linear_log_probs(
 
 
 def _known(number: Any) -> float:
-    """Dynamo may have made a symbol of it, and an operator's numbers must be constants."""
+    """Return a number as the constant that an operator needs, even if Dynamo made it a symbol."""
     return dynamo.guarded(float(number)) if torch.compiler.is_dynamo_compiling() else float(number)
 
 
@@ -77,6 +77,7 @@ def _both(
     bias: Tensor | None,
     target: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities and the entropies, for checked tensors on one device."""
     vocabulary, width = weight.shape
     if not dispatcher.is_transformed():  # vmap has no assertions, but `gather` below checks too.
         checks.check_target_range(NAME, target, vocabulary, ignore_index)
@@ -96,12 +97,16 @@ def _both(
 
 @dynamo.run_while_tracing
 def _text(*options: bool) -> str:
+    """Call `_formula` outside the graph. Dynamo would trace through its cache."""
     return _formula(*options)
 
 
 @functools.cache
 def _formula(has_bias: bool, is_capped: bool, is_scaled: bool, is_huge: bool) -> str:
-    """Its inputs are each column's position, the targets, and then any bias and any scale."""
+    """Return the text of the epilogue that computes both results.
+
+    Its inputs are each column's position, the targets, and then any bias and any scale.
+    """
     logits = tensor(PRODUCT) + tensor("x2") if has_bias else tensor(PRODUCT)
     logits = capped(logits, number(0))[0] if is_capped else logits
     logits = logits * tensor(f"x{2 + has_bias}") if is_scaled else logits

@@ -74,7 +74,7 @@ def linear_cross_entropy(
 
 
 def _mean(total: Tensor, loss: "Loss", target: Tensor, class_weights: Tensor | None) -> Tensor:
-    """As in torch, the mean of no tokens is NaN, and its gradients are zeros."""
+    """Divide the sum by the tokens' count. With none it is NaN with zero gradients, as in torch."""
     if class_weights is None:
         count = (target != loss.ignore_index).sum()
     else:
@@ -86,13 +86,13 @@ def _mean(total: Tensor, loss: "Loss", target: Tensor, class_weights: Tensor | N
 
 
 def _token_weights(loss: "Loss", class_weights: Tensor, target: Tensor, dtype: Any) -> Tensor:
-    """A target out of range is clamped here, and reported by the loss itself."""
+    """Return each token's class weight. A target out of range is left for the loss to report."""
     weights = class_weights.take(target.clamp(0, len(class_weights) - 1)).to(dtype)
     return weights.masked_fill(target == loss.ignore_index, 0)
 
 
 def _weighted(loss: "Loss", class_weights: Tensor, *tensors: Any) -> Tensor:
-    """`loss.run`, with each token's loss multiplied by the weight of its target."""
+    """Run the loss, with each token's part multiplied by the weight of its target."""
     *_, target = tensors
     losses = loss._replace(summed=False).run(*tensors)
     losses = losses * _token_weights(loss, class_weights, target, losses.dtype)
@@ -100,7 +100,7 @@ def _weighted(loss: "Loss", class_weights: Tensor, *tensors: Any) -> Tensor:
 
 
 def _in_two_steps(loss: "Loss", tensors: Any, class_weights: Any, reduction: str) -> Tensor:
-    """Our product and then torch's loss, for the arguments that the fused steps do not take."""
+    """Run our product and then torch's loss, for the arguments that the fused steps do not take."""
     input, weight, bias, target = tensors
     leading, of_classes = input.shape[:-1], weight.shape[:-1]
     if weight.dim() > 2:
@@ -120,7 +120,7 @@ def _in_two_steps(loss: "Loss", tensors: Any, class_weights: Any, reduction: str
 
 
 class Loss(NamedTuple):
-    """The tokens' losses or their sum, of the tensors (input, weight, bias, target)."""
+    """The options of one loss, which is either each token's own or their sum."""
 
     ignore_index: int
     label_smoothing: float
@@ -128,30 +128,30 @@ class Loss(NamedTuple):
     summed: bool
 
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+        """Compute the loss of checked tensors, fused where the operator takes them."""
         matrix = input.reshape(target.numel(), input.shape[-1])
-        tensors = matrix, weight, bias, target.reshape(-1)
+        options = self.ignore_index, self.label_smoothing, self.softcap
+        head = Head(matrix, weight, bias, target.reshape(-1), *options)
         try:
-            result = self._by_operator(tensors)
+            result = _by_operator(head, self.summed)
         except NoKernelError:  # `linear` may know such a weight, and if not it heeds `strict`.
-            result = unfused(self._head(tensors), self.summed)
+            result = unfused(head, self.summed)
         return result if self.summed else result.reshape(target.shape)
 
-    def _by_operator(self, tensors: tuple[Any, ...]) -> Tensor:
-        if any(checks.is_quantized(x) for x in tensors):
-            raise NoKernelError(f"{NAME}: no kernel for a quantised weight")
-        if tensors[0].device.type not in ("cuda", "cpu", "meta"):
-            raise NoKernelError(f"{NAME}: no operator for tensors on {tensors[0].device}")
-        subclasses = checks.subclasses(NAME, tensors)
-        try:
-            return autograd.cross_entropy(*self._head(tensors), self.summed)
-        except Exception as error:
-            checks.raise_if_refusal(NAME, subclasses, error)
-            raise
 
-    def _head(self, tensors: tuple[Any, ...]) -> Head:
-        input, weight, bias, target = tensors
-        options = self.ignore_index, self.label_smoothing, self.softcap
-        return Head(input, weight, bias, target, *options)
+def _by_operator(head: Head, summed: bool) -> Tensor:
+    """Call the fused loss's operator. Raise NoKernelError for tensors that it cannot take."""
+    tensors = head.input, head.weight, head.bias, head.target
+    if any(checks.is_quantized(x) for x in tensors):
+        raise NoKernelError(f"{NAME}: no kernel for a quantised weight")
+    if head.input.device.type not in ("cuda", "cpu", "meta"):
+        raise NoKernelError(f"{NAME}: no operator for tensors on {head.input.device}")
+    subclasses = checks.subclasses(NAME, tensors)
+    try:
+        return autograd.cross_entropy(*head, summed)
+    except Exception as error:
+        checks.raise_if_refusal(NAME, subclasses, error)
+        raise
 
 
 def _check_options(

@@ -1,6 +1,7 @@
 """transformers' experts through `moe`'s path, with their biases, layouts and gates."""
 
 import copy
+from inspect import signature
 from types import SimpleNamespace
 
 import pytest
@@ -77,6 +78,11 @@ def with_a_norm(self, both):
     return F.silu(gate) * up / (1 + up.square().mean(-1, keepdim=True))
 
 
+def with_its_width(self, both):
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up * gate.shape[-1] ** -0.5
+
+
 @pytest.mark.parametrize(
     ("build", "fuses"),
     [
@@ -122,8 +128,9 @@ def test_a_hook_on_the_activation_sees_the_real_values():
         (custom, True),
         (lambda: custom(with_a_norm), False),
         (lambda: custom(with_relu_squared), False),
+        (lambda: custom(with_its_width), True),
     ],
-    ids=["gpt-oss", "usual", "reducing", "undeclared"],
+    ids=["gpt-oss", "usual", "reducing", "undeclared", "sized"],
 )
 def test_compiled(build, fuses, launches):
     original, experts, _ = twins(build())
@@ -136,6 +143,53 @@ def test_compiled(build, fuses, launches):
         ours = step(compiled, *arguments)[:3], gradients(experts)
         assert_same(ours, (step(original, *arguments)[:3], gradients(original)))
         assert is_fused(launches) == fuses
+
+
+def as_loaded(experts):
+    """Return a twin that runs the forward which `from_pretrained` gives to quantised experts."""
+    from tritongemm.models.pretrained.experts import IMPLEMENTATION
+
+    twin = copy.deepcopy(experts.to(DEVICE))
+    twin.config._experts_implementation = IMPLEMENTATION
+    return twin
+
+
+def test_a_norm_after_each_expert():
+    experts = custom()
+    experts.has_post_expert_norm, factors = True, randn(EXPERTS, WIDTH)
+    experts._apply_post_expert_norm = lambda x, chosen: F.rms_norm(x, (WIDTH,)) * factors[chosen]
+    loaded, arguments = as_loaded(experts), inputs()
+    interface = pytest.importorskip("transformers.integrations.moe")
+    if "has_post_expert_norm" not in signature(interface.use_experts_implementation).parameters:
+        pytest.skip("this transformers has no such experts")
+    assert_same(step(loaded, *arguments), step(experts, *arguments))
+
+
+def test_a_compiled_activation_with_a_parameter():
+    experts = custom()
+    experts.act_fn = nn.PReLU(INNER)
+    loaded, arguments = as_loaded(experts), inputs()
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(loaded, backend="aot_eager", fullgraph=True)
+        assert_same([compiled(*arguments), loaded(*arguments)], [experts(*arguments)] * 2)
+
+
+@pytest.mark.parametrize("absent", [-1, EXPERTS])
+def test_separate_experts_skip_those_of_another_rank(absent):
+    stacked = as_loaded(custom())
+    from tritongemm.models.pretrained.experts import SeparateExperts
+
+    separate = copy.deepcopy(stacked)
+    weights = separate.gate_up_proj.detach()
+    del separate.gate_up_proj
+    separate.gate_up_proj = SeparateExperts(nn.ParameterList(x.chunk(2)) for x in weights)
+    x, chosen, shares = inputs()
+    chosen[0, 0] = chosen[1] = absent
+    assert_same(step(separate, x, chosen, shares)[:3], step(stacked, x, chosen, shares)[:3])
+    with torch.no_grad():
+        assert_same(separate(x, chosen, shares), stacked(x, chosen, shares))
+        assert not separate(x, chosen.fill_(absent), shares).any()
 
 
 def test_quantised_gpt_oss(launches):

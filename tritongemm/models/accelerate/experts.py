@@ -39,7 +39,7 @@ class Experts(NamedTuple):
 
 
 def _run(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    """Each class has its own names for the three arguments."""
+    """Run the experts. Each class has its own names for the arguments, so pass them in order."""
     return mixtures.forward(module, *args, *kwargs.values())
 
 
@@ -59,7 +59,7 @@ def recognise(module: nn.Module) -> Experts | None:
     declared: Any = module
     up, down = mixtures.up_name(module), mixtures.DOWN
     experts = Experts(up, down, declared.has_gate, declared.is_transposed, declared.has_bias)
-    if down in stacks and not getattr(module, "has_post_expert_norm", False):
+    if down in stacks and interface.norm(module) is None:
         count, width, inner = own[down].mT.shape if experts.is_transposed else own[down].shape
         is_laid_out = _shapes(experts, count, width, inner) == {x: own[x].shape for x in own}
         if is_laid_out and _known_code(module) and _agrees(module, experts):
@@ -106,6 +106,7 @@ def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
 
 
 def _shapes(experts: Experts, count: int, width: int, inner: int) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each parameter that such experts have at these sizes."""
     sizes = {experts.up: (inner * (1 + experts.is_gated), width), experts.down: (width, inner)}
     shapes: dict[str, tuple[int, ...]] = {}
     for name, size in sizes.items():
@@ -137,6 +138,7 @@ def _agrees(module: nn.Module, experts: Experts) -> bool:
 
 
 def replacement(module: nn.Module) -> Replacement:
+    """Return the forward for a module that `recognise` has accepted."""
     assumed = [assumptions.attribute(*x) for x in sorted(interface.switches(module).items())]
     assumed += [*_known_code(module), Assumption(_is_whole, "has sharded weights")]
     takes = forwards.exactly_tensors(forwards.parameter_names(module)[:3])

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from tritongemm.compat import experts as interface
 from tritongemm.compat import huggingface
 from tritongemm.models import mixtures
 from tritongemm.quantized.weight import OPERATORS
@@ -20,6 +19,18 @@ IMPLEMENTATION = "tritongemm"
 
 class SeparateExperts(nn.ModuleList):
     """Holds each expert's weights by themselves, where they cannot be stacked in one tensor."""
+
+    def project(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Do what a grouped product does with a stack. It waits for the GPU, to read `ends`."""
+        sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        *groups, absent = rows.split([*sizes, len(rows) - sum(sizes)])
+        experts: Any = self
+        results = [
+            torch.cat([F.linear(x, part) for part in experts[index]], -1)
+            for index, x in enumerate(groups)
+            if len(x) or index == 0  # There must be one result, to give its width and its dtype.
+        ]
+        return torch.cat([*results, results[0].new_zeros(len(absent), results[0].shape[1])])
 
 
 def can_stack(experts: Sequence[Sequence[PlainWeight]]) -> bool:
@@ -55,30 +66,6 @@ def stack(experts: Sequence[Sequence[PlainWeight]]) -> PlainWeight:
     return replace(first, **stacked)
 
 
-def forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """Run stacked experts as one fused layer, and separate ones in a loop."""
-    if getattr(experts, "has_post_expert_norm", False):  # The layer has no place for a norm.
-        return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
-    if not any(isinstance(child, SeparateExperts) for child in experts.children()):
-        return mixtures.forward(experts, hidden_states, top_k_index, top_k_weights)
-    result = torch.zeros_like(hidden_states, dtype=torch.float32)
-    up = experts.gate_up_proj if experts.has_gate else experts.up_proj
-    for expert in top_k_index.unique().tolist():
-        tokens, slots = torch.where(top_k_index == expert)
-        x = interface.activation(experts)(_project(hidden_states[tokens], up[expert]))
-        x = _project(x, experts.down_proj[expert])
-        result.index_add_(0, tokens, x.float() * top_k_weights[tokens, slots, None])
-    return result.to(hidden_states.dtype)
-
-
-def _project(x: Tensor, weight: Tensor | nn.ParameterList) -> Tensor:
-    if isinstance(weight, Tensor):
-        return F.linear(x, weight)
-    return torch.cat([F.linear(x, part) for part in weight], -1)
-
-
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, forward)
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, mixtures.forward)
 # Left to itself, transformers' fallback would dequantise the whole stack on each call.
 OPERATORS[huggingface.GROUPED_MM_FALLBACK] = OPERATORS[torch.ops.aten._grouped_mm.default]
