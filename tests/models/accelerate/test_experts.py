@@ -1,7 +1,6 @@
 """transformers' experts through `moe`'s path, with their biases, layouts and gates."""
 
 import copy
-from inspect import signature
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritongemm
-from tests.models.accelerate.tools import assert_same, changed, gradients, tiny, twins
+from tests.models.accelerate.tools import assert_same, changed, gradients, left, tiny, twins
 from tests.ops.moe_reference import assert_near
 from tests.reference import DEVICE, ON_GPU, randn
 
@@ -145,6 +144,13 @@ def test_compiled(build, fuses, launches):
         assert is_fused(launches) == fuses
 
 
+def test_a_gate_that_reads_a_tensor_is_left():
+    """Dynamo could not trace it on stand-ins, so `torch.compile` of the model would fail."""
+    experts = custom(lambda self, both: both.chunk(2, -1)[0] * self.factors)
+    experts.factors = torch.ones((), device=DEVICE)
+    assert "other tensors" in left(tritongemm.accelerate(experts))
+
+
 def as_loaded(experts):
     """Return a twin that runs the forward which `from_pretrained` gives to quantised experts."""
     from tritongemm.models.pretrained.experts import IMPLEMENTATION
@@ -156,12 +162,11 @@ def as_loaded(experts):
 
 def test_a_norm_after_each_expert():
     experts = custom()
+    if not hasattr(experts, "has_post_expert_norm"):
+        pytest.skip("this transformers has no such experts")
     experts.has_post_expert_norm, factors = True, randn(EXPERTS, WIDTH)
     experts._apply_post_expert_norm = lambda x, chosen: F.rms_norm(x, (WIDTH,)) * factors[chosen]
     loaded, arguments = as_loaded(experts), inputs()
-    interface = pytest.importorskip("transformers.integrations.moe")
-    if "has_post_expert_norm" not in signature(interface.use_experts_implementation).parameters:
-        pytest.skip("this transformers has no such experts")
     assert_same(step(loaded, *arguments), step(experts, *arguments))
 
 

@@ -53,7 +53,7 @@ def recognise(module: nn.Module) -> Experts | None:
         raise UnprovenError("it does not follow transformers' interface for experts")
     if own[stacks[0]].shape[0] > MAX_GROUPS:
         raise UnprovenError(f"it has more than {MAX_GROUPS} experts")
-    if [*module.buffers(), *(x for child in module.children() for x in child.parameters())]:
+    if _has_other_tensors(module):
         raise UnprovenError("it has other tensors besides its experts")
 
     declared: Any = module
@@ -65,6 +65,13 @@ def recognise(module: nn.Module) -> Experts | None:
         if is_laid_out and _known_code(module) and _agrees(module, experts):
             return experts
     raise UnprovenError("its experts are not two products with a gate between them")
+
+
+def _has_other_tensors(module: nn.Module) -> bool:
+    """Whether it holds a tensor that is not one of its own parameters, which its gate may read."""
+    held = [*module.buffers(), *(x for child in module.children() for x in child.parameters())]
+    held += [x for inner in module.modules() for x in vars(inner).values()]
+    return any(isinstance(x, Tensor) for x in held)
 
 
 def _known_code(module: Any) -> list[Assumption]:
