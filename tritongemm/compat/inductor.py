@@ -129,6 +129,11 @@ def example(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def is_fixed(size: Any) -> bool:
+    """Say whether a size is the same in every call of the graph."""
+    return are_equal(size, example(size))
+
+
 def is_plain(example_value: Any) -> bool:
     """Say whether a value of Dynamo's graph is an ordinary tensor, and not of a subclass."""
     return type(example_value) is FakeTensor and example_value.layout == torch.strided

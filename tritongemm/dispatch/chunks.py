@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from tritongemm.dispatch import results
+from tritongemm.dispatch import operators, results
 from tritongemm.dispatch.description import PACKED_SCALES, WEIGHTS
 from tritongemm.runtime.call import Call, Run
 from tritongemm.spec.layout import COLUMNS, ROWS
@@ -83,7 +83,7 @@ def with_bounded_input(call: Call, run: Run) -> list[Tensor]:
     a = call.tensors[0]
     if a.numel() <= MAX_QUANTIZED_INPUT_BYTES or call.operation.reduces:
         return run(call)
-    outputs = [a.new_empty(x.shape, dtype=x.dtype) for x in call.operation.results(call.tensors)]
+    outputs = operators.uninitialised(call)
     shape = outputs[0].shape
     dim = max(range(-len(shape), COLUMNS), key=shape.__getitem__)
     # A chunk's results are held beside its quantised input, until they are copied.

@@ -8,7 +8,7 @@ import torch
 
 from tritongemm.compat import dynamo
 from tritongemm.formulas.activations import ACTIVATIONS
-from tritongemm.formulas.expression import formula, tensor
+from tritongemm.formulas.expression import Expression, formula, substituted, tensor
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import PRODUCT, has_reductions
 from tritongemm.spec.formula import Formula
@@ -97,6 +97,12 @@ class Description(NamedTuple):
         return has_tensors or self.skips_rest or self.pairing is not None
 
     @property
+    def written(self) -> Formula:
+        """The steps of its `formula`, which must not be None."""
+        assert self.formula is not None
+        return _parsed(self.formula)
+
+    @property
     def reduces(self) -> bool:
         """Whether its formula has reductions, which take more than one launch."""
         return self.formula is not None and _reduces(self.formula)
@@ -112,6 +118,12 @@ class Description(NamedTuple):
         if self.formula is not None:
             return _parsed(self.formula)
         return _built_in(self.activation, "second_b" in named, "residual" in named)
+
+    def outputs(self, named: dict[str, Any], heads: dict[str, Expression]) -> list[Expression]:
+        """Return the expression of each result, from those of PRODUCT and any SECOND_PRODUCT."""
+        tail = self.tail(named)
+        results = substituted(tail, **heads) if tail else [heads[PRODUCT]]
+        return [*results, *(heads.values() if self.saves else ())]
 
 
 def _parsed(steps: str | Formula) -> Formula:

@@ -13,7 +13,7 @@ from tritongemm.dispatch.description import (
 )
 from tritongemm.dispatch.results import has_block_scales
 from tritongemm.formulas import expression
-from tritongemm.formulas.expression import Expression, apply, number, substituted, tensor
+from tritongemm.formulas.expression import Expression, apply, number, tensor
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.rewrites import fp8_input
 from tritongemm.spec.device import Device
@@ -125,9 +125,7 @@ def _formula(product: Description, named: dict[str, Layout], a: Operand) -> Form
         heads[SECOND_PRODUCT] = expression.product(1)
     if "second_bias" in named:
         heads[SECOND_PRODUCT] += tensor("second_bias")
-    tail = product.tail(named)
-    results = substituted(tail, **heads) if tail else [first]
-    return expression.formula(*results, *(heads.values() if product.saves else ()))
+    return expression.formula(*product.outputs(named, heads))
 
 
 def _features(

@@ -81,10 +81,9 @@ def _flops(*args: Any, out_shape: Any, **_: Any) -> int:
         shape = chunks.shape_of(call._replace(tensors=tuple(meta)))
     if "offsets" in named and len(a) == len(b):  # Such groups share K out among them.
         shape = shape[-2:]
-    count = (
-        1 + ("second_b" in named or bool(product.pairing)) + len({"a", "b"} & set(product.wanted))
-    )
-    return count * 2 * math.prod(shape) * a[-1]
+    heads = 2 if "second_b" in named or product.pairing else 1
+    gradients = len({"a", "b"} & set(product.wanted))
+    return (heads + gradients) * 2 * math.prod(shape) * a[-1]
 
 
 def _vmap(info: Any, in_dims: Any, *args: Any) -> tuple[list[Tensor], list[int]]:

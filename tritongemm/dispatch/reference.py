@@ -61,10 +61,8 @@ def dequantized(call: Call) -> Call:
     """Return the same call with dense weights, which hold the values that a kernel multiplies."""
     product = call.operation
     product.results(call.tensors)
-    named, (scheme, is_transposed, quantizes_input) = (
-        product.named(call.tensors),
-        product.quantization,
-    )
+    named = product.named(call.tensors)
+    scheme, is_transposed, quantizes_input = product.quantization
     a = named["a"]
     for weight, scales in zip(WEIGHTS, PACKED_SCALES, strict=True):
         if weight in named:
@@ -102,9 +100,8 @@ def in_steps(call: Call, multiply: Callable[[Call], Tensor]) -> list[Tensor]:
         heads = {PRODUCT: both[:, first], SECOND_PRODUCT: both[:, second]}
     inputs = {name: x for name, x in named.items() if name not in OPERANDS}
     if is_written:
-        shape = heads[PRODUCT].shape
-        tail, values = product.tail(named), heads | inputs
-        outputs = evaluation.results(tail, values, call.numbers, shape, product.dtypes)
+        values, shape = heads | inputs, heads[PRODUCT].shape
+        outputs = evaluation.results(product.written, values, call.numbers, shape, product.dtypes)
     else:
         value = heads[PRODUCT]
         value = ACTIVATIONS[product.activation].in_torch(value) if product.activation else value

@@ -57,7 +57,7 @@ def of(product: Description, tensors: Sequence[Any]) -> list[Result]:
         return [Result(tuple(named[x].shape), named[x].dtype) for x in product.wanted]
     shapes = [whole] * len(dtypes)
     if product.reduces or isinstance(product.formula, Formula):
-        shapes = reductions.output_shapes(product.tail(named), whole)  # type: ignore[arg-type]
+        shapes = reductions.output_shapes(product.written, whole)
     heads = [Result(whole, named["a"].dtype) for x in WEIGHTS if product.saves and x in named]
     return [Result(*pair) for pair in zip(shapes, dtypes, strict=True)] + heads
 

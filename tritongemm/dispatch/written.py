@@ -12,13 +12,14 @@ from tritongemm.dispatch import checks, operators, reference, routing, serializi
 from tritongemm.dispatch.description import wide
 from tritongemm.dispatch.product import Product
 from tritongemm.formulas import evaluation, reductions
+from tritongemm.formulas.expression import output_steps
 from tritongemm.formulas.operators import narrowed
 from tritongemm.formulas.parsing import parse
 from tritongemm.runtime.call import Call
 from tritongemm.spec.formula import FLOAT, MAX_TENSORS
 from tritongemm.spec.sizes import dtype_name
 
-_INPUTS = tuple(f"x{position}" for position in range(MAX_TENSORS + 1))
+_INPUTS = tuple(f"x{position}" for position in range(MAX_TENSORS))
 
 
 def run(
@@ -50,7 +51,7 @@ def _with_reductions(call: Call) -> list[Tensor]:
     if a.dim() == 1 or b.dim() == 1 or 0 in shape:
         return reference.in_steps(call, routing.run)
 
-    formula, named = parse(product.formula), product.named(call.tensors)
+    formula, named = product.written, product.named(call.tensors)
     fused, whole, finishes, after = split = reductions.split(formula)
     floats = torch.float64 if formula.is_wide else wide(a.dtype)
     dtypes = [product.dtypes[position] for position in whole]
@@ -77,7 +78,7 @@ def _with_reductions(call: Call) -> list[Tensor]:
 
 def _unshared(results: Sequence[Tensor], split: reductions.Split) -> list[Tensor]:
     """Copy each result that would be a view of an earlier one, as when two sums are one."""
-    steps = [split.after.steps[position] for position in split.after.outputs]
+    steps = output_steps(split.after)
     sources = [split.finishes[x.label].output if x.label in split.finishes else x for x in steps]
     return [x.clone() if sources[i] in sources[:i] else x for i, x in enumerate(results)]
 

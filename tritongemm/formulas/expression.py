@@ -174,18 +174,25 @@ def mapped(original: Formula, change: Callable[[Expression], Expression]) -> For
     return formula(*(every[position] for position in original.outputs))
 
 
-def expressions(formula: Formula, inputs: dict[str, Expression] | None = None) -> list[Expression]:
-    """Of every step. `inputs` take the place of the inputs of those names."""
+def expressions(formula: Formula) -> list[Expression]:
+    """Return the expression of every step."""
+    return values(formula, Expression.of)
 
-    def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
-        if step.operator == "input" and inputs and step.label in inputs:
-            return inputs[step.label]
-        return Expression.of(step, arguments)
 
-    return values(formula, rebuilt)
+def output_expressions(formula: Formula) -> list[Expression]:
+    return substituted(formula)
+
+
+def output_steps(formula: Formula) -> list[Step]:
+    return [formula.steps[position] for position in formula.outputs]
 
 
 def substituted(formula: Formula, **inputs: Expression) -> list[Expression]:
-    """The outputs, with expressions in place of some inputs."""
-    every = expressions(formula, inputs)
+    """Return the expression of each output, with these in place of the inputs of their names."""
+
+    def rebuilt(step: Step, arguments: list[Expression]) -> Expression:
+        is_replaced = step.operator == "input" and step.label in inputs
+        return inputs[step.label] if is_replaced else Expression.of(step, arguments)
+
+    every = values(formula, rebuilt)
     return [every[position] for position in formula.outputs]

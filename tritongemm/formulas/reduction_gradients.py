@@ -11,8 +11,9 @@ from tritongemm.formulas.derivatives import change_name
 from tritongemm.formulas.expression import (
     Expression,
     apply,
-    expressions,
     formula,
+    output_expressions,
+    output_steps,
     substituted,
     tensor,
     where,
@@ -41,9 +42,10 @@ def positions_name(dim: int) -> str:
 
 def companion(original: Formula, output: int) -> int:
     """Return the output that this one's derivative reads, such as the indices of a maximum."""
-    steps = [original.steps[position] for position in original.outputs]
+    steps = output_steps(original)
     own = steps[output]
-    return [(x.operator, *x[2:]) for x in steps].index((COMPANIONS[own.operator], *own[2:]))
+    wanted = COMPANIONS[own.operator], own.arguments, own.label
+    return [(x.operator, x.arguments, x.label) for x in steps].index(wanted)
 
 
 def _change(original: Formula, output: int, step: Expression) -> Expression:
@@ -67,10 +69,10 @@ def backward(
     original: Formula, outputs: tuple[int, ...], wanted: tuple[Wanted, ...]
 ) -> tuple[Formula, tuple[str, ...]]:
     """Return the gradients from those of `outputs`, and the names of those that are not zero."""
-    steps = expressions(original)
+    steps = output_expressions(original)
     before, changes = [], {}
     for position, output in enumerate(outputs):
-        step = steps[original.outputs[output]]
+        step = steps[output]
         is_reduced = step.operator in REDUCTIONS
         before.append(step.arguments[0] if is_reduced else step)
         own = _change(original, output, step) if is_reduced else tensor(change_name(output))

@@ -7,7 +7,7 @@ A node with `meta["no_grad"]` stops gradients. `_to_copy` rounds to its dtype, a
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,26 @@ def operator_name(target: Any) -> str:
     return target.overloadpacket.__name__ if is_torchs else repr(target)
 
 
+def reachable(
+    starts: Iterable[Node],
+    neighbours: Callable[[Node], Iterable[Node]],
+    is_included: Callable[[Node], bool],
+) -> Iterator[Node]:
+    """Yield each node that `neighbours` leads to, once. A path ends before one that is left out."""
+    seen, pending = set(), list(starts)
+    while pending:
+        if (node := pending.pop()) not in seen and is_included(node):
+            seen.add(node)
+            yield node
+            pending += neighbours(node)
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    """Return the nodes among its arguments, but not the sizes inside a shape."""
+    arguments = *node.args, *node.kwargs.values()
+    return list(dict.fromkeys(x for x in arguments if isinstance(x, Node)))
+
+
 def translate(
     leaves: Mapping[Node, str | Expression],
     outputs: Sequence[Node],
@@ -51,13 +71,11 @@ def translate(
     that an operator is given, so that the formula does not hold its value. `is_reshape` picks out
     the nodes that change no value, but only a shape.
     """
-    nodes, pending = set(), list(outputs)
-    while pending:
-        if (node := pending.pop()) not in leaves and node not in nodes:
-            nodes.add(node)
-            arguments = node.args[:1] if is_reshape(node) else node.args
-            pending += [x for x in (*arguments, *node.kwargs.values()) if isinstance(x, Node)]
 
+    def read_by(node: Node) -> list[Node]:
+        return tensor_arguments(node)[: 1 if is_reshape(node) else None]
+
+    nodes = reachable(outputs, read_by, lambda x: x not in leaves)
     translator = _Translator(leaves, sorted(nodes), lift, is_reshape)
     result = formula(*map(translator.output, outputs))
     if len(result.steps) > MAX_STEPS:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritongemm.dispatch import chunks, operators
 from tritongemm.dispatch.reducing import merging, top_k
-from tritongemm.formulas.expression import Expression, expressions, formula
+from tritongemm.formulas.expression import Expression, formula, output_expressions
 from tritongemm.formulas.partial_reductions import REDUCERS, per_part
 from tritongemm.formulas.reductions import TOP_K, Extent
 from tritongemm.runtime import cache
@@ -44,8 +44,7 @@ class Plan(NamedTuple):
 
 @lru_cache(256)
 def _plan(original: Formula, dtypes: tuple[torch.dtype, ...], operands: torch.dtype) -> Plan:
-    steps = expressions(original)
-    results = [steps[position] for position in original.outputs]
+    results = output_expressions(original)
     widths = dict.fromkeys((ROWS, COLUMNS), part_width(operands))
     if any(x.operator in TOP_K for x in results):
         widths[COLUMNS] = top_k.PART_WIDTH
@@ -86,14 +85,14 @@ def compute(call: Call) -> list[Tensor]:
 def kernel_call(call: Call) -> Call:
     """Return the call of the kernel, whose results are the whole ones and the partial ones."""
     product = call.operation
-    plan = _plan(product.tail({}), product.dtypes, call.tensors[0].dtype)
+    plan = _plan(product.written, product.dtypes, call.tensors[0].dtype)
     return call._replace(operation=product._replace(formula=plan.kernel, dtypes=plan.dtypes))
 
 
 def _in_chunks(call: Call, run: Run, max_elements: float) -> list[Tensor]:
     """Chunks never part a row's columns, so that its bits do not depend on the number of rows."""
     product, shape = call.operation, chunks.shape_of(call)
-    plan = _plan(product.tail({}), product.dtypes, call.tensors[0].dtype)
+    plan = _plan(product.written, product.dtypes, call.tensors[0].dtype)
     dim = chunks.longest(shape, without=[COLUMNS])
     spans = chunks.spans(shape, dim, math.inf if plan.whole else max_elements)
 

@@ -19,7 +19,7 @@ from tritongemm.dispatch.product import PLAIN, Product, call_of
 from tritongemm.dispatch.reducing import forward
 from tritongemm.formulas import reduction_gradients
 from tritongemm.formulas.derivatives import change_name
-from tritongemm.formulas.expression import expressions, formula
+from tritongemm.formulas.expression import formula, output_expressions, output_steps
 from tritongemm.formulas.reduction_gradients import (
     NEED_WHOLE_LINES,
     Wanted,
@@ -58,8 +58,7 @@ class Reduce(dispatcher.OperatorFunction):
     def forward(ctx: Any, compute: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
         results = compute(call)
         ctx.product, ctx.numbers = call.operation, call.numbers
-        tail = call.operation.tail({})
-        names = [tail.steps[position].operator for position in tail.outputs]
+        names = [step.operator for step in output_steps(call.operation.written)]
         is_read = [x.startswith("arg") or x in ("logsumexp", "entropy") for x in names]
         kept = [x if reads else None for x, reads in zip(results, is_read, strict=True)]
         ctx.save_for_backward(*tensors, *kept)
@@ -115,8 +114,7 @@ def compute(call: Call) -> list[Tensor]:
     """Run a call that has wanted tensors, on real tensors and below autograd."""
     call.operation.results(call.tensors)
     product, shape = call.operation, chunks.shape_of(call)
-    named, tail = product.named(call.tensors), product.tail({})
-    steps = [tail.steps[position] for position in tail.outputs]
+    named, steps = product.named(call.tensors), output_steps(product.written)
     given = [output for output in range(len(steps)) if change_name(output) in named]
     lines = {i: Extent.of(steps[i]).dims[0] for i in given if steps[i].operator in NEED_WHOLE_LINES}
 
@@ -172,9 +170,9 @@ def _in_chunks(call: Call, given: tuple[int, ...], dim: int, spans: list[slice])
 def _of_chunk(call: Call, given: tuple[int, ...]) -> dict[str, Tensor]:
     """Return the gradients of the product and of the wanted inputs, less any that are zero."""
     product, shape = call.operation, chunks.shape_of(call)
-    named, tail = product.named(call.tensors), product.tail({})
+    named, tail = product.named(call.tensors), product.written
     for output in given:
-        if tail.steps[tail.outputs[output]].operator in NEED_WHOLE_LINES:
+        if output_steps(tail)[output].operator in NEED_WHOLE_LINES:
             named[change_name(output)] = _spread_change(call, tail, output)
 
     wanted = [Wanted(PRODUCT)] if set(product.wanted) & set(OPERANDS) else []
@@ -205,8 +203,7 @@ def _without_product(
     call: Call, steps: Formula, dtypes: Any, named: dict[str, Tensor], shape: tuple[int, ...]
 ) -> list[Tensor]:
     """A linear function has such a derivative. Its sums over a broadcast are left to the caller."""
-    every = expressions(steps)
-    outputs = [every[position] for position in steps.outputs]
+    outputs = output_expressions(steps)
     whole = formula(*(x.arguments[0] if x.operator in REDUCTIONS else x for x in outputs))
     tensors = tuple(named[name].expand(shape) for name in whole.inputs)
     pointwise = Pointwise(call.operation.name, whole, dtypes)
@@ -216,7 +213,7 @@ def _without_product(
 def _spread_change(call: Call, tail: Formula, output: int) -> Tensor:
     """Return the gradient of each value that `amax` or `topk` chose from."""
     named, shape = call.operation.named(call.tensors), chunks.shape_of(call)
-    step, change = expressions(tail)[tail.outputs[output]], named[change_name(output)]
+    step, change = output_expressions(tail)[output], named[change_name(output)]
     (dim,) = Extent.of(step).dims
     if step.operator in TOP_K:
         indices = named[result_name(companion(tail, output))]

@@ -14,7 +14,7 @@ from tritongemm.models.accelerate import assumptions, forwards
 from tritongemm.models.accelerate.assumptions import Assumption, Path
 from tritongemm.models.accelerate.forwards import Replacement, UnprovenError
 from tritongemm.models.accelerate.layers import Diversion, Layer, diversion
-from tritongemm.models.accelerate.logits import Product
+from tritongemm.models.accelerate.logits import HeadCall
 from tritongemm.ops.linear import linear
 
 LABELS = ("labels", "targets", "target")  # What a forward that takes a loss calls them.
@@ -160,7 +160,7 @@ def _run_deferring(
     module: nn.Module, head: nn.Module, args: Any, kwargs: Any, *, is_trial: bool
 ) -> tuple[Any, str | None]:
     """Run the module's own forward. Return its result, and why the loss was not fused if not."""
-    products: list[Product] = []
+    products: list[HeadCall] = []
     reasons: list[str | None] = []
     hooks = deferring.saved_tensor_hooks()
 
@@ -173,7 +173,7 @@ def _run_deferring(
             reasons.append("the head's input or weight is not a plain tensor")
         else:
             is_cast = weight is not tensors[1]
-            products.append(Product(input, weight, bias, is_cast=is_cast, is_trial=is_trial))
+            products.append(HeadCall(input, weight, bias, is_cast=is_cast, is_trial=is_trial))
             return products[-1].logits()
         return linear(*tensors)
 
@@ -208,7 +208,7 @@ def deferred(
     input, weight, bias = tensors
     if any(x.is_declined() for x in owners) or not _can_wait(input, weight, bias):
         return then(linear(input, weight, bias))
-    product = Product(input, weight, bias, is_cast=False, is_trial=False)
+    product = HeadCall(input, weight, bias, is_cast=False, is_trial=False)
     product.is_fused = True
     with deferring.heeding_functions():
         logits = then(product.logits())

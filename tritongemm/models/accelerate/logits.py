@@ -16,8 +16,9 @@ from torch import Tensor
 from tritongemm.compat import deferring, dynamo, subclasses, tracing
 from tritongemm.models.accelerate import logit_gradients
 from tritongemm.models.accelerate.head_weight import ADVICE, GuardedWeight
+from tritongemm.models.cross_entropy import CrossEntropy
 from tritongemm.ops.linear import linear
-from tritongemm.ops.loss import REDUCTIONS, linear_cross_entropy
+from tritongemm.ops.loss import linear_cross_entropy
 
 aten = torch.ops.aten
 RESHAPES = aten.view.default, aten._unsafe_view.default, aten.squeeze.dim, aten.unsqueeze.default
@@ -51,7 +52,7 @@ class Note(NamedTuple):
     outer: float | None = None
 
 
-class Product:
+class HeadCall:
     """One call of the head, whose result is not computed until it is needed."""
 
     def __init__(
@@ -105,16 +106,16 @@ class Product:
 
 
 class Logits(Tensor):
-    """The result of a `Product`, or a tensor made from that by operators that can wait."""
+    """The result of a `HeadCall`, or a tensor made from that by operators that can wait."""
 
-    product: Product
+    product: HeadCall
     meta: Tensor  # A meta tensor of the same layout.
     make: Callable[[], Tensor]  # It computes the value, and is dropped once it has.
     note: Note | None  # None if the fused loss cannot stand for this tensor, as after `detach`.
     value: Tensor | None = None
 
     @classmethod
-    def of(cls, product: Product, meta: Tensor, make: Callable[[], Tensor], note: Any) -> "Logits":
+    def of(cls, product: HeadCall, meta: Tensor, make: Callable[[], Tensor], note: Any) -> "Logits":
         device, offset = product.input.device, int(meta.storage_offset())
         x = subclasses.wrapper(cls, meta.shape, meta.stride(), meta.dtype, device, offset)
         deferring.forbid_raw_access(x, NO_MEMORY)
@@ -137,9 +138,10 @@ class Logits(Tensor):
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(function), kwargs or {}
         with subclasses.ignoring_functions():
-            if function is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
-                return loss
-            if name in TOUCH_GRADIENT or function is torch.autograd.grad:
+            if function is F.cross_entropy:
+                if (loss := _fused_loss(CrossEntropy(*args, **kwargs))) is not None:
+                    return loss
+            elif name in TOUCH_GRADIENT or function is torch.autograd.grad:
                 if not (name == "register_hook" and _is_of_fsdp(*args[1:], **kwargs)):
                     subclasses.map_only(Logits, _watch_gradient, args)
             elif name in READ_MEMORY and isinstance(args[0], Logits):
@@ -247,25 +249,13 @@ def _noted(note: Note, op: Any, rest: list[Any], before: Tensor, after: Tensor) 
     return None
 
 
-def _fused_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor | None:
-    """Return `F.cross_entropy` of these arguments, or None if that needs the logits."""
+def _fused_loss(call: CrossEntropy) -> Tensor | None:
+    """Return the loss without computing the logits, or None if it needs them."""
+    input, target, options = call.input, call.target, call.options
     if not isinstance(input, Logits) or input.product.why_computed or input.product.is_closed:
         return None
     product, note = input.product, input.valid_note()
-    is_plain = weight is None and size_average is None and reduce is None
-    is_plain &= reduction in REDUCTIONS and isinstance(ignore_index, int)
-    is_plain &= isinstance(label_smoothing, int | float) and 0 <= label_smoothing <= 1
-    is_of_classes = input.dim() == 2 and target.dtype == torch.int64 and target.dim() == 1
-    if note is None or not (is_plain and is_of_classes):
+    if note is None or call.why_unfusable():
         return None
     # outer * tanh(scale * z) is a cap of `outer` on scale * outer * z.
     scale, softcap = note.scale * (note.outer or 1), note.outer
@@ -281,11 +271,6 @@ def _fused_loss(
         rows, bias = rows * scale, None if bias is None else bias * scale
     if torch.is_autocast_enabled(device):
         dtype = torch.promote_types(dtype, torch.float32)
-    options: dict[str, Any] = {
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-    }
 
     def unfused(anchor: Tensor, rows: Tensor, weight: Tensor, bias: Any, target: Tensor) -> Tensor:
         logits = linear(rows, weight, bias).to(dtype)
@@ -301,7 +286,7 @@ def _fused_loss(
     return logit_gradients.join(loss.to(dtype), input, product.family, unfused, operands)
 
 
-def _why_not_fused(product: Product, scale: float) -> str | None:
+def _why_not_fused(product: HeadCall, scale: float) -> str | None:
     """Say why a loss that the note describes must be left to torch after all, if it must."""
     if not product.weight.is_set_to(product.guarded.values):
         return "its forward gives the head another weight"

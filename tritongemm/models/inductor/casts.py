@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx import Node
 
-from tritongemm.compat import compile_notes, inductor
-from tritongemm.dispatch import operators
+from tritongemm.compat import inductor
 from tritongemm.dispatch.fp8 import casts
 from tritongemm.formulas.recognising import shortened
-from tritongemm.formulas.translation import translate
+from tritongemm.formulas.translation import tensor_arguments, translate
 from tritongemm.kernels.fp8.rounding import AS_IT_IS
-from tritongemm.models.inductor import launches, nodes, regions
+from tritongemm.models.inductor import launches, nodes, notes, regions
 from tritongemm.models.inductor.cuts import MAX_WHOLE_INPUTS
 from tritongemm.models.inductor.launches import Reshaped
 from tritongemm.models.inductor.nodes import value
-from tritongemm.runtime.statistics import FUSED
 from tritongemm.spec.formula import MAX_TENSORS
 
 
@@ -33,7 +31,7 @@ class Group(NamedTuple):
 
     @property
     def wholes(self) -> set[Node]:
-        return {x for x in self.inputs if _is_whole(x, _matrix(self.calls[0]))}
+        return {x for x in self.inputs if nodes.is_whole(x, value(_matrix(self.calls[0])).shape)}
 
     @property
     def saving(self) -> int:
@@ -79,15 +77,6 @@ def _matrix(call: Node) -> Node:
     return call.all_input_nodes[0]
 
 
-def _is_whole(node: Node, matrix: Node) -> bool:
-    """Say whether a value has a matrix's columns and all its rows, in whatever shape."""
-    x, y = value(node), value(matrix)
-    has_sizes = x.dim() >= 2 and inductor.are_equal(
-        (x.shape[-1], x.numel()), (y.shape[1], y.numel())
-    )
-    return has_sizes and nodes.is_contiguous(x)
-
-
 def _group(call: Node) -> Group | None:
     """Return the steps that Inductor would compute just for this cast, if it can take them."""
     matrix = _matrix(call)
@@ -95,16 +84,17 @@ def _group(call: Node) -> Group | None:
         return None
     steps: set[Node] = set()
     inputs: dict[Node, Any] = {}
-    pending = [(matrix, value(matrix).shape)]
+    whole = value(matrix).shape
+    pending = [(matrix, whole)]
     while pending:
         node, shape = pending.pop()
         if node in steps:
             continue
         if not nodes.is_tensor(node):
             return None
-        arguments, is_whole = nodes.tensor_arguments(node), _is_whole(node, matrix)
+        arguments, is_whole = tensor_arguments(node), nodes.is_whole(node, whole)
         is_stored = nodes.is_stored(node, apart_from=call)
-        keeps_columns = nodes.is_reshape(node) and _is_whole(arguments[0], matrix)
+        keeps_columns = nodes.is_reshape(node) and nodes.is_whole(arguments[0], whole)
         if is_whole and not is_stored and (keeps_columns or nodes.is_elementwise(node)):
             steps.add(node)
             pending += [(x, value(x if keeps_columns else node).shape) for x in arguments]
@@ -151,16 +141,11 @@ def _replace(group: Group) -> None:
     with graph.inserting_before(place):
         inputs = [launches.reshaped(graph, x.node, x.shape, list(group.inputs)) for x in read]
         call = casts.call_from(list(map(value, inputs)), *options)
-        fakes = inductor.on_fakes(call.tensors[0], operators.uninitialised, call)
-        node = graph.call_function(casts.operator, (inputs, *options))
-        node.meta["val"] = fakes
+        node = nodes.add(graph, casts.operator, (inputs, *options), launches.fake_results(call))
 
     for position, old in enumerate(group.calls):
         for result in list(old.users):
             assert result.target is operator.getitem and isinstance(result.args[1], int)
             result.args = node, position * len(value(old)) + result.args[1]
-    shape = "×".join(str(inductor.example(size)) for size in frame)
-    compile_notes.add(f"fp8 cast of {shape}", FUSED, f"with {nodes.names(sorted(group.steps))}")
-    for old in sorted((*group.calls, *group.steps), reverse=True):
-        if not old.users:
-            graph.erase_node(old)
+    notes.fused(f"fp8 cast of {notes.shape_text(frame)}", nodes.names(sorted(group.steps)))
+    nodes.erase_unused({*group.calls, *group.steps})

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from tritongemm.compat import inductor
+from tritongemm.formulas.translation import reachable
 from tritongemm.models.inductor import nodes, regions
 from tritongemm.models.inductor.heads import Head
 from tritongemm.models.inductor.nodes import is_reshape, value
@@ -97,14 +98,15 @@ def _waiting_test(head: Head) -> Callable[[Node], bool]:
     """Return a test of whether a node has to wait for a later library call."""
     ready = set(head.results)
 
+    def is_unknown(node: Node) -> bool:
+        return node not in ready and node > head.place
+
     def waits(node: Node) -> bool:
-        seen, pending = set(), [node]
-        while pending:
-            if (node := pending.pop()) not in seen and node not in ready and node > head.place:
-                if nodes.is_library_call(node):
-                    return True
-                seen.add(node)
-                pending += node.all_input_nodes
+        seen = set()
+        for x in reachable([node], lambda x: x.all_input_nodes, is_unknown):
+            if nodes.is_library_call(x):
+                return True
+            seen.add(x)
         ready.update(seen)
         return False
 
@@ -113,13 +115,14 @@ def _waiting_test(head: Head) -> Callable[[Node], bool]:
 
 def _passes(outputs: list[Node], fused: set[Node], waits: Callable[[Node], bool]) -> Passes:
     """Count what the steps that follow the outputs read and write, as if they were one pass."""
-    steps: set[Node] = set()
-    pending = [reader for x in outputs for reader in nodes.readers(x)]
-    while pending:
-        node = pending.pop()
-        if node not in steps and node not in fused and nodes.is_in_a_pass(node):
-            steps.add(node)
-            pending += [] if waits(node) else nodes.readers(node)
+    first = [reader for x in outputs for reader in nodes.readers(x)]
+    steps = set(
+        reachable(
+            first,
+            neighbours=lambda x: [] if waits(x) else nodes.readers(x),
+            is_included=lambda x: x not in fused and nodes.is_in_a_pass(x),
+        )
+    )
 
     read: set[Node] = set()
     seen, pending = set(steps), [x for step in steps for x in step.all_input_nodes]

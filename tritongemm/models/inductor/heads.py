@@ -9,7 +9,7 @@ from tritongemm.compat import inductor
 from tritongemm.dispatch import product_operator, results
 from tritongemm.dispatch.description import COMPILED, OPERANDS, SECOND_PRODUCT
 from tritongemm.dispatch.product import Product
-from tritongemm.formulas.expression import Expression, substituted, tensor
+from tritongemm.formulas.expression import Expression, tensor
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.models.inductor import nodes
 from tritongemm.models.inductor.nodes import aten, value
@@ -108,9 +108,7 @@ def _of_ours(node: Node) -> Head | None:
         return None
     heads = {PRODUCT: _first(tensors)}
     heads |= {SECOND_PRODUCT: tensor(SECOND_PRODUCT)} if "second_b" in tensors else {}
-    tail = product.tail(tensors)
-    outputs = substituted(tail, **heads) if tail else [heads[PRODUCT]]
-    outputs += heads.values() if product.saves else ()
+    outputs = product.outputs(tensors, heads)
     if any(x.target is not operator.getitem for x in node.users):
         return None
     return Head((node,), product, tensors, {x: outputs[x.args[1]] for x in node.users})  # type: ignore[index]
@@ -138,12 +136,8 @@ def paired(head: Head) -> Head | None:
     second = tensor(SECOND_PRODUCT)
     second = second + tensor(_SECOND["bias"]) if "bias" in seconds else second
     tensors = head.tensors | {_SECOND[name]: x for name, x in seconds.items()}
-    return Head(
-        (head.place, node),
-        head.product,
-        tensors,
-        head.results | dict.fromkeys(other.results, second),
-    )
+    both = head.results | dict.fromkeys(other.results, second)
+    return Head((head.place, node), head.product, tensors, both)
 
 
 def _is_single(head: Head) -> bool:

@@ -16,9 +16,9 @@ from tritongemm.dispatch.product import Product, call_of
 from tritongemm.formulas import reductions
 from tritongemm.formulas.expression import (
     Expression,
-    expressions,
     formula,
     kind_of,
+    output_expressions,
     substituted,
     tensor,
 )
@@ -133,19 +133,14 @@ def _formula(cut: Cut, names: dict[Node, str]) -> tuple[Formula, dict[Node, int]
     is_16_bit = all(value(x).element_size() == 2 for x in (*cut.head.results, *cut.outputs))
 
     def of_values(node: Node) -> Expression:
-        steps = shortened(
-            translate(leaves, [node], is_reshape=nodes.is_reshape), is_16_bit=is_16_bit
-        )
-        return expressions(steps)[steps.outputs[0]]
+        steps = translate(leaves, [node], is_reshape=nodes.is_reshape)
+        return output_expressions(shortened(steps, is_16_bit=is_16_bit))[0]
 
     wholes = [x for x in cut.outputs if x.target not in nodes.REDUCTIONS]
     outputs, positions = list(map(of_values, wholes)), {x: i for i, x in enumerate(wholes)}
     for node in (x for x in cut.outputs if x not in wholes):
-        name, dim, x = (
-            operator_name(node.target),
-            regions.reduced_dim(node),
-            of_values(nodes.source(node)),
-        )
+        name, dim = operator_name(node.target), regions.reduced_dim(node)
+        x = of_values(nodes.source(node))
         assert dim in (ROWS, COLUMNS)
         if name == "mean":
             count = value(nodes.source(node)).numel() // value(node).numel()
@@ -169,25 +164,26 @@ def insert(launch: Launch) -> None:
     sized = [*(x.node for x in launch.tensors.values()), *graph.find_nodes(op="placeholder")]
     with graph.inserting_before(place):
         call = launch.call(lambda x: reshaped(graph, x.node, x.shape, sized))
-        node = graph.call_function(product_operator.product, derivative.arguments_of(call))
-        fakes = launch.fake_call()
-        node.meta["val"] = inductor.on_fakes(fakes.tensors[0], operators.uninitialised, fakes)
+        fakes = fake_results(launch.fake_call())
+        node = nodes.add(graph, product_operator.product, derivative.arguments_of(call), fakes)
         replacements = {}
         for old, position in launch.results.items():
-            result = graph.call_function(operator.getitem, (node, position))
-            result.meta["val"] = node.meta["val"][position]
-            if (dtype := value(old).dtype) != value(result).dtype:
-                fake = inductor.on_fakes(value(result), value(result).to, dtype)
-                result = graph.call_function(nodes.CAST, (result, dtype))
-                result.meta["val"] = fake
+            fake = fakes[position]
+            result = nodes.add(graph, operator.getitem, (node, position), fake)
+            if (dtype := value(old).dtype) != fake.dtype:
+                cast = inductor.on_fakes(fake, fake.to, dtype)
+                result = nodes.add(graph, nodes.CAST, (result, dtype), cast)
             replacements[old] = reshaped(graph, result, value(old).shape, sized)
 
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     replaced = {*cut.head.calls, *cut.head.results, *cut.members}
-    for old in sorted(replaced.union(*(x.repeated for x in cut.members.values())), reverse=True):
-        if not old.users:
-            graph.erase_node(old)
+    nodes.erase_unused(replaced.union(*(x.repeated for x in cut.members.values())))
+
+
+def fake_results(call: Call) -> list[Tensor]:
+    """Return the results of a call whose tensors are fake."""
+    return inductor.on_fakes(call.tensors[0], operators.uninitialised, call)
 
 
 def reshaped(graph: fx.Graph, node: Node, shape: Any, sized: list[Node]) -> Node:
@@ -197,14 +193,12 @@ def reshaped(graph: fx.Graph, node: Node, shape: Any, sized: list[Node]) -> Node
     sizes = [_size(graph, size, sized) for size in shape]
     if sizes.count(-1) > 1:
         raise CannotFuseError("a shape whose dynamic sizes no input has")
-    result = graph.call_function(aten.reshape.default, (node, sizes))
-    result.meta["val"] = _fake_reshape(value(node), shape)
-    return result
+    return nodes.add(graph, aten.reshape.default, (node, sizes), _fake_reshape(value(node), shape))
 
 
 def _size(graph: fx.Graph, size: Any, sized: list[Node]) -> Any:
     """Return a size as an argument of `reshape`, which can work out one that is -1."""
-    if inductor.are_equal(size, inductor.example(size)):
+    if inductor.is_fixed(size):
         return inductor.example(size)
     for node in sized:
         x = value(node)
@@ -212,9 +206,7 @@ def _size(graph: fx.Graph, size: Any, sized: list[Node]) -> Any:
             return node
         for dim, own in enumerate(x.shape if isinstance(x, Tensor) else ()):
             if inductor.are_equal(own, size):
-                result = graph.call_function(aten.sym_size.int, (node, dim))
-                result.meta["val"] = own
-                return result
+                return nodes.add(graph, aten.sym_size.int, (node, dim), own)
     return -1
 
 

@@ -4,7 +4,6 @@ This graph is as the user wrote it: it has torch's public functions, and it may 
 place. The head stays in it, and is dropped later once nothing reads its logits.
 """
 
-import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
@@ -14,17 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx import Node
 
-from tritongemm.compat import compile_notes, inductor, isolation
+from tritongemm.compat import inductor, isolation
 from tritongemm.dispatch import checks, product_operator, serializing
 from tritongemm.dispatch.product import PLAIN
 from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.loss import chunks
 from tritongemm.loss.head import Head
 from tritongemm.models.accelerate import heads
+from tritongemm.models.cross_entropy import CrossEntropy
+from tritongemm.models.inductor import notes
 from tritongemm.models.inductor.returned_logits import Returned
-from tritongemm.ops.loss import REDUCTIONS, linear_cross_entropy
+from tritongemm.ops.loss import linear_cross_entropy
 from tritongemm.runtime import devices
-from tritongemm.runtime.statistics import FAILED, FUSED, INDUCTOR
 
 LABEL = "cross_entropy"
 # By the name of a method or a function. These keep the logits' values and their order.
@@ -73,13 +73,8 @@ def fuse(module: fx.GraphModule) -> list[Returned]:
     """Return the outputs that are logits of a fused loss, and so should be left uncomputed."""
     returned = []
     for node in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
-        try:
+        with notes.or_left(LABEL):
             returned += _replace(node)
-        except CannotFuseError as error:
-            compile_notes.add(LABEL, INDUCTOR, str(error))
-        except Exception as error:  # The graph changes only once nothing more can fail.
-            compile_notes.add(LABEL, INDUCTOR, f"{FAILED}: {error!r:.200}")
-        else:
             module.recompile()
             for history in heads.in_present_trace():
                 history.record_fused_by_backend()
@@ -99,20 +94,12 @@ def _name(node: Node) -> str | None:
 
 
 def _replace(node: Node) -> list[Returned]:
-    bound = inspect.signature(F.cross_entropy).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    options = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
-    others = given["weight"], given["size_average"], given["reduce"]
-    if others != (None,) * 3 or any(isinstance(x, Node) for x in options.values()):
-        raise CannotFuseError("it has weights for its classes, or an option that is not constant")
-    if options["reduction"] not in REDUCTIONS:
-        raise CannotFuseError(f"its reduction is {options['reduction']!r}")
-    target = _example(given["target"])
-    if target.dtype != torch.int64 or target.dim() != 1 or _example(given["input"]).dim() != 2:
-        raise CannotFuseError("its logits are not a matrix with one class for each row")
+    call = CrossEntropy(*node.args, **node.kwargs)
+    examples = call._replace(input=_example(call.input), target=_example(call.target))
+    if why := examples.why_unfusable():
+        raise CannotFuseError(why)
 
-    logits = _trace_back(given["input"])
+    logits = _trace_back(call.input)
     returned = list(_returned(logits, node, logits.result, steps=[]))
     # Without gradients a caller usually wants the logits, and would pay for two products.
     if returned and not (heads.in_present_trace() and _example(node).requires_grad):
@@ -120,16 +107,16 @@ def _replace(node: Node) -> list[Returned]:
             "its logits are also returned (return only the loss, or call accelerate() first)"
         )
     _check_that_nothing_comes_between(logits, node)
-    _check_tensors(logits, target)
+    _check_tensors(logits, examples.target)
     with node.graph.inserting_before(node):
-        arguments = logits.input, logits.weight, logits.bias, given["target"]
-        options |= {"is_transposed": logits.is_transposed, "index": logits.rows}
+        arguments = logits.input, logits.weight, logits.bias, call.target
+        options = call.options | {"is_transposed": logits.is_transposed, "index": logits.rows}
         options |= {"softcap": logits.softcap, "dtype": _example(node).dtype}
         fused = node.graph.call_function(head_with_loss, arguments, options)
     fused.meta.update(node.meta)
     node.replace_all_uses_with(fused)
     node.graph.erase_node(node)
-    compile_notes.add(LABEL, FUSED, "with its head")
+    notes.fused(LABEL, "its head")
     return returned
 
 

@@ -7,16 +7,16 @@ an output of the graph or of a library call. Other values may never leave the re
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from tritongemm.compat import inductor
 from tritongemm.formulas import lowering
-from tritongemm.formulas.translation import operator_name, translate
+from tritongemm.formulas.translation import operator_name, reachable, tensor_arguments, translate
 
 aten = torch.ops.aten
 # These keep the order of the elements.
@@ -68,6 +68,14 @@ def is_contiguous(x: Tensor) -> bool:
             return False
         expected = expected * size
     return True
+
+
+def is_whole(node: Node, shape: Any) -> bool:
+    """Say whether a value is contiguous, with a shape's columns and as many rows in any shape."""
+    x = value(node)
+    if not (is_tensor(node) and x.dim() >= 2 and is_contiguous(x)):
+        return False
+    return inductor.are_equal((x.shape[-1], x.numel()), (shape[-1], math.prod(shape)))
 
 
 def is_reshape(node: Node) -> bool:
@@ -131,9 +139,8 @@ def names(steps: list[Node]) -> str:
 def is_elementwise(node: Node) -> bool:
     """Say whether it is a step that a formula can have."""
     tags = node.target.tags if inductor.is_operator(node.target) else ()  # type: ignore[union-attr]
-    if not (torch.Tag.pointwise in tags or node.target in _UNTAGGED) or inductor.mutates(
-        node.target
-    ):
+    is_pointwise = torch.Tag.pointwise in tags or node.target in _UNTAGGED
+    if not is_pointwise or inductor.mutates(node.target):
         return False
     operands = tensor_arguments(node)
     if not all(map(is_tensor, (node, *operands))) or value(node).dtype not in _DTYPES:
@@ -145,13 +152,6 @@ def is_elementwise(node: Node) -> bool:
     except (lowering.CannotFuseError, TypeError):  # The second is for an argument that it lacks.
         return False
     return True
-
-
-def tensor_arguments(node: Node) -> list[Node]:
-    """Return the nodes among its arguments, but for the sizes in a shape."""
-    return list(
-        dict.fromkeys(x for x in (*node.args, *node.kwargs.values()) if isinstance(x, Node))
-    )
 
 
 def are_same(x: Any, y: Any) -> bool:
@@ -167,13 +167,8 @@ def are_same(x: Any, y: Any) -> bool:
 
 
 def _ancestors_after(node: Node, place: Node) -> Iterator[Node]:
-    """Yield the node and all that it is computed from, as far as they come after `place`."""
-    seen, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) not in seen and not node < place:
-            seen.add(node)
-            yield node
-            pending += node.all_input_nodes
+    """Yield the node and all that it is computed from, as far as they do not precede `place`."""
+    return reachable([node], lambda x: x.all_input_nodes, lambda x: not x < place)
 
 
 def can_move_before(node: Node, place: Node) -> bool:
@@ -187,6 +182,20 @@ def can_move_before(node: Node, place: Node) -> bool:
 def move_before(node: Node, place: Node) -> None:
     for x in sorted(_ancestors_after(node, place)):
         place.prepend(x)
+
+
+def add(graph: Graph, target: Any, args: tuple[Any, ...], result: Any) -> Node:
+    """Add a call at the graph's point of insertion. `result` is its value on fake tensors."""
+    node = graph.call_function(target, args)
+    node.meta["val"] = result
+    return node
+
+
+def erase_unused(replaced: Iterable[Node]) -> None:
+    """Erase those of these nodes that nothing outside them reads."""
+    for node in sorted(replaced, reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
 
 
 def is_library_call(node: Node) -> bool:

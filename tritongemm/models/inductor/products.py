@@ -1,18 +1,16 @@
 """The pass over a forward or backward graph: it gives each product to us, or leaves it."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, fx
 from torch.fx import Node
 
-from tritongemm.compat import compile_notes, inductor
+from tritongemm.compat import inductor
 from tritongemm.formulas.lowering import CannotFuseError
 from tritongemm.formulas.translation import operator_name
-from tritongemm.models.inductor import casts, cuts, estimates, heads, launches, nodes
+from tritongemm.models.inductor import casts, cuts, estimates, heads, launches, nodes, notes
 from tritongemm.models.inductor.cuts import Cut
 from tritongemm.models.inductor.heads import Head
 from tritongemm.models.inductor.launches import Launch
@@ -20,11 +18,8 @@ from tritongemm.models.inductor.nodes import value
 from tritongemm.runtime import ahead, devices
 from tritongemm.runtime.call import NoKernelError
 from tritongemm.runtime.settings import Settings
-from tritongemm.runtime.statistics import FAILED, FUSED, INDUCTOR
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import dtype_name
-
-log = logging.getLogger("tritongemm")
 
 CUTS_TO_ESTIMATE = 2  # Of the best by their bytes. The second may have a much cheaper formula.
 STALE = "backward() ran under an autocast that its forward did not, so its whole graph is left"
@@ -43,29 +38,14 @@ class Pass:
     def __call__(self, graph: fx.Graph) -> None:
         found = list(filter(heads.is_product, graph.nodes))
         if stale := next(filter(heads.has_autocasts_dtype, found), None):
-            return compile_notes.add(_label(stale), INDUCTOR, STALE)
-        with self._or_left("fp8 casts"):
+            return notes.left(_label(stale), STALE)
+        with notes.or_left("fp8 casts", strict=self.settings.strict):
             casts.fuse(graph)
         taken: set[Node] = set()  # By an earlier product, as the second of its pair.
         for node in found:
             if node not in taken:
-                with self._or_left(label := _label(node)):
+                with notes.or_left(label := _label(node), strict=self.settings.strict):
                     taken.update(self._take(node, label))
-
-    @contextmanager
-    def _or_left(self, label: str) -> Iterator[None]:
-        """Turn an error in the block into a note. A graph changes only once nothing can fail."""
-        try:
-            yield
-        except NoKernelError as error:
-            if self.settings.strict:
-                raise NoKernelError(f"{error}, and strict=True forbids calling torch") from None
-            compile_notes.add(label, INDUCTOR, str(error).partition(": ")[2])
-        except CannotFuseError as error:
-            compile_notes.add(label, INDUCTOR, str(error))
-        except Exception as error:
-            log.debug("%s: %s", label, FAILED, exc_info=True)
-            compile_notes.add(label, INDUCTOR, f"{FAILED}: {error!r:.200}")
 
     def _take(self, node: Node, label: str) -> tuple[Node, ...]:
         """Replace a product, and return the calls that went. An error leaves it as it is."""
@@ -84,7 +64,8 @@ class Pass:
         plain = launches.of(cuts.bare(head))
         problem = estimates.problem_of(plain, self.settings)
         is_required = head.is_ours or self.settings.strict or self.settings.batch_invariant
-        lead = 1 if is_required else estimates.lead(problem, _has_fixed_rows(head))
+        has_fixed_rows = all(map(inductor.is_fixed, head.shape[:-1]))
+        lead = 1 if is_required else estimates.lead(problem, has_fixed_rows)
         ours = estimates.seconds(problem)
         options = [Option(plain, problem, (lead - 1) * ours)]
         if head.takes_an_epilogue and not inductor.keeps_every_rounding():
@@ -99,7 +80,7 @@ class Pass:
         if not (head.is_ours and best.launch is plain):
             launches.insert(best.launch)
         if description:
-            compile_notes.add(label, FUSED, description)
+            notes.fused(label, description)
         return best.launch.cut.head.calls
 
     def _fusions(self, single: Head, theirs: float, lead_saving: float) -> Iterator[Option]:
@@ -119,14 +100,10 @@ class Pass:
                 yield Option(launch, problem, before - after - (count - 1) * lead_saving)
 
 
-def _has_fixed_rows(head: Head) -> bool:
-    return all(inductor.are_equal(x, inductor.example(x)) for x in head.shape[:-1])
-
-
 def _label(node: Node) -> str:
     """Name a product by its operator and its tensors, such as `mm of 8×64 and 64×32, bfloat16`."""
     tensors = [x for x in map(value, node.args) if isinstance(x, Tensor)]
-    shapes = ["×".join(str(inductor.example(size) or size) for size in x.shape) for x in tensors]
+    shapes = [notes.shape_text(x.shape) for x in tensors]
     name = operator_name(node.target) if node.target in heads.TORCHS else "product"
     return f"{name} of {' and '.join(shapes)}, {dtype_name(tensors[0].dtype)}"
 
@@ -134,4 +111,4 @@ def _label(node: Node) -> str:
 def _description(cut: Cut) -> str:
     steps = nodes.names(cut.steps)
     parts = ["the next product of its input"] * (len(cut.head.calls) > 1) + [steps] * bool(steps)
-    return f"with {', and '.join(parts)}" if parts else ""
+    return ", and ".join(parts)

@@ -17,6 +17,7 @@ from typing import Any
 from torch.fx import Node
 
 from tritongemm.compat import inductor
+from tritongemm.formulas.translation import tensor_arguments
 from tritongemm.models.inductor import heads, nodes
 from tritongemm.models.inductor.heads import Head
 from tritongemm.models.inductor.nodes import is_reshape, value
@@ -44,9 +45,8 @@ def grow(head: Head) -> dict[Node, Needs]:
     seen, frame = set(pending), None if heads.has_one_weight(head) else head.shape
     while pending and len(members) < MAX_MEMBERS:
         node = heapq.heappop(pending)
-        if (needs := _needs(head, node, reached)) is None or nodes.mutates_between(
-            head.place, node
-        ):
+        needs = _needs(head, node, reached)
+        if needs is None or nodes.mutates_between(head.place, node):
             continue
         frames = needs.frames() + [frame] * (frame is not None)
         if not all(inductor.are_equal(frames[0], other) for other in frames):
@@ -64,14 +64,14 @@ def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
     """Return None if the node cannot be a member."""
     if node.target in nodes.REDUCTIONS:
         return Needs() if nodes.source(node) in reached and reduced_dim(node) else None
-    if not _is_like_the_product(head, node):
+    if not nodes.is_whole(node, head.shape):
         return None
     if is_reshape(node):
         return Needs() if nodes.source(node) in reached else None
     if not nodes.is_elementwise(node) or node.target is nodes.aten.expand.default:
         return None
     needs, shape = Needs(), value(node).shape
-    others = [x for x in nodes.tensor_arguments(node) if x not in reached]
+    others = [x for x in tensor_arguments(node) if x not in reached]
     return needs if all(_supply(head, x, shape, needs, reached) for x in others) else None
 
 
@@ -85,9 +85,9 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
     is_whole = nodes.elements(node) == nodes.elements(next(iter(head.results)))
     is_expanded = node.target is nodes.aten.expand.default
     if is_expanded or not nodes.is_stored(node):
-        arguments = nodes.tensor_arguments(node)
+        arguments = tensor_arguments(node)
         # A reshape of a whole value changes only the shape that its own arguments broadcast to.
-        if is_reshape(node) and all(_is_like_the_product(head, x) for x in (node, *arguments)):
+        if is_reshape(node) and all(nodes.is_whole(x, head.shape) for x in (node, *arguments)):
             needs.repeated[node] = shape
             return _supply(head, arguments[0], value(arguments[0]).shape, needs, reached)
         if nodes.is_elementwise(node):
@@ -97,14 +97,6 @@ def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]
             return False  # Inductor would have to store it, only for us. Random values end here.
     needs.inputs[node] = shape
     return nodes.is_tensor(node) and nodes.can_move_before(node, head.place)
-
-
-def _is_like_the_product(head: Head, node: Node) -> bool:
-    """Say whether a value has the product's columns, and as many rows, and is contiguous."""
-    x = value(node)
-    if not (nodes.is_tensor(node) and x.dim() >= 2 and nodes.is_contiguous(x)):
-        return False
-    return inductor.are_equal((x.shape[-1], x.numel()), (head.shape[-1], math.prod(head.shape)))
 
 
 def varies_by_row(node: Node) -> bool:

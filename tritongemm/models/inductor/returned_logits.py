@@ -18,9 +18,7 @@ class Returned(NamedTuple):
     position: int  # Among the graph's outputs.
     tensors: tuple[Node, ...]  # The head's input and weight, and any bias.
     is_transposed: bool  # The weight is width by vocabulary.
-    steps: list[
-        Node
-    ]  # From the head's result to the output. Each has constants as its other arguments.
+    steps: list[Node]  # From the head's result to the output. Their other arguments are constants.
 
 
 @contextmanager
@@ -53,9 +51,8 @@ def put_back(compiled: Callable[..., Any], returned: list[Returned]) -> Callable
         for position, count, is_transposed, replay in reversed(plans):
             (input, weight, *bias), outputs = outputs[-count:], outputs[:-count]
             weight = weight.T if is_transposed else weight
-            outputs[position] = heads.deferred(
-                owners, (input, weight, next(iter(bias), None)), replay
-            )
+            tensors = input, weight, bias[0] if bias else None
+            outputs[position] = heads.deferred(owners, tensors, replay)
         return outputs
 
     return run if returned else compiled
@@ -63,12 +60,9 @@ def put_back(compiled: Callable[..., Any], returned: list[Returned]) -> Callable
 
 def _replay(steps: list[Node]) -> Callable[[Tensor], Tensor]:
     graph = fx.Graph()
-    value = graph.placeholder("logits")
+    values = [graph.placeholder("logits")]
     for step in steps:
-        value = graph.create_node(step.op, step.target, *_with_argument(step, value))
-    graph.output(value)
+        args, kwargs = fx.map_arg((step.args, step.kwargs), lambda _: values[-1])
+        values.append(graph.create_node(step.op, step.target, args, kwargs))
+    graph.output(values[-1])
     return fx.GraphModule({}, graph).forward
-
-
-def _with_argument(step: Node, value: Node) -> Any:
-    return fx.map_arg((step.args, step.kwargs), lambda _: value)
