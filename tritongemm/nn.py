@@ -1,4 +1,4 @@
-"""Modules on our kernels."""
+"""`tritongemm.nn.Linear`: a linear layer on our kernels, with an optional activation."""
 
 from typing import Any, NoReturn
 
@@ -53,13 +53,13 @@ class Linear(torch.nn.Linear):
 
     @property
     def base_layer(self) -> NoReturn:
-        """There is no such attribute, but a PEFT adapter looks for one in the layer it wraps."""
+        """Refuse a PEFT adapter, which looks for this attribute in the layer that it wraps."""
         if self.activation and weight_readers.is_inside("peft", "get_base_layer"):
             self._refuse("a PEFT adapter would add its change after")
         raise AttributeError("base_layer")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Folding a batch norm into a layer starts with a copy of the layer."""
+        """Refuse to have a batch norm folded in, which starts with a copy of the layer."""
         if self.activation and weight_readers.is_inside("torch", "fuse_linear_bn_eval"):
             self._refuse("fuse_linear_bn_eval would move the batch norm in front of")
         return super().__getstate__()

@@ -39,7 +39,7 @@ def key_by_our_source(op: Any) -> None:
 
 
 def pickled_only_for_a_key() -> dict[str, str]:
-    """What a tensor subclass adds to its pickled state, so that a graph's key has the digest.
+    """Return what a tensor subclass adds to its pickle, so that a graph's key has the digest.
 
     torch 2.11 keys a graph by the pickles of such inputs. Later releases call their
     `_stable_hash_for_caching` instead.

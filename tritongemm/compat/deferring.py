@@ -44,11 +44,11 @@ def is_in_backward() -> bool:
 
 
 def is_in_compiled_autograd() -> bool:
-    """It cannot be running unless its module was imported, which takes seconds."""
+    """Whether compiled autograd is running. Its module is not imported, as that takes seconds."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and module.in_compiled_autograd_region
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    """Whether `DataParallel` made it."""
+    """Whether the module is one of the copies that `DataParallel` makes."""
     return getattr(module, "_is_replica", False)

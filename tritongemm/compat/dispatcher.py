@@ -13,7 +13,7 @@ from torch.utils._device import DeviceContext
 
 from tritongemm.compat import dynamo
 
-is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # Of `is_grads_batched`.
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # `is_grads_batched` makes these.
 is_deterministic = _C._get_deterministic_algorithms
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
@@ -22,9 +22,9 @@ _AUTOGRAD: Any = _C._parse_dispatch_key("AutogradFunctionality")
 
 
 class OperatorFunction(torch.autograd.function._SingleLevelFunction):
-    """It acts at one level of torch.func's transforms, as a built-in operator's derivative does.
+    """A node of autograd that can be applied inside the dispatcher, unlike a usual `Function`.
 
-    An ordinary `autograd.Function` cannot be applied from inside the dispatcher.
+    It acts at one level of torch.func's transforms, as a built-in operator's derivative does.
     """
 
     apply: Any
@@ -86,12 +86,12 @@ def version(x: Tensor) -> int:
 
 
 def has_zero_tensor(args: Iterable[Any]) -> bool:
-    """Forward mode passes one, which has no memory, for a missing tangent."""
+    """Whether any is a tensor of zeros with no memory, as forward mode has for no tangent."""
     return any(isinstance(x, Tensor) and x._is_zerotensor() for x in args)
 
 
 def _only_a_default_device() -> bool:
-    """`torch.set_default_device` is a function mode too."""
+    """Whether the only function modes are those of `torch.set_default_device`."""
     modes = torch.overrides._get_current_function_mode_stack()
     return all(isinstance(mode, DeviceContext) for mode in modes)
 
@@ -121,7 +121,11 @@ def _has_tangent(x: Tensor) -> bool:
 
 
 def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel for `op`'s Autograd key. `derivative` gets the op below it, then its arguments."""
+    """Return a kernel for `op`'s Autograd key, which calls `derivative`.
+
+    That is given a function that runs the operator below autograd, and then the operator's
+    arguments.
+    """
 
     @dynamo.never_a_frame
     def kernel(keys: Any, *args: Any) -> Any:
@@ -144,9 +148,9 @@ def autograd_kernel(op: Any, derivative: Callable[..., Any]) -> Callable[..., An
 
 @contextmanager
 def primals(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """For a `jvp` rule: its saved tensors, with the outer levels of forward mode still on.
+    """Give a `jvp` rule its saved tensors, with the outer levels of forward mode still on.
 
-    torch turns them off there, and a jvp of a jvp would be zero.
+    torch turns those levels off there, so that a jvp of a jvp would be zero.
     """
     with forward_ad._set_fwd_grad_enabled(True):
         yield [forward_ad.unpack_dual(x, level=0).primal for x in tensors]
@@ -174,7 +178,10 @@ class _Probe(Tensor):
 
 
 def cached_cast(weight: Tensor) -> Tensor:
-    """Autocast's own copy, which it makes once in a block. Only its operators can reach that."""
+    """Return the copy that autocast makes of a weight, once in each of its blocks.
+
+    Only torch's own operators can reach that copy, so this shows one of them a probe.
+    """
     if not _C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return weight.to(torch.get_autocast_dtype(weight.device.type))
     probe = Tensor._make_wrapper_subclass(_Probe, (0, 0), dtype=torch.int8)
@@ -191,12 +198,12 @@ def _below_backend_select(keys: int) -> tuple[Any, str]:
 
 
 def below_backend_select(keys: Any) -> tuple[Any, str]:
-    """For a kernel at the BackendSelect key: the keys to go on with, and the backend's name."""
+    """Return the keys that follow BackendSelect, and the name of the backend among them."""
     return _below_backend_select(keys.raw_repr())
 
 
 def alias(x: Tensor) -> Tensor:
-    """Another tensor for x's data, which can be given a history of its own.
+    """Return another tensor for x's data, which can be given a history of its own.
 
     Autograd does not know it for a view. Unlike `detach`, it keeps x's derivatives at the outer
     levels of torch.func.

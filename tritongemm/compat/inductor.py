@@ -47,7 +47,7 @@ class _Passes(CustomGraphPass):
 
 
 def _base_of_passes() -> type:
-    """Later releases tell a pass of one kind whether the graph is for inference."""
+    """Return `_Passes`, as the kind that later releases tell if a graph is for inference."""
     from torch._inductor import custom_graph_pass
 
     aware = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
@@ -96,12 +96,18 @@ def keeps_every_rounding() -> bool:
 
 
 def has_cpp_wrapper() -> bool:
-    """That wrapper can pass our operator neither its description nor its list of results."""
+    """Say whether Inductor wraps its code in C++, from which our operator cannot be called.
+
+    That wrapper can pass on neither the operator's description nor its list of results.
+    """
     return bool(config.cpp_wrapper)
 
 
 def is_freed_after_use(node: fx.Node) -> bool:
-    """Of a graph's inputs, the caller still holds all but those that were saved for backward."""
+    """Say whether a value's memory is freed once its last reader has run.
+
+    Of a graph's inputs, the caller still holds all but those that were saved for backward.
+    """
     return node.op != "placeholder" or not node.name.startswith(("primals_", "arg", "tangents"))
 
 

@@ -26,11 +26,14 @@ def is_inside(package: str, *functions: str) -> bool:
 
 
 def _idle_hook(module: Module, args: Any) -> None:
-    """It only has to be there."""
+    """Do nothing. `insist_on_being_called` only needs a hook to be there."""
 
 
 class _HooksWithAnIdleOne(OrderedDict[int, Any]):
-    """It is false while it holds only the idle hook, so calls keep torch's path for no hooks."""
+    """A module's hooks, which count as none while only the idle hook is among them.
+
+    Calls of the module then keep to torch's quick path.
+    """
 
     def __bool__(self) -> bool:
         return len(self) > (_IDLE_HOOK_ID in self)
@@ -47,6 +50,9 @@ class _HooksWithAnIdleOne(OrderedDict[int, Any]):
 
 
 def insist_on_being_called(module: Module) -> None:
-    """`TransformerEncoderLayer` calls its layers, and not its fused kernel, if one has a hook."""
+    """Give a layer an idle hook, so that `TransformerEncoderLayer` does call it.
+
+    Without a hook, that module hands its layers' weights to a fused kernel of its own.
+    """
     if _IDLE_HOOK_ID not in (hooks := module._forward_pre_hooks):
         module._forward_pre_hooks = _HooksWithAnIdleOne({_IDLE_HOOK_ID: _idle_hook, **hooks})

@@ -16,7 +16,7 @@ FLOATS = (*HALVES, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALED_DTYPES = (*HALVES, torch.float32)  # Of a scaled product's result and bias.
 
-quantized_types: set[type] = set()  # `QuantizedWeight`, whose layer is above this one.
+quantized_types: set[type] = set()  # `wiring.py` adds `QuantizedWeight`, from a higher layer.
 
 
 def is_quantized(x: Any) -> bool:
@@ -29,6 +29,7 @@ def tensor(name: str, x: Any) -> None:
 
 
 def tensors(name: str, a: Any, b: Any, *optional: Any) -> None:
+    """Check that the arguments are dense tensors on one device. The optional ones may be None."""
     given = [a, b, *[x for x in optional if x is not None]]
     for x in given:
         tensor(name, x)
@@ -73,7 +74,7 @@ def raise_if_refusal(name: str, subclasses: list[type], error: Exception) -> Non
 
 
 def same_dtype(name: str, a: Tensor, b: Tensor) -> None:
-    """A quantised b is decoded to a's."""
+    """Check that the operands have one dtype. A quantised b passes, since it is decoded to a's."""
     if a.dtype != b.dtype and not is_quantized(b):
         raise RuntimeError(f"{name}: the operands' dtypes {a.dtype} and {b.dtype} differ")
 
@@ -84,6 +85,7 @@ def is_float(name: str, x: Tensor) -> None:
 
 
 def no_derivative(name: str, args: Iterable[Any]) -> None:
+    """Raise if a derivative is wanted of a function that has none."""
     if any(dispatcher.is_tracked(x) for x in args if isinstance(x, Tensor)):
         raise RuntimeError(
             f"{name}: it has no derivative, but an argument requires grad; "
@@ -123,6 +125,7 @@ class Shapes:
         return *self.batch(exactly=ranks is not None), *matrix
 
     def matrix(self) -> tuple[int, ...]:
+        """Return the product's rows and columns, without either if its operand is a vector."""
         a, b = self.a, self.b
         if not (a and b):
             raise self.mismatch("both must be at least 1-D")
@@ -132,6 +135,7 @@ class Shapes:
         return *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
 
     def batch(self, exactly: bool) -> list[int]:
+        """Return the batch sizes, which are broadcast unless they must match `exactly`."""
         batch, other = list(self.a[:-2]), list(self.b[:-2])
         if len(batch) < len(other):
             batch, other = other, batch

@@ -11,8 +11,8 @@ from tritongemm.runtime.call import Call, Run
 from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.sizes import VECTOR_BYTES, ceil_div, round_up
 
-TILE = 256  # The widest usual one. Chunks end at its multiples, so that they waste no tiles.
-MAX_QUANTIZED_INPUT_BYTES = 120_000_000  # It leaves a call some of its 128 MB of workspace.
+TILE = 256  # This is the widest usual tile. Chunks end at its multiples, so as to waste no tiles.
+MAX_QUANTIZED_INPUT_BYTES = 120_000_000  # A call's other workspaces get the rest of its 128 MB.
 
 
 def shape_of(call: Call) -> tuple[int, ...]:
@@ -22,7 +22,7 @@ def shape_of(call: Call) -> tuple[int, ...]:
 
 
 def longest(shape: tuple[int, ...], without: Iterable[int] = ()) -> int:
-    """Return the dimension that can be cut most finely, counted from the end."""
+    """Return the dimension that can be cut into the most chunks, counted from the end."""
     dims = [dim for dim in range(-len(shape), 0) if dim not in without]
     return max(dims, key=lambda dim: shape[dim] / (TILE if dim >= ROWS else 1))
 
@@ -40,7 +40,7 @@ def spans(shape: tuple[int, ...], dim: int, max_elements: float) -> list[slice]:
 
 
 def with_ragged_end_apart(columns: list[slice]) -> list[slice]:
-    """Cut off the last few columns if they are no whole vectors, to keep the rest regular."""
+    """Give a ragged last tile a span of its own, so that the other spans keep aligned rows."""
     *rest, last = columns
     cut = last.stop // TILE * TILE
     if last.stop % VECTOR_BYTES == 0 or cut <= last.start:
@@ -59,6 +59,7 @@ def dim_of(call: Call, name: str, x: Tensor, dim: int) -> int | None:
 
 
 def narrowed(x: Tensor, dim: int | None, span: slice) -> Tensor:
+    """Return a span of x along a dimension, or all of x if the dimension is None."""
     if dim is None or span == slice(0, x.shape[dim]):
         return x
     return x.narrow(dim, span.start, span.stop - span.start)

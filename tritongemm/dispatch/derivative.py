@@ -74,12 +74,13 @@ def tracked(call: Call, compute: Run) -> list[Tensor]:
     saves = product.saves or tail.needs(len(weights), wanted)
     results = compute(call._replace(operation=product._replace(saves=saves)))
     outputs, values = results[: len(formula.outputs)], results[len(formula.outputs) :]
-    if not saves:  # They are never read, except that a ReLU's result shows its slope.
+    if not saves:  # Backward then reads no head, or reads a ReLU's result in its place.
         is_alike = outputs[0].dtype == a.dtype or tail.shows_its_slope
         stand_in = outputs[0] if is_alike else a.detach().new_empty(()).expand(outputs[0].shape)
         values = [stand_in] * len(weights)
 
     def with_history(values: list[Tensor], bias: Tensor | None, weights: list[Tensor]) -> Any:
+        """Return these values as the outputs of a `Heads` node for these weights."""
         aliases = [dispatcher.alias(x) for x in values]
         return Heads.apply(lambda: aliases, options, a, bias, offsets, *weights)
 
@@ -93,7 +94,9 @@ def tracked(call: Call, compute: Run) -> list[Tensor]:
 
 
 class Options(NamedTuple):
-    alpha: Any = 1  # Not 1.0, of which Dynamo would make a symbol, and then start again.
+    """The settings of a product that its derivative's products keep."""
+
+    alpha: Any = 1  # If it were 1.0, Dynamo would make a symbol of it, and then trace again.
     beta: Any = 1
     precision: str | None = None
 
@@ -119,7 +122,7 @@ class Options(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """What a gradient must match of the operand that it belongs to."""
+    """The shape and layout of an operand, which its gradient is given too."""
 
     shape: torch.Size
     is_column_major: bool
@@ -130,11 +133,11 @@ class Operand(NamedTuple):
 
 
 class Heads(dispatcher.OperatorFunction):
-    """The products of a with one or two weights.
+    """The node of autograd for the products of a with one or two weights.
 
-    It is given a function for their values, the options, a, the bias, the offsets and the weights.
-    With a node for each, autograd would add their gradients of a in a pass of its own. Here the
-    first of those is the addend of the second.
+    Its arguments are a function that returns their values, the options, a, the bias, the offsets
+    and the weights. With a node for each weight, autograd would add their gradients of a in a pass
+    of its own. Here the second product adds to the first as it is stored.
     """
 
     @staticmethod
@@ -192,6 +195,7 @@ class Heads(dispatcher.OperatorFunction):
         offsets, *operands = ctx.saved_tensors
 
         def tangent(a: Tensor, b: Tensor, of_b: Tensor | None, total: Tensor | None) -> Tensor:
+            """Return one head's tangent. `total` starts as that of its bias, if it has one."""
             options = ctx.options
             if of_a is None and of_b is None:
                 total = a.new_zeros(()) if total is None else total * options.beta

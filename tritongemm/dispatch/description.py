@@ -15,14 +15,15 @@ from tritongemm.spec.formula import Formula
 from tritongemm.weights.packing import Scheme
 
 SECOND_PRODUCT = "second_product"  # The input of a formula that is a @ second_b.
-# The name of the compile backend's products. Their graph already has autocast's casts.
+# The compile backend gives its products this name. Autocast skips them: their graph has its casts.
 COMPILED = "compiled"
 
 FP8_PRECISION = "fp8"  # The precision that rounds a layer's operands, in all three products.
 
 WEIGHTS = "b", "second_b"
-SCALES = "scale_a", "scale_b"  # Of operands in 8 bits.
-PACKED_SCALES = "b_scales", "second_b_scales"  # Of quantised weights, whose words are `WEIGHTS`.
+SCALES = "scale_a", "scale_b"  # Only 8-bit operands have these.
+# A quantised weight is two tensors: its packed words, under a name in `WEIGHTS`, and these scales.
+PACKED_SCALES = "b_scales", "second_b_scales"
 # Every other tensor broadcasts to the product, and is read an element at a time.
 OPERANDS = "a", *WEIGHTS, "offsets", "a_rows", "group_bias", *SCALES, *PACKED_SCALES
 # How the columns of one b hold two weights: one after the other, or a column of each in turn.
@@ -50,9 +51,9 @@ class Description(NamedTuple):
     A call's tensors are a, b, the bias and then `others`. All but a and b may be None.
     """
 
-    name: str  # Of the function that was called, for its rules and its error messages.
-    others: tuple[str, ...] = ()
-    dtypes: tuple[torch.dtype, ...] = ()  # Of the results. By default there is one, like a.
+    name: str  # The function that was called. It decides some checks, and starts each error.
+    others: tuple[str, ...] = ()  # The names of the tensors that follow the bias.
+    dtypes: tuple[torch.dtype, ...] = ()  # Each result has one. By default a lone result has a's.
     # A way to multiply float32, `FP8_PRECISION`, or "fast" for operands that are fp8 already.
     precision: str | None = None  # None leaves it to the options.
     activation: str | None = None
@@ -63,7 +64,7 @@ class Description(NamedTuple):
     has_factors: bool = False  # The call's numbers are alpha and beta, and not the formula's.
     reads_product: bool = True  # As in BLAS, a NaN that is multiplied by 0 is not read.
     reads_bias: bool = True
-    saves: bool = False  # The heads follow the results, in a's dtype.
+    saves: bool = False  # The heads are returned too, after the results, for backward to read.
     # The sum need be only as accurate as a result in a's dtype, even if the results are wider.
     sums_like_operands: bool = False
     quantization: Quantization | None = None
@@ -74,7 +75,7 @@ class Description(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Those of a call's tensors, in order."""
+        """The names of a call's tensors, in their order."""
         return "a", "b", "bias", *self.others
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
@@ -154,3 +155,8 @@ def paired_columns(pairing: str, width: int) -> tuple[slice, slice]:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which a kernel computes a formula, given that of the operands."""
     return dtype if dtype == torch.float64 else torch.float32
+
+
+def float_dtype(steps: Formula, operands: torch.dtype) -> torch.dtype:
+    """Return the dtype of this formula's floats, which a cast to float64 among its steps widens."""
+    return torch.float64 if steps.is_wide else wide(operands)

@@ -33,10 +33,10 @@ def define(
     cast: Callable[..., Sequence[Any]] | None = None,
     vmap: Callable[..., Any] | None = None,
 ) -> Any:
-    """Define an operator. Each function takes its arguments.
+    """Define an operator, and return it. Each of the functions is given its arguments.
 
-    Before them, `derivative` gets the operator below autograd. `cast` returns them as autocast
-    leaves them.
+    `derivative` is first given a function that runs the operator below autograd. `cast` returns the
+    arguments as autocast would leave them.
     """
     name, _, signature = schema.partition("(")
     ops = []
@@ -68,6 +68,7 @@ def define_composite(schema: str, decomposition: Callable[..., Any]) -> None:
 
 @dynamo.never_a_frame
 def _out_of_dynamos_sight(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function without Dynamo's trying to compile it."""
     return function(*args)
 
 
@@ -89,6 +90,7 @@ def below_autograd(call: Call) -> list[Tensor]:
 
 
 def uninitialised(call: Call) -> list[Tensor]:
+    """Check a call, and return empty tensors with its results' shapes and dtypes."""
     results = call.operation.results(call.tensors)
     return [call.tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
 
@@ -110,14 +112,14 @@ def autocast(x: Any) -> Any:
 
 
 def _is_weight(x: Tensor) -> bool:
-    """Whether autocast keeps its cast until the block ends."""
+    """Whether it is a tensor whose cast autocast keeps until its block ends."""
     return x.dtype == torch.float32 and x.requires_grad and x.is_leaf and x.layout == torch.strided
 
 
 def one_at_a_time(
     function: Callable[..., Sequence[Tensor]], size: int, dims: Sequence[Any], args: Sequence[Any]
 ) -> list[Tensor]:
-    """For vmap, where an operator has no room for another dimension: a call for each index."""
+    """Call a function for each index of vmap's dimension, and stack the results."""
     pairs = list(zip(args, dims, strict=True))
     each = [
         function(*(x if dim is None else x.select(dim, index) for x, dim in pairs))

@@ -55,6 +55,7 @@ def with_factors(call: Call, alpha: Any, beta: Any) -> Call:
 
 
 def _number(name: str, label: str, value: Any, operand: Any) -> Any:
+    """Check alpha or beta, and return it as a Python number of the operand's kind."""
     if isinstance(value, Tensor) and not value.dim() and not value.requires_grad:
         value = value.item()
     if not isinstance(value, _NUMBERS):
@@ -62,7 +63,7 @@ def _number(name: str, label: str, value: Any, operand: Any) -> Any:
     if isinstance(operand, Tensor) and operand.dtype == torch.complex64:
         return value if isinstance(value, complex) else float(value)
     if not (isinstance(operand, Tensor) and operand.dtype in checks.FLOATS):
-        return value  # It is torch's to judge.
+        return value  # No kernel takes this dtype, so torch will check the number.
     if isinstance(value, complex) and value.imag:
         raise RuntimeError(f"{name}: {label} is {value}, but the tensors are {operand.dtype}")
     return float(value.real if isinstance(value, complex) else value)

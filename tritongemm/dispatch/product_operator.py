@@ -51,6 +51,7 @@ def _kernel(*args: Any) -> list[Tensor]:
 
 
 def _derivative(below: Callable[..., list[Tensor]], *args: Any) -> list[Tensor]:
+    """Run the operator under autograd. `below` runs it without recording anything."""
     call = call_from(*args)
     if call.operation.rounds_to_fp8:  # A compiler then sees its casts and products one by one.
         return fp8_layer.run(call)
@@ -72,7 +73,7 @@ def autocast(call: Call) -> Call:
 
 
 def _flops(*args: Any, out_shape: Any, **_: Any) -> int:
-    """It is given shapes in place of tensors."""
+    """Count a call's operations for torch's FLOP counter, which gives shapes for tensors."""
     call = call_from(*args)
     product, (a, b, *_rest) = call.operation, call.tensors
     named, shape = product.named(call.tensors), out_shape[0]
@@ -87,7 +88,7 @@ def _flops(*args: Any, out_shape: Any, **_: Any) -> int:
 
 
 def _vmap(info: Any, in_dims: Any, *args: Any) -> tuple[list[Tensor], list[int]]:
-    """The mapped dimension becomes one more batch dimension, where the product has room for one."""
+    """Run a call under vmap, as one larger batch if it can be, and else an index at a time."""
     call, (*dims, of_others, _, _) = call_from(*args), in_dims
     product = call.operation
     dims += of_others or [None] * len(product.others)
@@ -105,6 +106,7 @@ def _vmap(info: Any, in_dims: Any, *args: Any) -> tuple[list[Tensor], list[int]]
 
 
 def _mapped_in_front(size: int, dims: list[Any], tensors: tuple[Any, ...]) -> list[Any]:
+    """Return the tensors with the mapped dimension as their outermost batch dimension."""
     rank = max(x.dim() - (dim is not None) for x, dim in zip(tensors[:2], dims, strict=False))
 
     def lead(x: Tensor, dim: int | None) -> Tensor:

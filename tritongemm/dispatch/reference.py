@@ -33,6 +33,7 @@ NAMESAKES = "matmul", "mm", "bmm", "addmm", "baddbmm"
 
 
 def of(product: Description, call: Call) -> list[Tensor]:
+    """Return a call's results, computed by torch."""
     if product.quantization:
         call = dequantized(call)
     if product.name not in NAMESAKES:
@@ -111,6 +112,7 @@ def in_steps(call: Call, multiply: Callable[[Call], Tensor]) -> list[Tensor]:
 
 
 def _namesake(call: Call, out: Tensor | None) -> Tensor:
+    """Call torch's function that has the product's name."""
     product, (a, b, bias, *_) = call.operation, call.tensors
     alpha, beta = factors(call)
     if not product.reads_product:
@@ -127,6 +129,7 @@ def _namesake(call: Call, out: Tensor | None) -> Tensor:
 
 
 def _head(call: Call) -> Tensor:
+    """Return one product with its bias, for a call that has no tail."""
     product, (a, b, bias, *_) = call.operation, call.tensors
     named, (alpha, beta) = product.named(call.tensors), factors(call)
     if product.takes_weights and b.dim() == 2 and not product.dtypes:
@@ -183,7 +186,10 @@ def _scaled(named: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _grouped(offsets: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """torch's own `grouped_mm` refuses many strides, and leaves the last rows unwritten."""
+    """Multiply a group at a time, and give zeros for the rows after the last group.
+
+    torch's own `grouped_mm` refuses many strides, and leaves those rows unwritten.
+    """
     if a.dim() == 3:
         return _grouped(offsets, b.mT, a.mT).mT.contiguous()
     size = a.shape[0 if b.dim() == 3 else 1]

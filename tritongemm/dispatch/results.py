@@ -33,7 +33,7 @@ RANKS = {
     "addmv": (2, 1),
     "dot": (1, 1),
 }
-_LAYERS = "linear", "gated_linear", "product"  # The last is their name under autograd.
+_LAYERS = "linear", "gated_linear", "product"  # Under autograd, every call is named "product".
 OFFSET_DTYPES = torch.int32, torch.int64
 MAX_GROUPS = 4096  # Each block holds the groups' ends in registers.
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -63,6 +63,7 @@ def of(product: Description, tensors: Sequence[Any]) -> list[Result]:
 
 
 def check_options(product: Description) -> None:
+    """Check the arguments that are not tensors."""
     if not product.is_scaled:
         checks.precision(product.name, product.precision, takes_fp8=product.name in _LAYERS)
     checks.activation(product.name, product.activation, optional=product.name != "gated_linear")
@@ -129,6 +130,7 @@ def _experts_shape(
 
 
 def _grouped_shape(shapes: checks.Shapes, offsets: Tensor | None) -> tuple[int, ...]:
+    """Check the operands and offsets of a grouped product, and return its shape."""
     a, b, matrix = shapes.a, shapes.b, shapes.matrix()
     if len(a) not in (2, 3) or len(b) not in (2, 3):
         raise shapes.mismatch("each must be 2-D or 3-D")
@@ -156,6 +158,7 @@ def _check_broadcast(product: Description, name: str, x: Tensor, whole: tuple[in
 
 
 def _dtypes(product: Description, named: dict[str, Tensor]) -> tuple[torch.dtype, ...]:
+    """Check the tensors' dtypes, and return those of the results."""
     name, a = product.name, named["a"]
     if product.is_scaled:
         _check_scaled(product, named)
@@ -186,13 +189,13 @@ def _dtypes(product: Description, named: dict[str, Tensor]) -> tuple[torch.dtype
         # As with `+`, a float32 residual stream stays float32 under autocast.
         dtype = torch.float32 if residual.dim() else dtype
     has_tail = product.activation or product.saves or residual is not None or "second_b" in named
-    is_plain = not (has_tail or "offsets" in product.others)
-    if not (a.dtype == torch.complex64 and is_plain):
-        checks.is_float(name, a)
+    if a.dtype != torch.complex64 or has_tail or "offsets" in product.others:
+        checks.is_float(name, a)  # complex64 has kernels only for a plain product.
     return (dtype,)
 
 
 def _check_formula(product: Description, named: dict[str, Tensor]) -> None:
+    """Raise NoKernelError if a formula reads or returns a dtype that the kernels lack."""
     name, a = product.name, named["a"]
     if not product.is_scaled:
         checks.is_float(name, a)

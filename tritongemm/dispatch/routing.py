@@ -18,18 +18,18 @@ from tritongemm.runtime.launching import native
 
 
 class QuantizedProducts(Protocol):
-    """What is done with a call that has a `QuantizedWeight`, whose layer is above this one."""
+    """The functions for calls with a `QuantizedWeight`, which a higher layer supplies."""
 
     def run(self, call: Call) -> list[Tensor]: ...
 
     def repeat(self, call: Call) -> list[Tensor] | None:
-        """Take a short way to the C++ runner. None is a miss."""
+        """Have the C++ runner repeat the call, or return None if it does not know it."""
 
     def dequantized(self, call: Call) -> Call:
-        """Return the call for torch, which would otherwise hand it back to us."""
+        """Return the call with dense weights, since torch would hand any other back to us."""
 
 
-quantized = cast(QuantizedProducts, None)  # `wiring.py` sets it, and fills in the next.
+quantized = cast(QuantizedProducts, None)  # `wiring.py` sets this, and fills `sample_types`.
 # The subclasses on which `accelerate()` tries a forward. Their products are always torch's.
 sample_types: set[type] = set()
 
@@ -42,10 +42,12 @@ def run(call: Call) -> Tensor:
 
 
 def run_all(call: Call) -> list[Tensor]:
+    """Run a call, and return all of its results."""
     return (not is_dynamo_compiling() and native.run_public(call)) or _in_python(call)
 
 
 def _in_python(call: Call) -> list[Tensor]:
+    """Run a call that the C++ runner did not take."""
     out = call.out
     may_repeat = checks.is_quantized(call.tensors[1]) and out is None and not is_dynamo_compiling()
     if may_repeat and (results := quantized.repeat(call)):
@@ -81,7 +83,10 @@ def dispatched(call: Call) -> list[Tensor]:
 
 
 def _into(out: Tensor, call: Call) -> Tensor:
-    """As in torch, out= has neither autograd nor autocast."""
+    """Run a call through the dispatcher, and copy its result to `out`.
+
+    As in torch, a call with `out=` has neither autograd nor autocast.
+    """
     name = call.operation.name
     (result,) = call.operation.results(call.tensors)
     outputs.check(name, out, result.dtype, call.tensors[0].device)
@@ -133,10 +138,11 @@ def through_dispatcher(call: Call) -> list[Tensor]:
 
 
 def _check_device(call: Call) -> None:
+    """Raise NoKernelError if the whole call must be left to torch on its device."""
     device = call.tensors[0].device
-    # A quantised weight is asked again once it is unwrapped.
+    # A call with a quantised weight comes here again, once that weight has been unwrapped.
     is_quantized = any(checks.is_quantized(x) for x in call.tensors)
-    # On a CPU, torch does each step of a reduction or an fp8 layer: the chunks and roundings stay.
+    # On a CPU, torch stands in for each step of these, so they keep their chunks and roundings.
     has_steps = call.operation.reduces or call.operation.rounds_to_fp8
     if is_quantized or (device.type == "cpu" and has_steps):
         return

@@ -20,13 +20,13 @@ from tritongemm.spec.sizes import dtype_name
 from tritongemm.weights.packing import Scheme
 
 FORMAT = 1
-MAX_KEPT = 4096  # More kinds of product than a program has.
+MAX_KEPT = 4096  # The caches hold more kinds of product than a program has.
 _DTYPES = {dtype_name(x): x for x in (*FORMULA_DTYPES, torch.complex64)}
 
 
 @dynamo.run_while_tracing
 def text(*fields: Any) -> str:
-    """It takes the product's fields, which Dynamo can treat as constants."""
+    """Return a product's text. It is given the fields one by one, as constants for Dynamo."""
     return _text(Product(*fields))
 
 
@@ -57,6 +57,7 @@ def product_of(description: str) -> Product:
 
 
 def dtypes_of(names: list[str]) -> tuple[torch.dtype, ...]:
+    """Return the dtypes of these names, or raise ValueError."""
     for name in names:
         if name not in _DTYPES:
             raise ValueError(f"epilogue: the formula has a result of the unknown dtype {name!r}")
@@ -64,6 +65,7 @@ def dtypes_of(names: list[str]) -> tuple[torch.dtype, ...]:
 
 
 def _field(key: str, value: Any) -> Any:
+    """Turn a field's value from JSON back into the type that a product holds."""
     if key == "dtypes":
         return dtypes_of(value)
     if key == "quantization":
@@ -101,6 +103,7 @@ def check_fit(formula: Formula, product: Product) -> None:
 
 
 def check_numbers(formula: Formula, given: int) -> None:
+    """Raise ValueError if the formula reads more numbers than a call has."""
     if formula.numbers > given:
         cause = f"reads {formula.numbers} numbers, and the call has {given}"
         raise ValueError(f"epilogue: the formula {cause}")

@@ -18,7 +18,7 @@ K = 0  # The dimension that is summed over. Those of the product count from its 
 
 
 def is_distributed(*tensors: Any) -> bool:
-    """Importing DTensor takes seconds, so it is known by an attribute."""
+    """Whether any is a DTensor. It looks for an attribute, since the import takes seconds."""
     return any(hasattr(x, "placements") for x in tensors)
 
 
@@ -35,7 +35,7 @@ def distributed(tensors: Any) -> list[Any]:
 
 
 def on_each_rank(call: Call, run: Run) -> list[Tensor]:
-    """`run` computes a call of plain tensors, with its derivative."""
+    """Run a call of DTensors. `run` computes one of plain tensors, with its derivative."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     product, call = call.operation, call._replace(tensors=tuple(distributed(call.tensors)))
@@ -48,6 +48,7 @@ def on_each_rank(call: Call, run: Run) -> list[Tensor]:
         return reference.in_steps(call, lambda head: on_each_rank(head, run)[0])
 
     def local(name: str, x: Any) -> Tensor | None:
+        """Return this rank's share of one of the call's tensors."""
         if x is None:
             return None
         dims = [_dim_of(name, x, cut, shape, has_blocks) for cut in cuts]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.dispatch import checks, operators, reference, routing, serializing
-from tritongemm.dispatch.description import wide
+from tritongemm.dispatch.description import float_dtype
 from tritongemm.dispatch.product import Product
 from tritongemm.formulas import evaluation, reductions
 from tritongemm.formulas.expression import output_steps
@@ -29,7 +29,7 @@ def run(
     tensors: Sequence[Tensor],
     numbers: tuple[float, ...],
 ) -> list[Tensor]:
-    """The tensors are a, b and then the formula's inputs, which it names x0, x1 and so on."""
+    """Run a formula on a @ b. `tensors` are a, b and the inputs that it names x0, x1 and so on."""
     a, b, *inputs = tensors
     product = Product(name, _INPUTS[: len(inputs)], dtypes, formula=formula)
     call = Call(product, (a, b, None, *inputs), numbers)
@@ -44,6 +44,7 @@ def run(
 
 
 def _with_reductions(call: Call) -> list[Tensor]:
+    """Run the steps up to the reductions as one product, and those after them in torch."""
     product, (a, b, *_) = call.operation, call.tensors
     checks.tensors(product.name, *call.tensors)
     shape = checks.Shapes(product.name, a.shape, b.shape).product()
@@ -53,7 +54,7 @@ def _with_reductions(call: Call) -> list[Tensor]:
 
     formula, named = product.written, product.named(call.tensors)
     fused, whole, finishes, after = split = reductions.split(formula)
-    floats = torch.float64 if formula.is_wide else wide(a.dtype)
+    floats = float_dtype(formula, a.dtype)
     dtypes = [product.dtypes[position] for position in whole]
     dtypes += [
         floats if fused.steps[step].kind == FLOAT else torch.int64
@@ -93,6 +94,7 @@ def _written(
     precision: str | None,
     save: bool,
 ) -> list[Tensor]:
+    """Decompose the operator `written`, whose arguments may come from a file."""
     names = tuple(f"x{position}" for position in range(len(inputs)))
     product = Product("epilogue", names, serializing.dtypes_of(dtypes), precision, formula=formula)
     serializing.check_fit(parse(formula), product)

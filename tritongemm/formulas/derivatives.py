@@ -19,13 +19,13 @@ class Derived(NamedTuple):
 
 
 def change_name(of: str | int) -> str:
-    """The input that holds the gradient of an output, or the tangent of an input."""
+    """Name the input that holds the gradient of an output, or the tangent of an input."""
     return f"{CHANGE}{of}"
 
 
 @lru_cache(1024)
 def backward(original: Formula, outputs: tuple[int, ...], inputs: tuple[str, ...]) -> Derived:
-    """The gradients of `inputs`, before any sum over a broadcast, from those of `outputs`."""
+    """Derive the gradients of `inputs` from those of `outputs`, without summing any broadcast."""
     steps = expressions(original)
     gradients: dict[Expression, Expression] = {}
     for output in outputs:
@@ -40,7 +40,7 @@ def backward(original: Formula, outputs: tuple[int, ...], inputs: tuple[str, ...
 
 @lru_cache(1024)
 def forward(original: Formula, inputs: tuple[str, ...]) -> Derived:
-    """The tangents of the outputs, from those of `inputs`."""
+    """Derive the tangents of the outputs from those of `inputs`."""
     steps = expressions(original)
     tangents: dict[Expression, Expression] = {}
     for step in steps:
@@ -55,13 +55,13 @@ def forward(original: Formula, inputs: tuple[str, ...]) -> Derived:
 
 
 def _change(original: Formula, of: str | int) -> Expression:
-    """The derivative of a wide formula is wide too, even if it needs none of the wide steps."""
+    """Return a gradient or a tangent as an input. It is float64 if the formula is."""
     change = tensor(change_name(of))
     return through(torch.float64, change) if original.is_wide else change
 
 
 def _terms(step: Expression, change: Expression) -> list[Expression | None]:
-    """`change` times the step's partial derivative by each of its arguments."""
+    """Return `change` times the step's partial derivative by each of its arguments."""
     derivative = OPERATORS[step.operator].derivative if step.arguments else None
     if derivative is None:
         return [None] * len(step.arguments)
@@ -82,7 +82,7 @@ def _accumulate(
 
 
 def _derived(derivatives: list[Expression | None]) -> Derived:
-    """Equal derivatives, such as a product's and its bias's, share an output."""
+    """Make one formula, in which equal derivatives (a product's and its bias's) share an output."""
     every = formula(*(x for x in derivatives if x is not None))
     distinct, steps = tuple(dict.fromkeys(every.outputs)), iter(every.outputs)
     positions = tuple(None if x is None else distinct.index(next(steps)) for x in derivatives)

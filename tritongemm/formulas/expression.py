@@ -21,7 +21,7 @@ _ONLY_ON_INTEGERS = ("quotient", "integer_power")
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A `Step` that holds its arguments themselves."""
+    """A step of a formula that holds its arguments themselves, where a `Step` has positions."""
 
     operator: str
     kind: str
@@ -101,6 +101,7 @@ def is_int64(x: object) -> bool:
 
 
 def expression(x: Value) -> Expression:
+    """Return an expression as it is, and a Python number as a constant."""
     if isinstance(x, Expression):
         return x
     kind = BOOL if isinstance(x, bool) else INT if is_int64(x) else FLOAT
@@ -112,6 +113,7 @@ def constant_value(step: Step | Expression) -> float:
 
 
 def cast(value: Value, kind: str) -> Expression:
+    """Convert a value to a kind: a mask, an integer or a float."""
     x = expression(value)
     if x.kind == kind:
         return x
@@ -127,7 +129,7 @@ def _common_kind(values: Sequence[Value], at_least: str) -> str:
 
 
 def apply(operator: str, *values: Value) -> Expression:
-    """One of `operators.OPERATORS`, with its arguments cast to the kind that it works on."""
+    """Apply one of `operators.OPERATORS`, after casting the values to the kind that it works on."""
     if operator in _LOGICAL:
         kind = BOOL
     elif operator in _ONLY_ON_INTEGERS:
@@ -146,10 +148,10 @@ def where(condition: Value, x: Value, y: Value) -> Expression:
 
 
 def formula(*outputs: Expression) -> Formula:
-    """The steps that the outputs need, each distinct one once."""
+    """List the steps that these outputs need, in order, and each distinct step only once."""
     positions: dict[Step, int] = {}
     placed: dict[Expression, int] = {}
-    pending = list(reversed(outputs))  # A stack, since a long chain would exhaust Python's.
+    pending = list(reversed(outputs))  # Recursion would exhaust Python's stack on a long chain.
     while pending:
         x = pending[-1]
         if missing := [argument for argument in x.arguments if argument not in placed]:
@@ -161,7 +163,7 @@ def formula(*outputs: Expression) -> Formula:
 
 
 def values(formula: Formula, compute: Callable[[Step, list[Any]], T]) -> list[T]:
-    """Of every step, from the step and the values of its arguments."""
+    """Return what `compute` gives for each step, from that step and its arguments' values."""
     computed: list[T] = []
     for step in formula.steps:
         computed.append(compute(step, [computed[position] for position in step.arguments]))
@@ -169,7 +171,7 @@ def values(formula: Formula, compute: Callable[[Step, list[Any]], T]) -> list[T]
 
 
 def mapped(original: Formula, change: Callable[[Expression], Expression]) -> Formula:
-    """With `change` applied to every step."""
+    """Return the formula with `change` applied to every step, from the leaves on."""
     every = values(original, lambda step, arguments: change(Expression.of(step, arguments)))
     return formula(*(every[position] for position in original.outputs))
 

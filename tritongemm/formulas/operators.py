@@ -17,14 +17,17 @@ import torch.nn.functional as F
 
 from tritongemm.formulas.expression import Expression, apply, kind_of, where
 
-# From a change, the result and the arguments: the change times each argument's partial derivative.
+# A derivative is given a change d, the step's result y and its arguments. For each argument, it
+# returns d times the partial derivative by that argument.
 Derivative = Callable[..., Sequence[Expression | None]]
 
 
 class Operator(NamedTuple):
+    """One kind of step. `in_triton` is a template, with {0}, {1} and so on for the arguments."""
+
     in_triton: str
     in_torch: Callable[..., Any]
-    derivative: Derivative | None = None  # None if it is flat wherever it has one.
+    derivative: Derivative | None = None  # It is None if the slope is zero wherever it exists.
     is_rough: bool = False  # Where every output is bf16, it may be good to only about 2⁻¹².
 
 
@@ -33,7 +36,7 @@ def sign(x: Expression) -> Expression:
 
 
 def _smooth(name: str, change: Callable[..., Expression]) -> Operator:
-    """A function of libdevice and of torch. `change` is its `Derivative`, with one result."""
+    """Describe a function that libdevice and torch both have. `change` is its derivative."""
     template = f"libdevice.{name}({{0}})"
     return Operator(template, getattr(torch, name), lambda d, y, x: [change(d, y, x)])
 
@@ -43,7 +46,7 @@ def _rsqrt(x: Expression) -> Expression:
 
 
 def _bell(x: Expression) -> Expression:
-    """erf's slope."""
+    """Return the slope of erf."""
     return 2 / math.sqrt(math.pi) * apply("exp", -(x * x))
 
 
@@ -80,7 +83,7 @@ def _of_gelu_tanh(d: Expression, y: Expression, x: Expression) -> list[Expressio
 
 
 def _of_maximum(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
-    """As in torch, a tie is shared."""
+    """Give the change to the larger argument. As in torch, a tie shares it."""
     share = where(apply("eq", a, b), 0.5 * d, d)
     return [where(a < b, 0, share), where(b < a, 0, share)]
 
@@ -91,7 +94,7 @@ def _of_pow(d: Expression, y: Expression, x: Expression, power: Expression) -> l
 
 
 def _of_hypot(d: Expression, y: Expression, a: Expression, b: Expression) -> list[Expression]:
-    """At the origin it has no slope, as `abs` has none."""
+    """Return the changes for both sides. At the origin there is no slope, as with `abs`."""
     return [where(apply("eq", y, 0), 0, d * (side / y)) for side in (a, b)]
 
 
@@ -112,7 +115,7 @@ def rounds_up(x: Expression, y: Expression) -> Expression:
 
 
 def floor_divide(x: Expression, y: Expression) -> Expression:
-    """Of floats. As in Python and torch, it agrees with the remainder: 1 // 0.1 is 9."""
+    """Floor the quotient of floats as Python and torch do, so that 1 // 0.1 is 9."""
     ratio = apply("nearest_div", x, y)
     floored = apply("round", apply("nearest_div", x - apply("fmod", x, y), y)) - rounds_up(x, y)
     overflows = apply("eq", apply("abs", ratio), math.inf) & (apply("abs", x) < math.inf)
@@ -243,11 +246,12 @@ CAST_DTYPES = {
 }
 
 
-CASTS = {dtype: f"through_{name}" for dtype, name in CAST_DTYPES.items()}  # Their operators.
+# The name of the operator that casts to each of those dtypes.
+CASTS = {dtype: f"through_{name}" for dtype, name in CAST_DTYPES.items()}
 
 
 def through(dtype: torch.dtype, x: Expression) -> Expression:
-    """The value that x has once it is cast to `dtype`. It must already be of that dtype's kind."""
+    """Round x to `dtype`, and keep computing with it. It must already be of that dtype's kind."""
     return Expression(CASTS[dtype], kind_of(dtype), (x,))
 
 

@@ -44,6 +44,7 @@ def parse(text: str) -> Formula:
 
 
 def _formula(data: Any) -> Formula:
+    """Build a formula from its JSON, and check each step as it is added."""
     if data["format"] != 1:
         raise ValueError(f"it has format {data['format']!r}, from a newer tritongemm")
     for part, most in ("steps", MAX_STEPS), ("outputs", MAX_OUTPUTS):

@@ -53,8 +53,8 @@ def _softmax(x: Expression, parts: Parts, entropies: Expression | None = None) -
 class Reducer(NamedTuple):
     """How one reduction is taken in parts. Its result is the last of its partial results."""
 
-    of_values: Callable[..., list[Expression]]  # From the parts and the values.
-    of_partials: Callable[..., list[Expression]]  # From the parts and the earlier partial results.
+    of_values: Callable[..., list[Expression]]  # It is given the parts and the values.
+    of_partials: Callable[..., list[Expression]]  # It is given the parts and the partial results.
 
 
 def _same_at_each_level(reduce: Callable[..., list[Expression]]) -> Reducer:
@@ -66,6 +66,8 @@ def _plain(name: str) -> Reducer:
 
 
 def _with_index(name: str) -> Reducer:
+    """Describe `argmax` or `argmin`, whose partial results are an extreme and its first index."""
+
     def of_values(parts: Parts, x: Expression) -> list[Expression]:
         best = over(name, x, parts)
         return [best, over("first", apply("same", x, best), parts)]

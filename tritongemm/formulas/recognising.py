@@ -19,6 +19,7 @@ def shortened(original: Formula, *, is_16_bit: bool) -> Formula:
 
 
 def _function(step: Expression, is_16_bit: bool) -> Expression:
+    """Return a shorter form of the step, if it is a sigmoid, 1 + tanh or 1 + erf."""
     power = _added_to_one(step.arguments[1], "exp") if step.operator == "div" else None
     if power is not None and power.operator == "neg":
         dividend, sigmoid = step.arguments[0], apply("sigmoid", *power.arguments)

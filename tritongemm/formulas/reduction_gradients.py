@@ -27,11 +27,14 @@ NEED_WHOLE_LINES = "amax", "amin", "largest", "smallest"
 
 
 class Wanted(NamedTuple):
-    name: str  # Of an input.
+    """An input whose gradient is wanted."""
+
+    name: str
     summed: int | None = None  # A dimension that it is broadcast along, for the kernel to sum over.
 
 
 def result_name(output: int) -> str:
+    """Name the input that holds the value of an output."""
     return f"result_{output}"
 
 

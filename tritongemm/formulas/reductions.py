@@ -17,7 +17,7 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.sizes import ceil_div
 
 PRODUCT = "product"  # The input that a written function's first argument is.
-MAX_K = 128  # Of `topk`. Its second pass computes k parts of each row again.
+MAX_K = 128  # This limits `topk`, whose second pass computes k parts of each row again.
 
 
 class Extent(NamedTuple):
@@ -55,10 +55,10 @@ def _entropy(x: Tensor, extent: Extent) -> Tensor:
     return -terms.sum(extent.dims, extent.keepdim)
 
 
-# Each in torch. `amax` shares a gradient among ties, and `max` gives it all to the first of them.
+# Each reduction in torch. `amax` shares a gradient among ties, and `max` gives it all to the first.
 REDUCTIONS = {
     **{x: _over_dims(getattr(torch, x)) for x in ("sum", "mean", "logsumexp", "amax", "amin")},
-    "entropy": _entropy,  # Of the softmax. Only `linear_log_probs` has this one.
+    "entropy": _entropy,  # It is that of the softmax. Only `linear_log_probs` uses it.
     "max": _selecting(torch.max, "values"),
     "min": _selecting(torch.min, "values"),
     "argmax": _selecting(torch.max, "indices"),
@@ -79,7 +79,7 @@ COMPANIONS = {
 
 
 def reduce(name: str, x: Expression, extent: Extent) -> Expression:
-    """One of `REDUCTIONS`, with its argument cast to the kind that it works on."""
+    """Apply one of `REDUCTIONS`, after casting x to the kind that it works on."""
     if name in ("mean", "logsumexp", "entropy"):
         x = cast(x, FLOAT)
     elif x.kind == BOOL:
@@ -116,9 +116,12 @@ def output_shapes(fused: Formula, whole: tuple[int, ...]) -> list[tuple[int, ...
 
 
 class Finish(NamedTuple):
-    """How a reduction's value follows from the fused one, which takes and keeps one dimension."""
+    """How the reduction that was written follows from the kernel's.
 
-    output: int  # Of the fused formula.
+    The kernel reduces only one dimension, keeps that dimension, and gives a sum for a mean.
+    """
+
+    output: int  # Its position among the fused formula's outputs.
     name: str
     extent: Extent
     dim: int
@@ -135,12 +138,13 @@ class Split(NamedTuple):
 
     fused: Formula  # Its outputs are the whole results, and then the reductions.
     whole: tuple[int, ...]  # The positions of the whole results among the original's.
-    finishes: dict[str, Finish]  # By the name of the input that each is to `after`.
+    finishes: dict[str, Finish]  # `after` reads each of these as the input of its name.
     after: Formula  # Its outputs are the other results.
 
 
 @lru_cache(1024)
 def split(original: Formula) -> Split:
+    """Cut a formula into the steps that a kernel runs, and those that follow its reductions."""
     steps, reduced = expressions(original), reduced_steps(original)
     whole = tuple(i for i, position in enumerate(original.outputs) if position not in reduced)
     outputs = [steps[original.outputs[i]] for i in whole]
@@ -173,7 +177,7 @@ def check(original: Formula) -> None:
     """Raise ValueError if its reductions cannot be fused. The message names what cannot be."""
 
     def origin(step: Step, arguments: list[set[str]]) -> set[str]:
-        """Whether the step's value comes from the whole product, from a reduction, or neither."""
+        """Return which of "whole" (the product) and "reduced" the step's value comes from."""
         origins = set[str]().union(*arguments)
         if step.operator == "input" and step.label == PRODUCT:
             return {"whole"}

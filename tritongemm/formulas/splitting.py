@@ -12,12 +12,12 @@ from tritongemm.spec.formula import FLOAT, Formula, Parts, Step
 
 
 class Halves(NamedTuple):
-    early: Formula  # From the products and the vectors to as many new products.
-    late: Formula  # From those to the outputs.
+    early: Formula  # It turns the products and the vectors into as many new products.
+    late: Formula  # It turns those into the outputs.
 
 
 def split(whole: Formula, products: int, vectors: Collection[str]) -> Halves:
-    """`vectors` names the inputs that are not full tiles."""
+    """Cut a formula after its early steps with `vectors`: the inputs that are not whole tiles."""
     cuts = {_cut(whole, position, vectors): position for position in range(products)}
     early = [product(position) for position in range(products)]
     steps = iter(range(len(whole.steps)))
@@ -34,7 +34,11 @@ def split(whole: Formula, products: int, vectors: Collection[str]) -> Halves:
 
 
 def _cut(whole: Formula, position: int, vectors: Collection[str]) -> int | None:
-    """The last step that reads a vector, of those that only turn one product into its successor."""
+    """Return the step after which to cut one product's steps, or None if there is no such step.
+
+    The product starts a chain of steps that each have one reader, and read nothing else but
+    vectors. The cut follows the last step of that chain that does read a vector.
+    """
 
     def leaves(step: Step, arguments: list[set[str]]) -> set[str]:
         own = {"input": {step.label}, "product": {"product"}}.get(step.operator, set())

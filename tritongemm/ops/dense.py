@@ -20,6 +20,7 @@ USUAL = {name: Product(name) for name in NAMESAKES}
 
 
 def dense(name: str, out_dtype: Any = None, precision: Any = None) -> Product:
+    """Return the product of the function of this name, with its options."""
     if out_dtype is None and precision is None and name in USUAL:
         return USUAL[name]
     return Product(name, (), () if out_dtype is None else (out_dtype,), precision)

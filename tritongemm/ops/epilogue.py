@@ -23,7 +23,7 @@ from tritongemm.formulas.translation import UnknownDtypeError
 from tritongemm.runtime.call import NoKernelError
 from tritongemm.spec.formula import MAX_OUTPUTS, MAX_TENSORS
 
-# Each value of these gets a trace of its own.
+# An argument of one of these types is a setting: each of its values gets a trace of its own.
 _SETTINGS = bool, np.bool_, str, type(None), torch.dtype, enum.Enum
 
 
@@ -93,7 +93,10 @@ class Fused:
 
     @dynamo.run_while_tracing
     def _trace(self, *signature: Any) -> Any:
-        """Give a call's trace as a plain tuple, for Dynamo's sake, or name what has no kernel."""
+        """Return a call's trace as a plain tuple, which Dynamo can hold as a constant.
+
+        If a dtype has no kernel, return its name instead.
+        """
         try:
             traced, numbers = self._traces.get(Signature(*signature))
         except UnknownDtypeError as error:
@@ -116,7 +119,7 @@ class Fused:
 
     @dynamo.run_while_tracing
     def _is_as_inlined(self, *signature: Any) -> bool:
-        """Say whether the function, when it is run, does what Dynamo has just seen it do."""
+        """Say whether a real run of the function does what Dynamo has just seen it do."""
 
         def described(version: Callable[..., Any]) -> str:
             traced = tracing.trace(version, Signature(*signature), lift_constants=True)

@@ -1,4 +1,4 @@
-"""Plan once, run many times."""
+"""`plan()`: choosing the kernel for one `matmul` in advance, to look at it or to run it often."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class Plan:
 
     @property
     def config(self) -> Config:
-        """What runs."""
+        """The config that a call runs."""
         return self._executable.choose().config
 
     @property

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.dispatch import chunks, operators
+from tritongemm.dispatch.description import float_dtype
 from tritongemm.dispatch.reducing import merging, top_k
 from tritongemm.formulas.expression import Expression, formula, output_expressions
 from tritongemm.formulas.partial_reductions import REDUCERS, per_part
@@ -17,38 +18,43 @@ from tritongemm.runtime.call import Call, NoKernelError, Run
 from tritongemm.spec.formula import FLOAT, Formula, Parts
 from tritongemm.spec.layout import COLUMNS, ROWS
 
-# Of a chunk of the product. Its partial results then take from about 64 to 256 MB.
+# A chunk of the product has at most this many. Its partial results then take about 64 to 256 MB.
 MAX_ELEMENTS = 2**31
 MAX_ELEMENTS_IN_TORCH = 2**24  # torch holds a few float32 copies of the whole chunk.
 
 
 def part_width(dtype: torch.dtype) -> int:
-    """Return the lines in a part: as many as the fast tiles for these operands all have."""
+    """Return how many rows or columns make a part. Every fast tile holds whole parts."""
     return 128 if dtype.itemsize <= 2 else 64
 
 
 class Reduction(NamedTuple):
+    """How one result is made from the kernel's partial results."""
+
     name: str
     parts: Parts
     k: int
-    argument: Formula  # Of the values that it reduces.
+    argument: Formula  # It gives the values that are reduced.
     partials: list[int]  # Their positions among the kernel's outputs.
 
 
 class Plan(NamedTuple):
+    """The formula that the kernel runs, and where each of the call's results comes from."""
+
     kernel: Formula  # Its outputs are the whole results, and then all the partial ones.
     dtypes: tuple[torch.dtype, ...]
     whole: dict[int, int]  # For each result that is whole, its position among those outputs.
-    reductions: dict[int, Reduction]  # For each other result.
+    reductions: dict[int, Reduction]  # For each other result, its reduction.
 
 
 @lru_cache(256)
 def _plan(original: Formula, dtypes: tuple[torch.dtype, ...], operands: torch.dtype) -> Plan:
+    """Replace each of a formula's reductions by the steps that give its partial results."""
     results = output_expressions(original)
     widths = dict.fromkeys((ROWS, COLUMNS), part_width(operands))
     if any(x.operator in TOP_K for x in results):
         widths[COLUMNS] = top_k.PART_WIDTH
-    floats = torch.float64 if original.is_wide or operands == torch.float64 else torch.float32
+    floats = float_dtype(original, operands)
 
     outputs: dict[Formula, int] = {}  # Reductions of one value share partial results.
     stored: list[Expression] = []
@@ -90,7 +96,10 @@ def kernel_call(call: Call) -> Call:
 
 
 def _in_chunks(call: Call, run: Run, max_elements: float) -> list[Tensor]:
-    """Chunks never part a row's columns, so that its bits do not depend on the number of rows."""
+    """Compute the results a chunk of the product at a time.
+
+    A chunk always holds whole rows, so that a row's bits do not depend on the number of rows.
+    """
     product, shape = call.operation, chunks.shape_of(call)
     plan = _plan(product.written, product.dtypes, call.tensors[0].dtype)
     dim = chunks.longest(shape, without=[COLUMNS])
@@ -128,6 +137,7 @@ def _in_chunks(call: Call, run: Run, max_elements: float) -> list[Tensor]:
 
 
 def _merged(x: Reduction, partials: list[Tensor], first_row: int) -> list[Tensor]:
+    """Merge a chunk's partial results into one part, with indices that count from the start."""
     starts = None
     if x.name.startswith("arg"):
         first, width = first_row if x.parts.dim == ROWS else 0, x.parts.width

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tritongemm.compat import dispatcher
 from tritongemm.dispatch import checks, chunks, derivative, operators, reference
-from tritongemm.dispatch.description import OPERANDS, wide
+from tritongemm.dispatch.description import OPERANDS, float_dtype, wide
 from tritongemm.dispatch.pointwise import Pointwise
 from tritongemm.dispatch.product import PLAIN, Product, call_of
 from tritongemm.dispatch.reducing import forward
@@ -32,9 +32,10 @@ from tritongemm.runtime.call import Call, Run
 from tritongemm.spec.formula import Formula
 from tritongemm.spec.layout import COLUMNS, ROWS
 
-# Of a chunk of the product's gradient. Each chunk costs a pass over one operand's gradient.
+# This bounds a chunk of the product's gradient. Each chunk costs a pass over an operand's gradient.
 MAX_CHUNK_BYTES = 256 << 20
-WHOLE_LINE_BYTES = 12  # For each element: its value, its gradient, and torch's steps between them.
+# For `amax` and `topk`, each element also needs its value, its gradient and a step between them.
+WHOLE_LINE_BYTES = 12
 
 
 def tracked(call: Call, compute: Run) -> list[Tensor]:
@@ -47,12 +48,15 @@ def tracked(call: Call, compute: Run) -> list[Tensor]:
 
 
 def _unfused(call: Call) -> list[Tensor]:
-    """Our product and then torch's steps, which hold all of it, but have every derivative."""
+    """Compute the whole product and then torch's steps, which have every kind of derivative."""
     return reference.in_steps(call, lambda head: derivative.through_autograd(head)[0])
 
 
 class Reduce(dispatcher.OperatorFunction):
-    """It is given the function that computes the results, the call, and the call's tensors."""
+    """The node of autograd for a product that reduces.
+
+    Its arguments are the function that computes the results, the call, and the call's tensors.
+    """
 
     @staticmethod
     def forward(ctx: Any, compute: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
@@ -82,7 +86,10 @@ class Reduce(dispatcher.OperatorFunction):
 
 
 def _differentiable(call: Call, wanted: tuple[str, ...], given: dict[int, Tensor]) -> Any:
-    """For `create_graph=True`. It goes through views, in case one tensor comes from another."""
+    """Return gradients that have derivatives of their own, as `create_graph=True` needs.
+
+    They are taken with respect to views of the tensors, in case one tensor was made from another.
+    """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         named = call.operation.named(call.tensors)
@@ -96,6 +103,7 @@ def _differentiable(call: Call, wanted: tuple[str, ...], given: dict[int, Tensor
 
 
 def _fused(call: Call, wanted: tuple[str, ...], given: dict[int, Tensor], results: Any) -> Any:
+    """Return the gradients from one call of the operator, which ends up in `compute`."""
     named = call.operation.named(call.tensors)
     # A layer's weight then gets its gradient in its own layout, with no copy.
     b = named["b"]
@@ -143,7 +151,11 @@ def compute(call: Call) -> list[Tensor]:
 
 
 def _in_chunks(call: Call, given: tuple[int, ...], dim: int, spans: list[slice]) -> list[Tensor]:
-    """A tensor that runs along `dim` gets its gradient a span at a time. Any other gets a sum."""
+    """Return the wanted gradients, from one chunk of the product for each span of `dim`.
+
+    A tensor that runs along `dim` gets its gradient a span at a time. For any other, the chunks'
+    gradients are added up.
+    """
     product, named = call.operation, call.operation.named(call.tensors)
     dims = {name: chunks.dim_of(call, name, named[name], dim) for name in product.wanted}
     totals = {}
@@ -163,7 +175,7 @@ def _in_chunks(call: Call, given: tuple[int, ...], dim: int, spans: list[slice])
                 _multiply_into(target, chunk, name, found[PRODUCT], adds)
             else:
                 (target.add_ if adds else target.copy_)(found[name].sum_to_size(target.shape))
-        del found  # Before the next chunk's is allocated.
+        del found  # It is freed before the next chunk's is allocated.
     return [totals.pop(name).to(named[name].dtype) for name in product.wanted]
 
 
@@ -180,7 +192,7 @@ def _of_chunk(call: Call, given: tuple[int, ...]) -> dict[str, Tensor]:
         rows, columns = (1, 1, *named[name].shape)[-2:]
         wanted.append(Wanted(name, COLUMNS if columns == 1 else ROWS if rows == 1 else None))
     derived, names = reduction_gradients.backward(tail, given, tuple(wanted))
-    floats = torch.float64 if derived.is_wide else wide(named["a"].dtype)
+    floats = float_dtype(derived, named["a"].dtype)
     dtypes = tuple(named["a"].dtype if name == PRODUCT else floats for name in names)
     return dict(zip(names, _run(call, derived, dtypes, named, shape), strict=True)) if names else {}
 
@@ -202,7 +214,10 @@ def _run(
 def _without_product(
     call: Call, steps: Formula, dtypes: Any, named: dict[str, Tensor], shape: tuple[int, ...]
 ) -> list[Tensor]:
-    """A linear function has such a derivative. Its sums over a broadcast are left to the caller."""
+    """Run a formula that does not read the product, such as the derivative of a linear one.
+
+    Its sums over a broadcast are left to the caller.
+    """
     outputs = output_expressions(steps)
     whole = formula(*(x.arguments[0] if x.operator in REDUCTIONS else x for x in outputs))
     tensors = tuple(named[name].expand(shape) for name in whole.inputs)

@@ -21,8 +21,8 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 
 # Wider parts mean fewer extremes to store, but more columns of b to gather again.
 PART_WIDTH = 32
-MAX_BYTES = 256 << 20  # Of the candidates that are sorted at once, and again of their computing.
-CANDIDATE_BYTES = 40  # Its value, its column, its masks, and the sort's copies of them.
+MAX_BYTES = 256 << 20  # Sorting candidates takes at most this much, and so does computing them.
+CANDIDATE_BYTES = 40  # A candidate has a value, a column and masks, and the sort copies them.
 # Gathering a column of b for one row takes about as long as so many elements of a whole product.
 GATHERING_COST = 128
 
@@ -39,7 +39,10 @@ class Selection(NamedTuple):
 
 
 def select(call: Call, search: Search, extremes: Tensor) -> Selection:
-    """`extremes` is (parts, *batch, rows). Of equal values, the first in the row comes first."""
+    """Return each row's best k values and their columns. Of equal values, the earlier wins.
+
+    `extremes` holds the best value of each part, in the shape (parts, *batch, rows).
+    """
     *lines, _ = chunks.shape_of(call)
     shape = *lines, min(search.k, len(extremes)) * PART_WIDTH
     dim = chunks.longest(shape, without=[COLUMNS])
@@ -51,6 +54,7 @@ def select(call: Call, search: Search, extremes: Tensor) -> Selection:
 
 
 def _of_chunk(call: Call, search: Search, extremes: Tensor) -> Selection:
+    """Compute the values in each row's best parts again, and select among them."""
     whole, a, product = chunks.shape_of(call), call.tensors[0], call.operation
     columns, size = _members(_best_parts(search, extremes), PART_WIDTH), whole[COLUMNS]
     # With very few rows, a second reading of all of b would cost more than the gathering.
@@ -86,13 +90,18 @@ def _best_parts(search: Search, extremes: Tensor) -> Tensor:
 
 
 def _members(groups: Tensor, width: int) -> Tensor:
+    """Return the positions in each of these groups, which are runs of `width` positions."""
     return torch.add(
         torch.arange(width, device=groups.device), groups[..., None], alpha=width
     ).flatten(-2)
 
 
 def _best(search: Search, values: Tensor, candidates: Tensor, size: int) -> Selection:
-    """Candidates past `size` get the worst value. They come last, so they lose even a tie."""
+    """Return the best k of each row's values, with the candidates that they belong to.
+
+    Candidates from `size` on do not exist. They get the worst value, and since they come last they
+    lose even a tie.
+    """
     is_largest = search.name == "largest"
     if values.is_floating_point():
         worst = -math.inf if is_largest else math.nan
@@ -105,6 +114,7 @@ def _best(search: Search, values: Tensor, candidates: Tensor, size: int) -> Sele
 
 
 def _from_whole_rows(call: Call, columns: Tensor) -> Tensor:
+    """Return the values in each row's own columns, by computing all of the row."""
     return operators.below_autograd(call)[0].gather(-1, columns)
 
 

@@ -21,12 +21,14 @@ MAX_LIFTED = MAX_NUMBERS // 4
 
 
 class Traced(NamedTuple):
+    """What one trace of a function has found."""
+
     formula: Formula  # Its inputs are PRODUCT, and `input_name` of each tensor argument.
-    dtypes: tuple[torch.dtype, ...]  # Of the outputs.
+    dtypes: tuple[torch.dtype, ...]  # Each output has one.
     container: str  # "tuple", the name of one of `torch.return_types`, or "" for a lone tensor.
     lifted: tuple[float, ...]  # The formula's numbers, after those of any NumberArguments.
     recording: Recording
-    probes: Sequence[Any] | None = None  # If it serves every number, those that were recorded.
+    probes: Sequence[Any] | None = None  # A general trace was recorded with these numbers.
 
 
 class NoTensorError(TypeError):

@@ -63,13 +63,15 @@ def described(values: Iterable[Any]) -> list[Any]:
 
 class RecordedCall(NamedTuple):
     function: Any
-    description: list[Any]  # Of its arguments, as they were at the time.
+    description: list[Any]  # It describes the arguments as they were at the time.
     has_grad: bool  # Whether grad mode was on.
     arguments: Any  # They are held so that no other tensor gets the id of one of them.
     result: Any
 
 
 class Recording(NamedTuple):
+    """The torch calls that a function made while it was traced."""
+
     stand_ins: list[Tensor]  # What the function was given.
     calls: list[RecordedCall]
     returned: Any
@@ -86,6 +88,8 @@ class Recording(NamedTuple):
 
 
 class _Replay(TorchFunctionMode):
+    """Answers each torch call with the recorded result, for as long as the calls are the same."""
+
     def __init__(self, calls: list[RecordedCall], replaced: Mapping[str, str]) -> None:
         self.calls, self.has_strayed, self._replaced = iter(calls), False, replaced
         # If the caller wants no gradients, it does not matter where the function stops them.

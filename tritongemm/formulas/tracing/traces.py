@@ -33,6 +33,8 @@ _WAYS = _GENERAL, _BY_VALUE, _IN_CALLERS_MODE = range(3)
 
 
 class Traces:
+    """The traces of one function, by the kind of call that each serves."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._reads_state = not reads_only_its_arguments(function)
@@ -55,6 +57,7 @@ class Traces:
             return kind, way, None if way == _GENERAL else repr(numbers)  # 0.0 is not -0.0.
 
         def serves(kept: Traced) -> bool:
+            """Say whether the function still does what it did when it was traced."""
             if not may_change:
                 return True
             replaced = dict(zip(map(repr, kept.probes or ()), map(repr, numbers), strict=False))
@@ -83,6 +86,7 @@ class Traces:
         return _with_numbers(kept, numbers)
 
     def _trace(self, signature: Signature, way: int, may_change: bool) -> Traced | None:
+        """Trace with grad mode on, so that the trace shows where the function stops gradients."""
         # Leaving inference mode turns grad mode on too.
         with contextlib.nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False):
             if way == _GENERAL:
@@ -116,6 +120,7 @@ class Traces:
 
 
 def _is_huge(x: Any) -> bool:
+    """Say whether it is an integer that a float64 cannot hold, and so a kernel cannot be given."""
     return type(x) in _INTEGER_TYPES and abs(int(x)) > MAX_EXACT_INTEGER
 
 

@@ -17,8 +17,10 @@ _MISSING = object()
 
 
 class Assumption(NamedTuple):
+    """A test that must hold of the module at the end of `path`."""
+
     holds: Callable[[Module], bool]
-    otherwise: str  # What is so when it does not hold. It follows the module's name.
+    otherwise: str  # If it fails, the report says this after the module's name.
     path: Path = ()
 
 
@@ -26,6 +28,7 @@ Skippable = Callable[[Module], Assumption]  # It gives `only_runs` for a module,
 
 
 def first_broken(module: Module, assumptions: Iterable[Assumption]) -> Assumption | None:
+    """Return the first assumption that no longer holds of the module, or None."""
     path: Path = ()
     owner = module
     for assumption in assumptions:
@@ -43,6 +46,7 @@ def under(path: Path, assumptions: Iterable[Assumption]) -> list[Assumption]:
 
 
 def attribute(name: str, value: Any) -> Assumption:
+    """Assume that an attribute still has this value."""
     is_compared = isinstance(value, int | float | str)
 
     def holds(module: Module) -> bool:

@@ -35,7 +35,7 @@ class Replacement(NamedTuple):
     takes: Takes
     assumptions: Sequence[Assumption] = ()
     why_unused: Callable[[], str | None] | None = None  # It reports what only calls can show.
-    precision: str | None = None  # Of a layer. A parent that fuses the layer must keep it.
+    precision: str | None = None  # A parent that fuses this layer must keep its precision.
 
 
 class Forward:
@@ -70,6 +70,7 @@ class Forward:
         _bind(self.module, _COPYING)
 
     def remove(self) -> None:
+        """Give the module its own forward back."""
         if installed(self.module) is self.function:
             del self.module.forward
         elif "forward" in vars(self.module):  # Another library has wrapped it, and still calls it.

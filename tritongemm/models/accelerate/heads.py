@@ -114,7 +114,7 @@ def set_fusing(model: nn.Module, is_on: bool) -> None:
 
 
 class OnlySometimes(str):
-    """A reason for a replacement's not running that holds for some calls, though not the last."""
+    """A reason why a replacement did not run in some calls, although it did in the last one."""
 
 
 class History:
@@ -142,6 +142,7 @@ class History:
         self.record(None)
 
     def why_unused(self) -> str | None:
+        """Say why the loss is not being fused, or return None if it is or may yet be."""
         module = self._module()
         if self._outermost_forward != self._forward_now():
             if module is not None and not forwards.installed(module):

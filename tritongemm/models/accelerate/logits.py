@@ -74,6 +74,8 @@ class HeadCall:
         self.why_computed: str | None = None
 
     def logits(self) -> Tensor:
+        """Return the head's result, as a tensor whose values have not been computed."""
+
         def compute() -> Tensor:
             return linear(self.input, self.guarded.values, self.bias)
 
@@ -84,6 +86,7 @@ class HeadCall:
         )
 
     def close(self) -> None:
+        """Note that the forward has ended, and compute the logits unless their loss was fused."""
         if not self.is_fused:
             self.compute("its forward takes no cross-entropy of the logits")
         self.is_closed = True
@@ -124,6 +127,7 @@ class Logits(Tensor):
         return x
 
     def hold(self, value: Tensor) -> None:
+        """Give the tensor its computed value."""
         self.value = value
         deferring.share_memory(self, value)
 
@@ -184,6 +188,7 @@ def _assigned_as_data(x: Logits) -> Any:
 
 
 def _watch_gradient(x: Logits) -> None:
+    """Note that someone wants the logits' gradient, which the fused loss does not give."""
     x.product.family.is_watched = True
     if not x.product.is_closed:
         x.product.compute("its forward touches the logits' gradient")

@@ -31,6 +31,8 @@ SAMPLE_SHAPE, SAMPLE_OUTPUTS = (3, 14, 5), 26
 
 
 class Fusion(NamedTuple):
+    """A call of one of our functions that can take the place of a stretch of the graph."""
+
     function: Callable[..., Tensor]  # It takes the input, the layers' weights, and any bias.
     layers: tuple[fx.Node, ...]  # The layers' calls, in the order of the function's weights.
     keywords: dict[str, Any]
@@ -42,6 +44,8 @@ class Fusion(NamedTuple):
 
 
 class Match(NamedTuple):
+    """A stretch of the graph, with the fusion that computes the same."""
+
     stretch: list[fx.Node]  # Consecutive nodes. Only the last is used outside them.
     fusion: Fusion
     has_power: bool  # One of the steps is `pow`.
@@ -86,6 +90,7 @@ class _Fuser:
         self.layers = {name: layers[x] for name, x in self.children.items() if x in layers}
 
     def replacement(self) -> Replacement | None:
+        """Fuse every match, and return the new graph as a forward. Return None if none is found."""
         done: list[str] = []
         assumed: list[Assumption] = []
         fused: set[fx.Node] = set()
@@ -183,6 +188,7 @@ class _Fuser:
         return samples.agree(original, ours, [samples.rows(*SAMPLE_SHAPE), *tensors])
 
     def _assumptions(self, match: Match) -> Iterator[Assumption]:
+        """Yield what must still hold of the children that a fusion no longer calls."""
         function = match.fusion.function
         for node in match.stretch:
             if node.op != "call_module":
@@ -200,6 +206,7 @@ class _Fuser:
             yield _equally_large(*map(_path, match.fusion.layers))
 
     def _replace(self, match: Match) -> None:
+        """Put the fusion's call in the graph, in place of its stretch."""
         graph, (stretch, fusion, has_power) = self.trace.graph, match
         with graph.inserting_before(stretch[0]):
             # They are read in the forward's order, since a parametrisation may draw random numbers.

@@ -17,13 +17,15 @@ UNKNOWN = ("unknown",)
 KEYWORDS = {"linear": ("input", "weight", "bias"), "size": ("self", "dim")}
 
 
-class Product(NamedTuple):
+class Form(NamedTuple):
+    """The way in which a forward writes its linear layer."""
+
     is_transposed: bool  # The module stores `weight.T`, as GPT-2's layers do.
     reads_bias: bool = False
     adds_bias: bool = False  # It adds that with a `+`, which broadcasts and promotes dtypes.
 
 
-def match(graph: fx.Graph) -> Product | None:
+def match(graph: fx.Graph) -> Form | None:
     """Describe the graph's product, if it has one argument and no step that is not part of that."""
     terms: dict[fx.Node, Any] = {}
     *nodes, output = graph.nodes
@@ -45,6 +47,7 @@ def match(graph: fx.Graph) -> Product | None:
 
 
 def _term(node: fx.Node, terms: dict[fx.Node, Any]) -> tuple[Any, ...]:
+    """Return a node as a nested tuple, from the terms of the nodes that it reads."""
     if node.op == "placeholder":
         return INPUT
     if node.op == "get_attr":
@@ -57,7 +60,7 @@ def _term(node: fx.Node, terms: dict[fx.Node, Any]) -> tuple[Any, ...]:
     return (name, args[0]) if node.target is getattr else (name, *args, *map(kwargs.get, named))
 
 
-def _of_any_rank(term: Any) -> Product | None:
+def _of_any_rank(term: Any) -> Form | None:
     """Match the product of the input as it is, or of its rows with the leading sizes put back."""
     match term:
         case ("linear" | "matmul", *_):
@@ -70,7 +73,7 @@ def _of_any_rank(term: Any) -> Product | None:
     return None
 
 
-def _of_rows(term: Any, is_rows: Callable[[Any], bool]) -> Product | None:
+def _of_rows(term: Any, is_rows: Callable[[Any], bool]) -> Form | None:
     """Match one call that multiplies, whose left operand passes `is_rows`."""
     bias = None
     match term:
@@ -87,7 +90,7 @@ def _of_rows(term: Any, is_rows: Callable[[Any], bool]) -> Product | None:
     flips = _transpositions(matrix)
     if flips is None or not is_rows(rows) or bias not in (None, BIAS):
         return None
-    return Product(is_transposed=flips % 2 == 0, reads_bias=bias == BIAS)
+    return Form(is_transposed=flips % 2 == 0, reads_bias=bias == BIAS)
 
 
 def _transpositions(term: Any) -> int | None:

@@ -64,7 +64,7 @@ def checked(
     group_size: int | None,
     skip: Skip,
 ) -> Recipe | None:
-    """Return None if nothing is to be quantised."""
+    """Check the keywords, and return them as a recipe, or None if nothing is to be quantised."""
     format = weights.lower() if isinstance(weights, str) else weights
     if format not in (None, *FORMATS):
         raise ValueError(f"{caller}: weights must be one of {tuple(FORMATS)}, not {weights!r}")

@@ -51,7 +51,7 @@ class Survey:
         in_fp8: Collection[nn.Module] = (),
         skipped: Collection[nn.Parameter] = (),
     ) -> None:
-        """The layers among `in_fp8` take that precision if they gain and are not `skipped`."""
+        """Go through the model. Layers in `in_fp8` take fp8 if they gain and are not `skipped`."""
         self.model = model
         self.names = {module: name for name, module in model.named_modules()}
         self.layers: dict[nn.Module, layers.Layer] = {}
@@ -169,7 +169,7 @@ class Survey:
         self._add(owner, heads.replacement(owner, path))
 
     def _drop_earlier_losses(self) -> None:
-        """An error about fused logits advises `loss=False`, so that works in a second call too."""
+        """Remove earlier calls' fused losses, since our errors advise calling with `loss=False`."""
         for module in self.names:
             earlier = forwards.installed_replacements(module)
             kept = [x for x in earlier if not x.what.endswith(heads.WITH_LOSS)]
@@ -177,6 +177,7 @@ class Survey:
                 self.forwards[module] = Forward(module, kept)
 
     def _skippable(self, module: nn.Module) -> Assumption:
+        """Assume that calling the module runs only its forward, as it is once accelerated."""
         new = self.forwards.get(module)
         ours = new.function if new else forwards.installed(module)
         return assumptions.only_runs(type(module).forward, ours)

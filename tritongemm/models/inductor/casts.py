@@ -31,6 +31,7 @@ class Group(NamedTuple):
 
     @property
     def wholes(self) -> set[Node]:
+        """The inputs that have as many elements as the matrix."""
         return {x for x in self.inputs if nodes.is_whole(x, value(_matrix(self.calls[0])).shape)}
 
     @property
@@ -46,6 +47,7 @@ class Group(NamedTuple):
 
 
 def fuse(graph: fx.Graph) -> None:
+    """Merge the graph's equal casts, and give each the steps before it if that saves bytes."""
     found = _without_repeats(graph.find_nodes(op="call_function", target=casts.operator))
     if inductor.keeps_every_rounding():
         return
@@ -61,7 +63,11 @@ def fuse(graph: fx.Graph) -> None:
 
 
 def _without_repeats(found: list[Node]) -> list[Node]:
-    """Layers that read one input each cast it. Only graphs for training have merged those yet."""
+    """Erase each cast that repeats an earlier one, and return those that are left.
+
+    Layers that read one input each cast it, and Inductor merges those casts only in a graph for
+    training.
+    """
     kept: list[Node] = []
     for node in sorted(found):
         twins = (x for x in reversed(kept) if nodes.are_same(x.args, node.args))
@@ -126,6 +132,7 @@ def _checked(group: Group) -> Group | None:
 
 
 def _replace(group: Group) -> None:
+    """Put one cast that computes the group's steps in place of its casts."""
     place, matrices = group.calls[0], list(map(_matrix, group.calls))
     graph, frame = place.graph, tuple(value(matrices[0]).shape)
     named = {f"x{position}": x for position, x in enumerate(sorted(group.inputs))}

@@ -29,6 +29,8 @@ class Passes(NamedTuple):
 
 
 class Cut(NamedTuple):
+    """A product with the steps that are to be its epilogue."""
+
     head: Head
     members: dict[Node, Needs]
     outputs: list[Node]  # The results and members that anything else reads.
@@ -37,6 +39,7 @@ class Cut(NamedTuple):
 
     @property
     def whole_inputs(self) -> list[Node]:
+        """The inputs that have as many elements as the product."""
         size = nodes.elements(next(iter(self.head.results)))
         read = *self.inputs, *self.head.inputs.values()
         return [x for x in read if nodes.elements(x) == size and regions.varies_by_row(x)]
@@ -49,6 +52,7 @@ class Cut(NamedTuple):
 
     @property
     def traffic(self) -> float:
+        """The bytes that the epilogue and the passes after it move, weighted by their cost."""
         own = sum(map(nodes.nbytes, (*self.outputs, *self.inputs)))
         return self.passes.nbytes + EPILOGUE_SHARE * own
 
@@ -68,7 +72,7 @@ def promising(head: Head) -> list[Cut]:
 
 
 def _shrinking(members: dict[Node, Needs]) -> Iterator[dict[Node, Needs]]:
-    """Yield the members, and then ever fewer. The last step that a pass could take over goes."""
+    """Yield the members, and then ever fewer, by dropping the last that a pass could run."""
     while members:
         ends = [x for x in members if not any(user in members for user in x.users)]
         if not any(is_reshape(x) for x in ends):

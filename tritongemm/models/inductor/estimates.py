@@ -19,7 +19,7 @@ from tritongemm.spec.problem import Problem
 from tritongemm.tuning import ranking
 from tritongemm.tuning.cost import estimates
 
-# cuBLAS's time over ours, by the kind of plain product. They are the means of the sweep's suites,
+# A lead is cuBLAS's time over ours, for a plain product. They are the means of the sweep's suites,
 # but for the first two, which are their worst cases. docs/performance.md has them all.
 SPLIT_FLOAT32_LEAD, UNALIGNED_LEAD, THIN_LEAD, GROUPED_LEAD = 1.4, 2.0, 1.07, 1.1
 WITHOUT_TENSOR_CORES_LEAD = 0.85

@@ -26,12 +26,12 @@ _SECOND = {"b": "second_b", "b_scales": "second_b_scales", "bias": "second_bias"
 
 
 class Head(NamedTuple):
-    """One launch as the graph has it, or two that could be one."""
+    """A product in the graph, or two products of one input that a single launch could compute."""
 
     calls: tuple[Node, ...]
-    product: Product  # The first call's.
+    product: Product  # It describes the first call.
     tensors: dict[str, Node]  # By their names in a product. The formula's inputs are among them.
-    results: dict[Node, Expression]  # Each is of the products, and of those inputs.
+    results: dict[Node, Expression]  # Each is a function of the products and those inputs.
 
     @property
     def place(self) -> Node:
@@ -57,7 +57,10 @@ class Head(NamedTuple):
 
     @property
     def takes_an_epilogue(self) -> bool:
-        """No kernel for groups hides an epilogue behind its MMAs, so one would gain nothing."""
+        """Whether steps may be fused into it. With groups they would gain nothing.
+
+        No kernel for groups hides an epilogue behind its MMAs.
+        """
         return "offsets" not in self.tensors and not value(self.tensors["a"]).is_complex()
 
 
@@ -77,7 +80,7 @@ def has_autocasts_dtype(node: Node) -> bool:
 
 
 def find(node: Node) -> Head | None:
-    """Return a product's head, or None if it has something that a head cannot."""
+    """Describe a product's node, or return None if it has something that a `Head` cannot hold."""
     head = _of_ours(node) if node.target is product_operator.product else _of_torchs(node)
     if head is None or not head.results:
         return None
@@ -115,6 +118,7 @@ def _of_ours(node: Node) -> Head | None:
 
 
 def _first(tensors: dict[str, Node]) -> Expression:
+    """Return the expression of the first product, with its bias if it has one."""
     return tensor(PRODUCT) + tensor("bias") if "bias" in tensors else tensor(PRODUCT)
 
 

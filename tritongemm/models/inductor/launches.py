@@ -1,4 +1,4 @@
-"""From a cut to the call of our operator that runs it, and that call into the graph."""
+"""Turns a cut into the call of our operator that runs it, and puts that call into the graph."""
 
 import math
 import operator
@@ -35,13 +35,15 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 
 
 class Reshaped(NamedTuple):
-    """One of a launch's tensors."""
+    """One of a launch's tensors: a node, and the shape in which the launch takes it."""
 
     node: Node
     shape: tuple[Any, ...]
 
 
 class Launch(NamedTuple):
+    """The call that would run a cut."""
+
     cut: Cut
     product: Product  # Its `others` are not filled in.
     tensors: dict[str, Reshaped]
@@ -56,7 +58,7 @@ class Launch(NamedTuple):
 
 
 def of(cut: Cut) -> Launch:
-    """Raise CannotFuseError if no call can run the cut."""
+    """Return the launch that runs a cut, or raise CannotFuseError if none can."""
     head = cut.head
     if not cut.members and len(head.calls) == 1:
         tensors = {name: Reshaped(x, value(x).shape) for name, x in head.tensors.items()}
@@ -93,12 +95,13 @@ def of(cut: Cut) -> Launch:
 
 
 def _stored_dtype(node: Node, of_operands: torch.dtype) -> torch.dtype:
-    """A reduction comes in the dtype that it was summed in."""
+    """Return the dtype that the launch stores an output in. A reduction stays as it was summed."""
     is_float_reduction = node.target in nodes.REDUCTIONS and value(node).is_floating_point()
     return wide(of_operands) if is_float_reduction else value(node).dtype
 
 
 def _frame(cut: Cut, inputs: list[tuple[Node, Any]]) -> tuple[Any, ...]:
+    """Return the shape that the product must take, so that all the inputs broadcast to it."""
     head = cut.head
     fixed = [shape for x, shape in inputs if not regions.fits_any_frame(x, shape)]
     fixed += [] if heads.has_one_weight(head) else [head.shape]

@@ -27,7 +27,7 @@ from tritongemm.ops.loss import linear_cross_entropy
 from tritongemm.runtime import devices
 
 LABEL = "cross_entropy"
-# By the name of a method or a function. These keep the logits' values and their order.
+# Steps are known by the name of their method or function. These keep the logits' values and order.
 _RESHAPES = "view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"
 _CASTS = "float", "to"
 _OF_ELEMENTS = "mul", "truediv", "div", "tanh", "contiguous", *_CASTS  # Deferred logits take these.
@@ -41,13 +41,13 @@ class Logits(NamedTuple):
     weight: Node
     bias: Node | None
     is_transposed: bool  # The weight is width by vocabulary.
-    steps: list[Node]  # From the head on.
-    rows: Any = None  # The index of those that are kept, as when the last token is left out.
+    steps: list[Node]  # They lead from the head to the loss.
+    rows: Any = None  # An index that keeps some rows, as when the last token is left out.
     softcap: float | None = None
 
     @property
     def result(self) -> Node:
-        """The head's. Our own operator returns a list, from which the next step takes it."""
+        """The node with the head's result. Our operator's result is first taken from a list."""
         return next(x for x in self.steps if isinstance(_example(x), Tensor))
 
 
@@ -62,7 +62,7 @@ def head_with_loss(
     dtype: torch.dtype,
     **options: Any,
 ) -> Tensor:
-    """The function that the graph calls. `options` are those of `linear_cross_entropy`."""
+    """Compute a head's loss, as the graph does from now on. `options` go to the fused loss."""
     rows = input if index is None else input[index]
     rows = rows.reshape(*target.shape, rows.shape[-1])
     weight = weight.T if is_transposed else weight
@@ -70,7 +70,7 @@ def head_with_loss(
 
 
 def fuse(module: fx.GraphModule) -> list[Returned]:
-    """Return the outputs that are logits of a fused loss, and so should be left uncomputed."""
+    """Fuse each loss that can be, and return the outputs that are logits of such a loss."""
     returned = []
     for node in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
         with notes.or_left(LABEL):
@@ -94,6 +94,7 @@ def _name(node: Node) -> str | None:
 
 
 def _replace(node: Node) -> list[Returned]:
+    """Put the fused loss in place of a call of `cross_entropy`, or raise CannotFuseError."""
     call = CrossEntropy(*node.args, **node.kwargs)
     examples = call._replace(input=_example(call.input), target=_example(call.target))
     if why := examples.why_unfusable():
@@ -149,6 +150,7 @@ def _trace_back(node: Any) -> Logits:
 
 
 def _as_head(node: Node) -> Logits | None:
+    """Describe the node if it is a linear layer, of torch's or of ours."""
     args: Any = node.args
     if _name(node) == "linear":
         named: Any = dict(zip(("input", "weight", "bias"), args, strict=False), **node.kwargs)
@@ -209,7 +211,7 @@ def _returned(
 
 
 def _check_that_nothing_comes_between(logits: Logits, loss: Node) -> None:
-    """The fused loss reads the head's tensors later than the head did."""
+    """Raise if the head's tensors could change before the loss, which now reads them itself."""
     steps = set(logits.steps)
     node = logits.steps[0]
     while (node := node.next) is not loss:
@@ -223,6 +225,7 @@ def _check_that_nothing_comes_between(logits: Logits, loss: Node) -> None:
 
 
 def _check_tensors(logits: Logits, target: Tensor) -> None:
+    """Raise unless the fused loss takes the head's tensors, and saves memory at their sizes."""
     tensors = [_example(x) for x in (logits.input, logits.weight, logits.bias) if x is not None]
     input, weight, *bias = tensors
     if reason := devices.why_unsupported(input.device):
@@ -250,7 +253,11 @@ def _check_tensors(logits: Logits, target: Tensor) -> None:
 
 
 def _check_gain(head: Head, wanted: chunks.Wanted) -> None:
-    """Inductor's peak is the logits, which turn into their gradient, and the head's gradients."""
+    """Raise unless the fused loss takes less memory than Inductor would.
+
+    At its peak, Inductor holds the logits, which turn into their gradient, and the head's
+    gradients.
+    """
     logits = len(head.input) * len(head.weight) * head.input.itemsize
     if logits <= chunks.SMALL_BYTES:
         raise CannotFuseError("its logits are too small to gain")

@@ -49,7 +49,7 @@ def is_tensor(node: Node) -> bool:
 
 
 def elements(node: Node) -> int:
-    """Return how many there are in the call that is being compiled. Broadcast ones count once."""
+    """Count a value's elements in the call that is being compiled. Broadcast ones count once."""
     if not is_tensor(node):
         return 0
     dims = zip(value(node).shape, value(node).stride(), strict=True)
@@ -61,7 +61,7 @@ def nbytes(node: Node) -> int:
 
 
 def is_contiguous(x: Tensor) -> bool:
-    """Unlike the tensor's own method, this adds no guard on a dynamic size."""
+    """Say whether a tensor is contiguous. Unlike its own method, this guards no dynamic size."""
     expected: Any = 1
     for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
         if not (inductor.are_equal(size, 1) or inductor.are_equal(stride, expected)):
@@ -107,6 +107,7 @@ def base(node: Node) -> Node:
 
 
 def is_in_a_pass(node: Node) -> bool:
+    """Say whether Inductor would compute the node in a kernel that it generates."""
     if node.target is operator.getitem:
         return is_in_a_pass(source(node))
     return node.op == "call_function" and inductor.generates_code_for(node.target)
@@ -122,7 +123,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 
 def is_stored(node: Node, apart_from: Node | None = None) -> bool:
-    """With `apart_from`, say whether it would be if that reader did not need it."""
+    """Say whether Inductor would store a value, even if the reader `apart_from` were gone."""
     node = base(node)
     others = (x for x in readers(node) if x is not apart_from)
     return not is_in_a_pass(node) or any(
@@ -205,7 +206,7 @@ def is_library_call(node: Node) -> bool:
 
 
 def next_library_call(node: Node) -> Node:
-    """Return the first after this node, or else the graph's output."""
+    """Return the first library call after this node, or else the graph's output."""
     node = node.next
     while node.op != "output" and not is_library_call(node):
         node = node.next
@@ -213,6 +214,7 @@ def next_library_call(node: Node) -> Node:
 
 
 def mutates_between(first: Node, last: Node) -> bool:
+    """Say whether a node after `first`, up to and including `last`, changes a tensor in place."""
     while first is not last:
         if inductor.mutates((first := first.next).target):
             return True

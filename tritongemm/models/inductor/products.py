@@ -21,11 +21,14 @@ from tritongemm.runtime.settings import Settings
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import dtype_name
 
-CUTS_TO_ESTIMATE = 2  # Of the best by their bytes. The second may have a much cheaper formula.
+# The cuts that move the fewest bytes are estimated. The second may have a much cheaper formula.
+CUTS_TO_ESTIMATE = 2
 STALE = "backward() ran under an autocast that its forward did not, so its whole graph is left"
 
 
 class Option(NamedTuple):
+    """One way to run a product on our kernels."""
+
     launch: Launch
     problem: Problem
     saving: float  # Seconds, against leaving the same nodes as they are.
@@ -33,6 +36,8 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
+    """What Inductor calls with each graph, once its own patterns have been applied."""
+
     settings: Settings
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -41,7 +46,7 @@ class Pass:
             return notes.left(_label(stale), STALE)
         with notes.or_left("fp8 casts", strict=self.settings.strict):
             casts.fuse(graph)
-        taken: set[Node] = set()  # By an earlier product, as the second of its pair.
+        taken: set[Node] = set()  # Each of these became the second product of a pair.
         for node in found:
             if node not in taken:
                 with notes.or_left(label := _label(node), strict=self.settings.strict):
@@ -84,7 +89,11 @@ class Pass:
         return best.launch.cut.head.calls
 
     def _fusions(self, single: Head, theirs: float, lead_saving: float) -> Iterator[Option]:
-        """`theirs` is one product's time as it is, and `lead_saving` what our plain one saves."""
+        """Yield the best ways to give a product an epilogue, or to pair it with the next one.
+
+        `theirs` is the product's time as it is now, and `lead_saving` is what our plain product
+        would save.
+        """
         for head in filter(None, (single, heads.paired(single))):
             nothing, count = cuts.bare(head), len(head.calls)
             for cut in cuts.promising(head)[:CUTS_TO_ESTIMATE] + [nothing] * (count > 1):
@@ -109,6 +118,7 @@ def _label(node: Node) -> str:
 
 
 def _description(cut: Cut) -> str:
+    """Say what a cut fuses into its product, for `stats()`."""
     steps = nodes.names(cut.steps)
     parts = ["the next product of its input"] * (len(cut.head.calls) > 1) + [steps] * bool(steps)
     return ", and ".join(parts)

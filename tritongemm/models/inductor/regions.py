@@ -61,7 +61,7 @@ def grow(head: Head) -> dict[Node, Needs]:
 
 
 def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
-    """Return None if the node cannot be a member."""
+    """Return what the node would need as a member, or None if it cannot be one."""
     if node.target in nodes.REDUCTIONS:
         return Needs() if nodes.source(node) in reached and reduced_dim(node) else None
     if not nodes.is_whole(node, head.shape):
@@ -76,7 +76,7 @@ def _needs(head: Head, node: Node, reached: set[Node]) -> Needs | None:
 
 
 def _supply(head: Head, node: Node, shape: Any, needs: Needs, reached: set[Node]) -> bool:
-    """Add what a value needs that broadcasts to `shape`, and say whether it can be had."""
+    """Note in `needs` how to get a value that broadcasts to `shape`, and say if it can be had."""
     if node in reached or len(needs.repeated) > MAX_MEMBERS:
         return False
     for known in needs.repeated, needs.inputs:
@@ -111,7 +111,7 @@ def fits_any_frame(node: Node, shape: Any) -> bool:
 
 
 def reduced_dim(node: Node) -> int | None:
-    """Return whether a reduction is of the columns or of all the rows. None is for any other."""
+    """Return COLUMNS or ROWS for a reduction of the columns or of all the rows, and else None."""
     rank, (_, dims, *_rest) = value(nodes.source(node)).dim(), (*node.args, None)
     # `amax` of a mask would come back as integers.
     if dims is None or node.kwargs or not value(nodes.source(node)).is_floating_point():

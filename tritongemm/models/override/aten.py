@@ -36,6 +36,7 @@ _is_on = _has_been_on = False
 
 
 def _product(name: str, a: Tensor, b: Tensor, dtype: Any = None, *, out: Any = None) -> Tensor:
+    """Run an operator that only multiplies, such as `mm`."""
     return cache.run(Call(dense(name, dtype), (a, b, None), out=out))[0]
 
 
@@ -51,6 +52,7 @@ def _added(
     out: Any = None,
     activation: str | None = None,
 ) -> Tensor:
+    """Run an operator that adds its product to an input, such as `addmm`."""
     product = dense(name, dtype)
     product = product._replace(activation=activation) if activation else product
     return cache.run(with_factors(Call(product, (a, b, input), (), out), alpha, beta))[0]
@@ -59,6 +61,7 @@ def _added(
 def _in_place(
     added: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, **factors: Any
 ) -> Tensor:
+    """Run an operator such as `addmm_`, whose input must have the product's shape."""
     columns = b.shape[-1:] if b.dim() > 1 else ()
     product = *a.shape[-1 - max(input.dim() - len(columns), 1) : -1], *columns
     if input.shape != product:
@@ -68,7 +71,7 @@ def _in_place(
 
 
 def _addbmm(input: Tensor, a: Tensor, b: Tensor, **rest: Any) -> Tensor:
-    """The sum over the batch joins the sum over K."""
+    """Run `addbmm` as one `addmm`, in which the sum over the batch joins the sum over K."""
     dense("addbmm").results((a, b, None))
     if not a.dim() == b.dim() == 3 or len(a) != len(b):
         shapes = f"{tuple(a.shape)} and {tuple(b.shape)}"
@@ -126,6 +129,7 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 def _kernel(
     op: Any, ours: Callable[..., Tensor], keys: Any, /, *args: Any, **kwargs: Any
 ) -> Tensor:
+    """Run a call of `op` with our function, or pass it on to the backend's own kernel."""
     below, backend = dispatcher.below_backend_select(keys)
     is_ours = _is_on and backend in BACKENDS and not dispatcher.has_zero_tensor(args)
     if is_ours and not (passing_by and _is_still_torchs(ours, args)):
@@ -140,12 +144,16 @@ def _kernel(
 
 
 def _likeness(ours: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a key for the calls that would wait for the same kernels to be compiled."""
     tensors = [(x.shape, x.stride(), x.dtype) for x in args if isinstance(x, Tensor)]
     return ours, settings.current, settings.allows_tf32(), dispatcher.is_deterministic(), *tensors
 
 
 def _is_still_torchs(ours: Any, args: tuple[Any, ...]) -> bool:
-    """While the first kernels compile, looking each call up would take longer than torch does."""
+    """Whether a call like this one found its kernels compiling, and they still are.
+
+    Until they are ready, looking each call up in the cache would take longer than torch does.
+    """
     job = passing_by.get(_likeness(ours, args))
     return job is not None and not job.done() and timing.is_possible()
 
@@ -168,7 +176,7 @@ def _register() -> None:
 
 @functools.cache
 def _register_the_runner() -> None:
-    """Its kernels go in front of those above, and call them for all but the plainest warm calls."""
+    """Put the C++ runner's kernels in front of `_kernel`, to take the plainest warm calls."""
     for name, overload in _overloads():
         is_plain = name in RANKS and overload in ("default", "out")
         operation = native.number(dense(name)) if is_plain else -1
@@ -181,7 +189,11 @@ def _register_the_runner() -> None:
 def _linear(
     original: Callable[..., Tensor], keys: Any, x: Tensor, weight: Tensor, bias: Any = None
 ) -> Tensor:
-    """For some strides of a batch, torch rounds the product before it adds the bias."""
+    """Run torch's `linear` so that a row's bits do not depend on the batch around it.
+
+    For some strides of a batch, torch rounds the product before it adds the bias. It never does for
+    a matrix, so the batch is flattened.
+    """
     is_batch = x.layout == torch.strided and not x.is_nested and x.dim() > 2 and weight.dim() == 2
     if (
         _is_on
@@ -197,7 +209,10 @@ def _linear(
 
 @functools.cache
 def _register_linear() -> None:
-    """Above autograd, where torch breaks it up, and for inference mode, which skips autograd."""
+    """Register `_linear` above autograd, where torch would break `linear` up.
+
+    Inference mode skips autograd, so it is registered below that too.
+    """
     op = torch.ops.aten.linear.default
 
     @dynamo.never_a_frame
@@ -229,6 +244,7 @@ def update() -> None:
 
 @dynamo.never_a_frame
 def switch(on: bool) -> None:
+    """Turn our kernels on or off, in every thread."""
     global _is_on, _has_been_on
     _is_on, _has_been_on = on, True
     update()

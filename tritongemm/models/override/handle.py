@@ -23,7 +23,7 @@ class Override:
         self.__enter__()
 
     def undo(self) -> None:
-        """torch's kernels return once every override has been undone, in any order."""
+        """End this override. torch's kernels return once all have been ended, in any order."""
         with settings.lock:
             _active.discard(self)
             aten.switch(on=bool(_active))
@@ -41,7 +41,7 @@ class Override:
         self.undo()
 
     def __call__(self, function: F) -> F:
-        """As a decorator, it is active while the function runs, and only then."""
+        """Decorate a function, so that the override is active while it runs, and only then."""
         self.undo()
         if (
             not callable(function)
