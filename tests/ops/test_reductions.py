@@ -133,6 +133,12 @@ def test_topk(k, n, largest, monkeypatch):
     assert_close((values, indices), (expected.values[:, :k], expected.indices[:, :k]))
 
 
+def test_a_topk_that_gets_no_gradient_beside_a_loss_that_does():
+    """Backward then takes its chunks along the columns, of which the indices have only k."""
+    a, b, noise = integers(3, 8, grad=True), integers(8, 40), randn(40)
+    check(lambda p, noise: ((p + noise).topk(2).indices, p.logsumexp(-1)), a, b, noise)
+
+
 @pytest.mark.parametrize("largest", [True, False])
 def test_topk_of_special_values_and_of_integers(largest):
     a, b, bias = integers(4, 8), integers(8, 70), torch.zeros(4, 70, device=DEVICE)

@@ -147,6 +147,8 @@ def compute(call: Call) -> list[Tensor]:
     spans = chunks.spans(shape, dim, MAX_CHUNK_BYTES / element_bytes)
     if dim == COLUMNS:
         spans = chunks.with_ragged_end_apart(spans)
+        # No gradient of a `topk` is given then, and its indices have no column for each span.
+        named |= {result_name(i): None for i, step in enumerate(steps) if step.operator in TOP_K}
     return _in_chunks(call_of(product, named, call.numbers), tuple(given), dim, spans)
 
 
