@@ -87,7 +87,8 @@ LEFT = {
     "also returned": returns_the_logits,
     "straight from": lambda x, w, b, y: of_rows(F.linear(x, w)[..., 1:], y.clamp(max=9)),
     "a linear layer": lambda x, w, b, y: of_rows(F.linear(x, w).view(4, 32, -1)[:2], y[0]),
-    "a bias for each class": lambda x, w, b, y: of_rows(F.linear(x, w, b[:1]), y),
+    # The gradient of a bias that all classes share is zero, so only rounding errors would be left.
+    "a bias for each class": lambda x, w, b, y: of_rows(F.linear(x, w, b[:1].detach()), y),
     "label_smoothing=-0.5": lambda x, w, b, y: of_rows(F.linear(x, w), y, label_smoothing=-0.5),
     "weights for its classes": lambda x, w, b, y: F.cross_entropy(
         F.linear(x, w).flatten(0, 1), y.flatten(), weight=b.detach().abs()
