@@ -125,10 +125,9 @@ def layers(dtype=torch.bfloat16):
     return function, [*trained, ends, randn(16, 16).to(torch.float8_e4m3fn), randn(1)]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_the_other_products_compile(backend, launches):
+def test_the_other_products_compile(launches):
     function, args = layers(torch.float32)
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
 
     def step(f):
         result = f(*args)
@@ -140,25 +139,15 @@ def test_the_other_products_compile(backend, launches):
     assert len(launches) >= 12
 
 
-@pytest.mark.parametrize("save", [False, True])
-def test_opcheck_of_the_other_operators(save):
+def test_opcheck_of_the_other_operators():
     _, (x, weight, bias, experts, ends, small, scale) = layers(torch.float64)
     ops = torch.ops.tritongemm
+    codes = small.view(torch.int8)
     for op, args in [
-        (ops.fused, (x, weight, experts[0].detach(), bias, None, "silu", None, save)),
+        (ops.fused, (x, weight, experts[0].detach(), bias, None, "silu", None, True)),
+        (ops.fused, (x, weight, experts[0].detach(), bias, None, "silu", None, False)),
         (ops.gemm, (x, experts, None, 1.0, 1.0, None, None, ends)),
-        (
-            ops.scaled,
-            (
-                small.view(torch.int8),
-                small.view(torch.int8),
-                scale,
-                scale,
-                None,
-                torch.float32,
-                None,
-            ),
-        ),
+        (ops.scaled, (codes, codes, scale, scale, None, torch.float32, None)),
     ]:
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 

@@ -12,7 +12,7 @@ from tests.reference import DEVICE, DTYPES, ones, python, randn
 
 # A launch on a null pointer takes the process, or its CUDA context, with it.
 FREE_EACH_OPERAND = """
-import json, sys, torch, tritongemm as tg
+import itertools, json, sys, torch, tritongemm as tg
 from tests.reference import DEVICE, ones
 
 def overridden(c, a, b):
@@ -47,26 +47,26 @@ calls = {
     "override": (overridden, lambda: operands(M, M, M)),
 }
 outcomes = {}
-for name, (call, make) in calls.items():
-    if sys.argv[1] == "warm":
+for state, (name, (call, make)) in itertools.product(["cold", "warm"], calls.items()):
+    if state == "warm":
         call(*make())
     for index in range(len(make())):
-        print(name, index, file=sys.stderr, flush=True)
+        case = f"{state} {name} {index}"
+        print(case, file=sys.stderr, flush=True)
         args = make()
         args[index].untyped_storage().resize_(0)
         try:
             call(*args)
-            outcomes[f"{name} {index}"] = "no error"
+            outcomes[case] = "no error"
         except RuntimeError as error:
-            outcomes[f"{name} {index}"] = str(error)
+            outcomes[case] = str(error)
     call(*make()).cpu()
 print(json.dumps(outcomes))
 """
 
 
-@pytest.mark.parametrize("state", ["cold", "warm"])
-def test_freed_storage_is_an_error(state):
-    outcomes = json.loads(python("-c", FREE_EACH_OPERAND, state).stdout)
+def test_freed_storage_is_an_error():
+    outcomes = json.loads(python("-c", FREE_EACH_OPERAND).stdout)
     assert outcomes
     assert not {case: text for case, text in outcomes.items() if "storage" not in text}
 

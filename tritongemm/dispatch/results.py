@@ -223,6 +223,7 @@ def _check_fp8_layer(product: Description, named: dict[str, Tensor]) -> None:
 
 
 def _check_scaled(product: Description, named: dict[str, Tensor]) -> None:
+    """Check the operands, scales and bias of a product of 8-bit operands."""
     name, a, b, bias = product.name, named["a"], named["b"], named.get("bias")
     for scale in SCALES:
         checks.tensor(name, named.get(scale))

@@ -256,7 +256,7 @@ def through(dtype: torch.dtype, x: Expression) -> Expression:
 
 
 def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x.to(dtype)`, except that fp8 saturates, as it does in a kernel."""
+    """Cast as `x.to(dtype)` does, except that fp8 saturates, as it does in a kernel."""
     if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return x.to(dtype)

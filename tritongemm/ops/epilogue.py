@@ -60,6 +60,7 @@ class Fused:
     # break in here, nothing would guard the trace.
     @dynamo.never_a_frame
     def _run(self, a: Tensor, b: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Find or make the trace for these arguments, and run its formula on a @ b."""
         name, function = self._name, self._function
         checks.tensor(name, a)
         checks.tensor(name, b)

@@ -21,9 +21,7 @@ def block(x, norm, gate, up, down):
     return x + linear(F.silu(linear(y, gate)) * linear(y, up), down)
 
 
-def arguments(
-    tokens=19,
-):
+def arguments(tokens=19):
     shapes = (2, tokens, 24), (24,), (40, 24), (40, 24), (24, 40)
     return [randn(*shape).mul_(0.3).requires_grad_() for shape in shapes]
 

@@ -89,14 +89,13 @@ def test_nothing_is_fused_if_every_cast_is_asked_for():
     assert not fused()
 
 
-@pytest.mark.parametrize("grad", [False, True])
-def test_any_length_runs_on_one_graph(grad):
+def test_inference_at_any_length_runs_on_one_graph():
     def block(x, gate, up, down, factors):
         return gated(x, gate, up, down) * factors
 
     ours = compiled(block, dynamic=True)
     for batch, length in (2, 20), (3, 7), (5, 33):
-        args = tensors((batch, length, 32), *MLP[1:], (batch, 1, 32), grad=grad)
+        args = tensors((batch, length, 32), *MLP[1:], (batch, 1, 32))
         assert_like_eager(block, *args, ours=ours)
     assert counters["stats"]["unique_graphs"] == 1
     assert "the next product" in fused()

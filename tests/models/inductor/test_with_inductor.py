@@ -35,6 +35,7 @@ def test_training_at_any_length(launches):
         assert_like_eager(block, *args, ours=ours)
     assert counters["stats"]["unique_graphs"] == 1
     assert len(launches) == 2 * 8
+    assert "the next product" in fused()
 
 
 @pytest.mark.parametrize("is_an_option", [False, True])

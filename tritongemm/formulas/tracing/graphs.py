@@ -46,6 +46,7 @@ class GraphBuilder(tracing.TorchDispatchMode):
             return self._operator(op, operator_name(op), args, kwargs or {})
 
     def _operator(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Add an operator's node, break the operator into simpler ones, or refuse it."""
         if name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise CannotFuseError("a branch on data, or another use of a tensor as a Python value")
         if self._caller_has_grad and torch.is_inference_mode_enabled():

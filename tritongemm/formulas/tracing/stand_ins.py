@@ -114,6 +114,7 @@ class StandInMode(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a torch function on the CPU, but name the real tensors' device to whoever asks."""
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         if name in _REFUSED:

@@ -21,7 +21,7 @@ class GuardedWeight:
     """A weight as it was when the head was called."""
 
     def __init__(self, weight: Tensor, *, is_private: bool) -> None:
-        """A private weight, such as autocast's copy, is safe from the user, and needs no sums."""
+        """Take the checksums, unless the user cannot reach the weight, as with autocast's copy."""
         self.values = weight.detach()  # They outlive `weight.data = other`.
         self._version = tracing.version(weight)
         self._checksums = None if is_private else _checksums(self.values)
