@@ -114,7 +114,7 @@ def _of_ours(node: Node) -> Head | None:
     outputs = product.outputs(tensors, heads)
     if any(x.target is not operator.getitem for x in node.users):
         return None
-    return Head((node,), product, tensors, {x: outputs[x.args[1]] for x in node.users})  # type: ignore[index]
+    return Head((node,), product, tensors, {x: outputs[x.args[1]] for x in node.users})
 
 
 def _first(tensors: dict[str, Node]) -> Expression:
