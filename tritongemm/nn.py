@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tritongemm.compat import weight_readers
+from tritongemm.compat import callers, weight_readers
 from tritongemm.dispatch import checks
 from tritongemm.ops.linear import linear
 
@@ -54,13 +54,13 @@ class Linear(torch.nn.Linear):
     @property
     def base_layer(self) -> NoReturn:
         """Refuse a PEFT adapter, which looks for this attribute in the layer that it wraps."""
-        if self.activation and weight_readers.is_inside("peft", "get_base_layer"):
+        if self.activation and callers.is_inside("peft", "get_base_layer"):
             self._refuse("a PEFT adapter would add its change after")
         raise AttributeError("base_layer")
 
     def __getstate__(self) -> dict[str, Any]:
         """Refuse to have a batch norm folded in, which starts with a copy of the layer."""
-        if self.activation and weight_readers.is_inside("torch", "fuse_linear_bn_eval"):
+        if self.activation and callers.is_inside("torch", "fuse_linear_bn_eval"):
             self._refuse("fuse_linear_bn_eval would move the batch norm in front of")
         return super().__getstate__()
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tritongemm.compat import subclasses
-from tritongemm.compat.weight_readers import is_inside
+from tritongemm.compat.callers import is_inside
 
 _FSDP_STEPS = (
     "_chunk_with_empty",
@@ -29,6 +29,7 @@ def is_in_fully_shard() -> bool:
 
 
 def is_in_distribute_tensor() -> bool:
+    """Whether tensor parallelism is cutting a whole tensor into shards."""
     return is_inside("torch.distributed.tensor", "distribute_tensor")
 
 

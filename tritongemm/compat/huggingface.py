@@ -115,4 +115,5 @@ def ignore(model: Any, patterns: Iterable[str]) -> None:
 
 
 def _ignored(model: Any) -> Iterable[str]:
+    """Return the patterns of the keys that the loader skips without a word."""
     return model._keys_to_ignore_on_load_unexpected or ()

@@ -43,7 +43,10 @@ def run_view(op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 
 def decompose(op: Any, args: Any, kwargs: Any) -> Any:
-    """Run an operator as the others that it is made of, if it is. Inference mode sends us such."""
+    """Run an operator as the simpler ones that it is made of, or else return NotImplemented.
+
+    torch does this before a subclass sees the call, except in inference mode.
+    """
     if not op.has_kernel_for_dispatch_key(_COMPOSITE):
         return NotImplemented
     return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -61,6 +64,8 @@ def before_use_as_data(cls: type, action: Callable[[Any], object]) -> None:
 
 @functools.cache
 def forbid_as_data(cls: type, message: str) -> None:
+    """Make `tensor.data = wrapper` a RuntimeError with this message, for wrappers of this class."""
+
     def refuse(_: Tensor) -> None:
         raise RuntimeError(message)
 
@@ -69,7 +74,11 @@ def forbid_as_data(cls: type, message: str) -> None:
 
 @functools.cache
 def _actions_before_use_as_data() -> dict[type, Callable[[Any], object]]:
-    """The wrapper is never asked, so this needs a kernel for the operator that torch does ask."""
+    """Return the table of actions by class, and on the first call have torch consult it.
+
+    An assignment to `.data` never asks the wrapper, so we intercept the operator by which it checks
+    that the two tensors are compatible.
+    """
     actions: dict[type, Callable[[Any], object]] = {}
 
     def act(target: Tensor, source: Tensor) -> Any:

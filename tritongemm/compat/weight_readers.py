@@ -1,28 +1,16 @@
-"""Recognising code that takes any `torch.nn.Linear` for a plain product.
+"""Keeping torch from reading a layer's weight in place of calling the layer.
 
-Such code would lose or misplace the activation of our layer. None of it offers a way to opt out,
-and a global hook would slow down or break other people's modules. So the layer watches for what
-each of them does to it.
+`TransformerEncoderLayer` takes any `torch.nn.Linear` for a plain product, and so would lose the
+activation of ours. It offers no way to opt out, except that it calls a layer which has a hook.
 """
 
 import copy
-import inspect
-import traceback
 from collections import OrderedDict
 from typing import Any, Self
 
 from torch.nn import Module
 
 _IDLE_HOOK_ID = -1  # torch numbers its own hooks from 0.
-
-
-def is_inside(package: str, *functions: str) -> bool:
-    """Whether a function of one of these names, from this package, is among the callers."""
-    return any(
-        frame.f_code.co_name in functions
-        and frame.f_globals.get("__name__", "").startswith(f"{package}.")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
 
 
 def _idle_hook(module: Module, args: Any) -> None:
@@ -44,7 +32,7 @@ class _HooksWithAnIdleOne(OrderedDict[int, Any]):
         return copied
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds only the other hooks, so that it names nothing in this file."""
+        """Pickle only the other hooks, so that a pickle names nothing in this file."""
         others = (item for item in self.items() if item[0] != _IDLE_HOOK_ID)
         return OrderedDict, (), None, None, others
 

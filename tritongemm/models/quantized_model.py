@@ -39,7 +39,7 @@ def equip(model: nn.Module) -> None:
 
 
 def save_pretrained(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """As transformers' own method, with the quantised weights in a layout that others read."""
+    """Stand in for transformers' method, and write the quantised weights as others read them."""
     from tritongemm.models.saving import checkpoint
 
     checkpoint.save(model, *args, **kwargs)
@@ -100,7 +100,7 @@ def dequantize(model: Model) -> Model:
 
 
 def dequantize_to(model: nn.Module, /, dtype: torch.dtype | None = None) -> nn.Module:
-    """As transformers' method `dequantize`."""
+    """Stand in for transformers' method `dequantize`, whose `dtype` is that of the new weights."""
     if dtype not in (None, *checks.FLOATS):
         raise TypeError(f"dequantize: dtype must be one of {checks.FLOATS}, not {dtype!r}")
     for x in model.parameters():
@@ -132,11 +132,12 @@ def _is_quantized(model: nn.Module) -> bool:
 
 
 def _is_of_transformers(module: nn.Module) -> bool:
-    """Importing transformers takes seconds, so its models are known by their attributes."""
+    """Recognise a transformers model by its attributes, since importing the package takes seconds."""
     return hasattr(type(module), "save_pretrained") and hasattr(type(module), "base_model_prefix")
 
 
 def _tied_names(model: nn.Module) -> list[list[str]]:
+    """List the names of each parameter that has more than one."""
     names = defaultdict(list)
     for name, x in model.named_parameters(remove_duplicate=False):
         names[x].append(name)

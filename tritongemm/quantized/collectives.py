@@ -12,6 +12,7 @@ from tritongemm.quantized.weight import QuantizedWeight, tensors_of
 
 
 def join_buckets() -> None:
+    """Let DDP and `DataParallel` send weights in their buckets, beside dense tensors."""
     distributed.on_bucketing(QuantizedWeight, flatten, unflatten)
 
 
@@ -21,7 +22,7 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def unflatten(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Undo `flatten`, for tensors that are like these."""
+    """Cut a buffer from `flatten` into tensors of the same kinds and shapes as these."""
     pieces = iter(flat.split([x.nbytes for t in tensors for x in _parts(t).values()]))
 
     def like(tensor: Tensor) -> Tensor:

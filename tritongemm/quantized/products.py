@@ -41,6 +41,7 @@ def repeat(call: Call) -> list[Tensor] | None:
 
 
 def dequantized(call: Call) -> Call:
+    """Return the call with dense values in place of each weight, in the input's dtype."""
     a = call.tensors[0]
     dtype = a.dtype if a.dtype in checks.FLOATS else None
     tensors = [x.dequantize(dtype) if type(x) is QuantizedWeight else x for x in call.tensors]
@@ -65,6 +66,7 @@ def _packed(call: Call, weights: list[QuantizedWeight]) -> Call:
 
 @lru_cache(1024)
 def _packed_product(product: Product, kind: Kind, weights: int) -> Product:
+    """Describe the product that takes the packed tensors of one weight, or of two."""
     sums_along_rows = kind.transposed != product.takes_weights
     quantizes_input = sums_along_rows and kind.activations is not None
     return product._replace(
@@ -74,7 +76,7 @@ def _packed_product(product: Product, kind: Kind, weights: int) -> Product:
 
 
 def _on_packed_tensors(call: Call) -> list[Tensor] | None:
-    """Return None if no one kernel has this product."""
+    """Run a call on the weights' codes. Return None if no single kernel has this product."""
     product, weights, (a, b, *_) = call.operation, _weights(call), call.tensors
     quantized = [x for x in call.tensors if type(x) is QuantizedWeight]
     if list(map(id, quantized)) != list(map(id, weights)) or not isinstance(a, Tensor):

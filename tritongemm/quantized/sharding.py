@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 
 def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> Any:
+    """Cut a weight into the ranks' shards, each with `size` entries along `dim`."""
     dim, length = dim % weight.dim(), weight.shape[dim]
     if distributed.is_in_fully_shard():
         if dim:
@@ -68,14 +69,20 @@ def _empty_like(weight: QuantizedWeight, **_: Any) -> Any:
 
 
 def _clone(weight: QuantizedWeight, memory_format: Any = None) -> Tensor:
-    """DTensor gathers the dense values, and torch 2.11 needs them to be contiguous first."""
+    """Copy a weight. The copy is dense when a DTensor is being gathered.
+
+    A gathered DTensor has the dense values, and torch 2.11 first makes each shard contiguous.
+    """
     if memory_format == torch.contiguous_format and distributed.is_in_redistribute():
         return dense_of(weight).contiguous()
     return views.mapped(weight, Tensor.clone)
 
 
 def _or_itself(op: Any) -> Callable[..., Any]:
-    """FSDP2 keeps a flat view that it never reads, and restates the gathered weight's strides."""
+    """Wrap a view operator, so that it gives FSDP2 the weight as it is.
+
+    FSDP2 keeps a flat view that it never reads, and restates the gathered weight's strides.
+    """
 
     def view(weight: QuantizedWeight, *args: Any) -> Any:
         if distributed.is_in_fully_shard():
@@ -86,7 +93,10 @@ def _or_itself(op: Any) -> Callable[..., Any]:
 
 
 def _is_contiguous(weight: QuantizedWeight, *args: Any, **kwargs: Any) -> bool:
-    """FSDP2 insists on it. Each expert lies in one piece, even if the stack is transposed."""
+    """Tell FSDP2 that any stack is contiguous, since it refuses a parameter that is not.
+
+    Each expert does lie in one piece, even if the stack is transposed.
+    """
     if weight.dim() == 3 and not torch.compiler.is_compiling() and distributed.is_in_fully_shard():
         return True
     with subclasses.ignoring_functions():

@@ -31,7 +31,10 @@ def are_needed(call: Call) -> bool:
 
 @torch.no_grad()  # It runs below autograd. A history of its own would hold every strip.
 def multiply(call: Call) -> Tensor:
-    """Run a call that has no tail, where b is the right operand as it stands."""
+    """Multiply a by the weight b and add the biases, decoding one strip of b at a time.
+
+    The call must have no activation or other epilogue, and b is the right operand as it stands.
+    """
     named = call.operation.named(call.tensors)
     a, b = named["a"], named["b"]
     biases = {name: named.pop(name) for name in list(named) if name.endswith("bias")}

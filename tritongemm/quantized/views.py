@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritongemm.compat import dynamo, subclasses, weight_readers
+from tritongemm.compat import callers, dynamo, subclasses
 from tritongemm.dispatch import checks
 from tritongemm.quantized.weight import (
     QuantizedWeight,
@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 
 def mapped(weight: QuantizedWeight, change: Callable[[Tensor], Tensor], **kind: Any) -> Tensor:
+    """Return a weight of the changed tensors, with these fields of its `Kind` replaced."""
     tensors = {name: change(x) for name, x in tensors_of(weight).items()}
     return QuantizedWeight.__tensor_unflatten__(tensors, weight._kind._replace(**kind))
 
@@ -31,7 +32,7 @@ def _alias(weight: QuantizedWeight) -> Tensor:
 
 
 def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
-    """A dtype only says what it decodes to."""
+    """Copy a weight to a device. A new dtype changes only what its codes are decoded to."""
     dtype, device = dtype or weight.dtype, device or weight.device
     if dtype not in checks.FLOATS:
         return NotImplemented
@@ -40,6 +41,7 @@ def _to(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **rest: 
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """Overwrite a weight with the codes and scales of one that is quantised alike."""
     if not isinstance(target, QuantizedWeight):
         return NotImplemented
     if not (isinstance(source, QuantizedWeight) and _are_alike(source, target)):
@@ -64,6 +66,7 @@ def _are_alike(x: QuantizedWeight, y: QuantizedWeight) -> bool:
 
 
 def _set_data(weight: QuantizedWeight, source: Tensor) -> None:
+    """Do `weight.data = source`, which must exchange the inner tensors too."""
     if not isinstance(source, QuantizedWeight):
         raise RuntimeError(
             "a QuantizedWeight's data cannot be dense; replace the parameter itself, or call "
@@ -86,7 +89,7 @@ def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> Tensor:
 
     Only PEFT's `modules_to_save` is refused, because that asks for this very layer to be trained.
     """
-    if requires_grad and weight_readers.is_inside("peft.utils", "update", "set_adapter"):
+    if requires_grad and callers.is_inside("peft.utils", "update", "set_adapter"):
         raise ValueError(
             f"a layer in PEFT's modules_to_save must be dense to be trained, but has {weight}; "
             "name it in skip when you quantise, or give it an adapter"
@@ -95,12 +98,13 @@ def _stay_frozen(weight: QuantizedWeight, requires_grad: bool = True) -> Tensor:
 
 
 def _on_dense(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a function that only reads its arguments, but through views."""
+    """Call a function on the dense values. It only reads them, but through views that we lack."""
     args, kwargs = subclasses.map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
     return function(*args, **kwargs)
 
 
 def _permute(weight: QuantizedWeight, dims: list[int]) -> Any:
+    """Allow only the orders that keep the experts first: the weight itself, or its transpose."""
     *experts, rows, columns = (dim % weight.dim() for dim in dims)
     if experts not in ([], [0]):
         return NotImplemented
@@ -114,7 +118,7 @@ def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Any:
 
 
 def _select(weight: QuantizedWeight, dim: int, index: int) -> Any:
-    """One expert."""
+    """Return one expert of a stack, as a view."""
     if weight.dim() != 3 or dim % 3:
         return NotImplemented
     packed = Packed(*(x[index] for x in packed_of(weight)))
@@ -128,11 +132,12 @@ def _unbind(weight: QuantizedWeight, dim: int = 0) -> Any:
 
 
 def _same_view(weight: QuantizedWeight, shape: list[int], *_: Any, **__: Any) -> Any:
+    """Allow `view` and `expand` only where they leave the shape as it is."""
     return _alias(weight) if tuple(shape) == weight.shape else NotImplemented
 
 
 def _as_strided(weight: QuantizedWeight, shape: list[int], strides: list[int], *offset: Any) -> Any:
-    """How a compiler makes a view again from its base."""
+    """Return the weight or its transpose, which a compiler asks for by shape and strides."""
     for view in _alias(weight), _transpose(weight, -2, -1):
         if (view.shape, view.stride()) == (tuple(shape), tuple(strides)) and not any(offset):
             return view

@@ -21,11 +21,12 @@ from tritongemm.weights import checkpoints, packing, rounding, saving
 from tritongemm.weights.packing import Packed, Scheme
 from tritongemm.weights.plain import PlainWeight
 
-# What it does in torch's functions and operators. `wiring.py` fills these in.
+# What a weight does in torch's functions and operators. `wiring.py` fills these in.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 
-ON_FIRST_WEIGHT: list[Callable[[], None]] = []  # They change torch, which an import must not.
+# Steps that change torch's behaviour, which importing the package must not do.
+ON_FIRST_WEIGHT: list[Callable[[], None]] = []
 
 _NOT_AS_DATA = (
     "a dense tensor's data cannot be a QuantizedWeight; replace the parameter itself, with "
@@ -59,13 +60,13 @@ def quantize(
 
 
 class Kind(NamedTuple):
-    """All of a `QuantizedWeight` but its tensors."""
+    """All that describes a `QuantizedWeight`, apart from its tensors."""
 
     scheme: Scheme
     dtype: torch.dtype
     activations: str | None = None
     transposed: bool = False  # It is the K×N view.
-    whole_length: int | None = None  # Of a shard of FSDP2's: the whole weight's first side.
+    whole_length: int | None = None  # In a shard of FSDP2's, the whole weight's length.
 
 
 class QuantizedWeight(Tensor):
@@ -73,15 +74,16 @@ class QuantizedWeight(Tensor):
 
     _words: Tensor
     _scales: Tensor
-    _order: Tensor | None  # As `PlainWeight`'s.
+    _order: Tensor | None  # For act-order, the column that each code belongs to.
     _kind: Kind
 
     def __new__(
         cls, packed: Any, order: Any = None, kind: Any = None, requires_grad: bool = False
     ) -> Any:
-        """It takes a `Packed`, an order and a `Kind`.
+        """Wrap a `Packed`, with the order of its columns and its `Kind`.
 
-        accelerate's offloading calls a parameter's class as it would call `Parameter`, on a weight.
+        It may also be given a whole weight alone, since accelerate's offloading calls a parameter's
+        class as it would call `Parameter`.
         """
         if kind is None:
             return torch.nn.Parameter(packed, requires_grad=False)
@@ -96,13 +98,13 @@ class QuantizedWeight(Tensor):
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """`__new__` has done it all."""
+        """Accept the arguments of `__new__`, which has already set everything."""
 
     @classmethod
     def from_plain(
         cls, plain: PlainWeight, dtype: torch.dtype, activations: str | None = None
     ) -> "QuantizedWeight":
-        """Raises ValueError for a weight that is not valid."""
+        """Pack a plain weight for the kernels. Raises ValueError if it is not valid."""
         plain.check()
         with subclasses.without_autocast():
             packed, scheme = packing.pack(plain, band=1 if activations else packing.BAND)
@@ -117,7 +119,7 @@ class QuantizedWeight(Tensor):
     def from_checkpoint(
         cls, tensors: Mapping[str, Tensor], config: Mapping[str, Any]
     ) -> "QuantizedWeight":
-        """One layer of a quantised checkpoint, with the values that it has there.
+        """Read one layer of a quantised checkpoint, with the values that it has there.
 
         `tensors` go by their last names, such as "qweight", or by their whole ones. `config` is
         config.json's `quantization_config`. The dtype is float16 if the scales are, or bfloat16.
@@ -129,7 +131,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def format(self) -> str:
-        """Its name, as `quantize` takes it."""
+        """The name of its format, as `quantize` takes it."""
         return self._kind.scheme.format
 
     @property
@@ -149,17 +151,17 @@ class QuantizedWeight(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that it takes."""
+        """The bytes that its codes and scales take in memory."""
         return sum(x.nbytes for x in tensors_of(self).values())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense weight: the values that a product in `dtype`, or in its own, multiplies."""
+        """Return the dense values that a product in `dtype` multiplies, by default its own."""
         if dtype not in (None, *checks.FLOATS):
             raise TypeError(f"dequantize: dtype must be one of {checks.FLOATS}, not {dtype!r}")
         return torch.ops.aten.dequantize.self(self.to(dtype or self.dtype).detach())
 
     def storage(self) -> NoReturn:
-        """safetensors asks for it before it writes."""
+        """Raise an error that says how to save, since safetensors calls this before it writes."""
         raise RuntimeError(
             "a QuantizedWeight has no storage of dense values, so safetensors cannot write it; use "
             "torch.save(model.state_dict(), file), or for a transformers model, call "
@@ -210,13 +212,19 @@ class QuantizedWeight(Tensor):
         return load_quantized_weight, (state | compile_caches.pickled_only_for_a_key(),)
 
     def __tensor_flatten__(self) -> tuple[list[str], Kind]:
-        """It calls nothing, since a compiled graph's guards run it twice on each of its calls."""
+        """Name its inner tensors for the compiler.
+
+        This calls no other function, since a compiled graph's guards run it twice on each call.
+        """
         if self._order is None:
             return ["_words", "_scales"], self._kind
         return ["_words", "_scales", "_order"], self._kind
 
     def _stable_hash_for_caching(self) -> str:
-        """Its part in the key of a compiled graph, which holds what our source makes of it."""
+        """Describe the weight for the key under which torch caches a compiled graph.
+
+        The key includes a digest of our source, which decides what the graph does with a weight.
+        """
         described = self._kind, self.shape, self.device, self.requires_grad, *tensors_of(self)
         return repr((compile_caches.SOURCE_DIGEST, described))
 
@@ -257,13 +265,14 @@ class QuantizedWeight(Tensor):
 
 @functools.cache
 def _meet_torch() -> None:
+    """Make the changes to torch that weights need. They wait until the first weight is made."""
     subclasses.forbid_as_data(QuantizedWeight, _NOT_AS_DATA)
     for step in ON_FIRST_WEIGHT:
         step()
 
 
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """By their attributes' names."""
+    """Return the tensors that hold a weight, by the names of their attributes."""
     return {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]}
 
 
@@ -284,11 +293,12 @@ def packed_of(weight: QuantizedWeight) -> Packed:
 
 
 def plain_of(weight: QuantizedWeight) -> PlainWeight:
+    """Unpack a weight to one code in each byte, in the order of its elements."""
     return replace(packing.unpack(packed_of(weight), weight._kind.scheme), order=weight._order)
 
 
 def dense_of(weight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
-    """`dequantize`, below the dispatcher."""
+    """Decode a weight as `dequantize` does, without going through torch's dispatcher."""
     dense = packing.dequantize(packed_of(weight), weight._kind.scheme, dtype or weight._kind.dtype)
     dense = dense if weight._order is None else dense[..., weight._order.argsort()]
     return dense.mT if weight._kind.transposed else dense

@@ -14,7 +14,10 @@ VERSION = 1
 
 
 def to_state(weight: PlainWeight) -> dict[str, Any]:
-    """Only names, numbers and tensors. Those are on the CPU, so that saving takes no GPU memory."""
+    """Return a weight as plain names, numbers and tensors, for a pickle.
+
+    The tensors are on the CPU, so that saving takes no GPU memory.
+    """
     codes = weight.codes
     if FORMATS[weight.format].bits == 4:
         codes = join_nibbles(F.pad(codes, (0, codes.shape[-1] % 2)))
@@ -28,6 +31,7 @@ def to_state(weight: PlainWeight) -> dict[str, Any]:
 
 
 def from_state(state: dict[str, Any], device: torch.device) -> PlainWeight:
+    """Rebuild on `device` the weight that `to_state` described."""
     if state["version"] != VERSION:
         raise ValueError(
             f"this quantised weight was saved in version {state['version']} of the format, and "

@@ -1,8 +1,8 @@
-"""Which of a model's weights are quantised, and their new parameters. Nothing here changes it."""
+"""Choosing which of a model's weights to quantise, and rounding them. The caller puts them in."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from tritongemm.weights.formats import FORMATS
 
 
 class Place(NamedTuple):
+    """Where a model holds a weight: a module, and the parameter's name in it."""
+
     module: nn.Module
     name: str
 
@@ -32,6 +34,7 @@ class Choice(NamedTuple):
 
     @torch.inference_mode(False)  # Or else no adapter could be trained on it.
     def apply(self, weight: Tensor, recipe: Recipe) -> nn.Parameter:
+        """Round the dense weight, and return the frozen parameter that is to replace it."""
         matrix = weight.mT if self.is_transposed else weight
         try:
             result = quantize(
@@ -42,8 +45,8 @@ class Choice(NamedTuple):
         return nn.Parameter(result.mT if self.is_transposed else result, requires_grad=False)
 
 
-def parameters(survey: Survey, recipe: Recipe) -> dict[Place, Any]:
-    """Quantise the weights that allow it."""
+def parameters(survey: Survey, recipe: Recipe) -> dict[Place, nn.Parameter]:
+    """Quantise the weights that allow it, and return the new parameter for each place."""
     new: dict[Place, nn.Parameter] = {}
     for choice in choose(survey, recipe):
         module, name = choice.places[0]
@@ -79,6 +82,7 @@ def choose(survey: Survey, recipe: Recipe, *, is_loading: bool = False) -> list[
 
 
 def describe(weight: QuantizedWeight) -> str:
+    """Say how a weight is quantised, in the words of the report."""
     has_groups = FORMATS[weight.format].group_size is not None
     groups = f" in groups of {weight.group_size}" if has_groups else ""
     activations = f", {weight.activations} activations" if weight.activations else ""
@@ -109,6 +113,7 @@ def _is_quantized(module: nn.Module, name: str) -> bool:
 
 
 def _plain(weight: Tensor | None) -> Tensor:
+    """Return the weight if it is an ordinary tensor of floats, or else raise why it is not."""
     if isinstance(weight, QuantizedWeight):
         raise UnprovenError(f"it is {weight.format} already")
     if weight is None:

@@ -39,7 +39,7 @@ def from_pretrained(
     skip: str | Iterable[str] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """The transformers model of a checkpoint, with a `QuantizedWeight` in each layer.
+    """Load a checkpoint as a transformers model, with a `QuantizedWeight` in each layer.
 
     A dense checkpoint needs `weights`, which with `activations`, `group_size` and `skip` is as in
     `accelerate`. The other keywords are transformers', such as `dtype` and `device_map`. The

@@ -71,12 +71,12 @@ def owner(model: Any, name: str) -> tuple[Any, str]:
 
 
 def is_transposed(module: Any) -> bool:
-    """Whether it holds a matrix as (K, N). Checkpoints have it as (N, K) all the same."""
+    """Whether a module holds its matrices as (K, N). Quantised checkpoints still have (N, K)."""
     return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
 
 
 def has_plain_experts(module: Any) -> bool:
-    """Whether each of its stacks is just its experts' matrices, one after the other."""
+    """Whether a module's experts have no biases, and the gate's rows come before the up's."""
     return module.is_concatenated and not module.has_bias
 
 
@@ -118,6 +118,7 @@ def _has_codes(tensors: Tensors) -> bool:
 def _place_experts(
     name: str, module: Any, found: dict[tuple[int, str], Tensors]
 ) -> dict[str, Source]:
+    """Gather the layers of a module's experts, which are `found` by (index, matrix), into stacks."""
     if not has_plain_experts(module):
         raise ValueError(f"{name}: {type(module).__name__} can only be read from stacked tensors")
     indices = range(len(module.down_proj))

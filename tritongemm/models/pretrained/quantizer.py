@@ -31,14 +31,17 @@ NAME = "tritongemm"
 
 @register_quantization_config(NAME)
 class QuantizationConfig(QuantizationConfigMixin):
-    """`checkpoint` is the `quantization_config` of the checkpoint's own config.json."""
+    """The config by which transformers finds our `Quantizer`.
+
+    `checkpoint` is the `quantization_config` of the checkpoint's own config.json.
+    """
 
     def __init__(self, checkpoint: dict[str, Any], quant_method: Any = NAME) -> None:
         self.checkpoint, self.quant_method = checkpoint, quant_method
 
 
 class BaseQuantizer(huggingface.Quantizer):
-    """What holds for a quantised checkpoint, and for a dense one that is quantised as it loads."""
+    """What loading a quantised checkpoint shares with quantising a dense one as it loads."""
 
     quantization_config: Any
     shapes: dict[str, torch.Size]  # Those of the parameters, as the config calls for them.
@@ -61,11 +64,12 @@ class BaseQuantizer(huggingface.Quantizer):
             )
 
     def check_shapes(self, model: Any) -> None:
-        """With a quantizer, transformers 5.17 does not."""
+        """Refuse tensors of the wrong shape, which transformers 5.17 lets pass under a quantizer."""
         for name, x in model.named_parameters():
             _check_shape(name, x.shape, expected=self.shapes.get(name, x.shape))
 
     def finish(self, model: Any) -> None:
+        """Have quantised experts run on our kernels, and give the model its methods for saving."""
         stacks = [x for module in filter(is_experts, model.modules()) for x in module.parameters()]
         if any(isinstance(x, QuantizedWeight) for x in stacks):
             model.set_experts_implementation(experts.IMPLEMENTATION)
@@ -74,6 +78,8 @@ class BaseQuantizer(huggingface.Quantizer):
 
 @register_quantizer(NAME)
 class Quantizer(BaseQuantizer):
+    """Loads the layers of a quantised checkpoint as `QuantizedWeight`s."""
+
     def before_loading(self, model: Any, checkpoint_files: list[str]) -> None:
         # The files are mapped into memory, so this reads no weight yet.
         checkpoint = {
@@ -169,6 +175,7 @@ def _drop_empty_biases(model: Any, name: str, source: Source) -> None:
 def _put_back(
     model: Any, name: str, source: Source, config: dict[str, Any], *, is_dense: bool
 ) -> None:
+    """Read a quantised parameter onto the device that `device_map` chose, and set it in place."""
     module, attribute = owner(model, name)
     dense, device = getattr(module, attribute), getattr(module, f"{attribute}_reserve").device
     delattr(module, attribute)

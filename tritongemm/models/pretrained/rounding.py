@@ -24,7 +24,10 @@ NAME = "tritongemm-rounding"
 
 @register_quantization_config(NAME)
 class RoundingConfig(QuantizationConfigMixin):
-    """`recipe` has the fields of a `Recipe`, since a config must be plain data."""
+    """The config by which transformers finds our `RoundingQuantizer`.
+
+    `recipe` is a dict of a `Recipe`'s fields, since a config must be plain data.
+    """
 
     def __init__(self, recipe: dict[str, Any], quant_method: Any = NAME) -> None:
         self.recipe, self.quant_method = recipe, quant_method
@@ -32,6 +35,8 @@ class RoundingConfig(QuantizationConfigMixin):
 
 @register_quantizer(NAME)
 class RoundingQuantizer(BaseQuantizer):
+    """Quantises each chosen weight of a dense checkpoint as soon as it has been read."""
+
     def before_loading(self, model: Any, checkpoint_files: list[str]) -> None:
         self.recipe = Recipe(**self.quantization_config.recipe)
         self.errors: list[ValueError] = []
@@ -86,5 +91,6 @@ class Rounding(ConversionOps):
 
 @functools.cache
 def _bytes_per_value(format: str, group_size: int | None, inputs: int, dtype: torch.dtype) -> float:
+    """Measure what a value takes with its share of the scales, on a weight that has no memory."""
     rows = torch.empty(BAND, inputs, dtype=dtype, device="meta")
     return quantize(rows, format, group_size=group_size).nbytes / rows.numel()

@@ -55,7 +55,7 @@ def fold(model: nn.Module, path: str) -> None:
 
 
 def _readers(layer: nn.Module, inputs: int) -> list[Tensor]:
-    """Return a layer's (N, K) weights of so many inputs. With an adapter, it has two."""
+    """Return a layer's (N, K) weights whose K is `inputs`. A layer with an adapter has two."""
     weights: list[Any] = [
         x.weight.mT if placement.is_transposed(x) else x.weight
         for x in layer.modules()

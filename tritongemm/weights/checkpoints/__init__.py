@@ -42,7 +42,7 @@ UNSUPPORTED_KEYS = {
 
 
 def read(tensors: Mapping[str, Tensor], config: Config) -> PlainWeight:
-    """One layer's weight, given its tensors and the checkpoint's `quantization_config`.
+    """Read one layer's weight from its tensors and the checkpoint's `quantization_config`.
 
     The tensors go by their last names or their whole ones. With whole ones, errors name the layer.
     """
@@ -64,7 +64,7 @@ def activations(tensors: Mapping[str, Tensor], config: Config) -> str | None:
 
 
 def method_of(config: Config) -> str:
-    """The key of the config's reader. Raises ValueError for a config that no reader can honour."""
+    """Return the config's key in `READERS`. Raises ValueError if no reader can honour it."""
     if not isinstance(config, Mapping):
         raise TypeError(f"the quantization_config must be a dict, not {type(config).__name__}")
     for key, reason in UNSUPPORTED_KEYS.items():

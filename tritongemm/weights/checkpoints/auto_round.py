@@ -31,7 +31,7 @@ def read(layer: Layer, config: Config) -> PlainWeight:
 
 
 def _own_settings(config: Config, name: str) -> Config:
-    """`extra_config` gives layers settings of their own, by name or else by a pattern."""
+    """Return what `extra_config` sets for this layer, by its name or else by a pattern."""
     extra = section(config, "extra_config")
     if extra and not name:
         raise ValueError("the config's `extra_config` goes by layer: give the tensors' whole names")

@@ -25,6 +25,9 @@ def read(layer: Layer, config: Config) -> PlainWeight:
 
 
 def _unshuffle(words: Tensor) -> Tensor:
-    """From (lines, N / 8) to (N, lines). A word holds the outputs 0, 2, 4, 6, then 1, 3, 5, 7."""
+    """Unpack (lines, N / 8) words into (N, lines) fields.
+
+    A word holds the outputs 0, 2, 4, 6, then 1, 3, 5, 7.
+    """
     by_parity = unpack(words, bits=4).view(len(words), -1, 2, 4)
     return by_parity.mT.flatten(1).T.contiguous()

@@ -30,7 +30,7 @@ def read(layer: Layer, config: Config) -> PlainWeight:
 
 
 def _quant_state(layer: Layer) -> Config:
-    """The weight's shape and the sizes of its blocks: JSON, stored as a tensor of bytes."""
+    """Read the weight's shape and its blocks' sizes, which are JSON in a tensor of bytes."""
     text = bytes(layer.take("quant_state.bitsandbytes__nf4", torch.uint8, ranks=[1]).tolist())
     try:
         state = json.loads(text)
@@ -43,7 +43,10 @@ def _quant_state(layer: Layer) -> Config:
 
 
 def _absmax(layer: Layer, state: Config, blocks: int) -> Tensor:
-    """With double quantisation, these are 8-bit codes with a table and scales of their own."""
+    """Read each block's scale.
+
+    With double quantisation, the scales are 8-bit codes with a table and scales of their own.
+    """
     if "nested_blocksize" not in state:
         return layer.take("absmax", torch.float32, shape=[blocks])
     size = state["nested_blocksize"]

@@ -40,11 +40,13 @@ def read(layer: Layer, config: Config) -> PlainWeight:
 
 
 def activations(layer: Layer, config: Config) -> str | None:
+    """Return "fp8" if the layer's group quantises its input, which is all that we write there."""
     group, *_ = _candidate_groups(config, layer.name)
     return "fp8" if group.get("input_activations") else None
 
 
 def _read_as(layer: Layer, group: Config, config: Config) -> PlainWeight:
+    """Read a layer by the scheme of one of the config's groups."""
     format = choice(group, "format", among=tuple(READERS), default=config.get("format"))
     scheme = section(group, "weights")
     if _is_symmetric(scheme) and "weight_zero_point" in layer:
@@ -56,10 +58,10 @@ def _read_as(layer: Layer, group: Config, config: Config) -> PlainWeight:
 
 
 def _candidate_groups(config: Config, name: str) -> list[Config]:
-    """The groups that may hold the layer of this name.
+    """Return the config's groups that may hold the layer of this name.
 
-    A target is a layer's name, "re:" and a pattern, or a class, and they count in that order.
-    A checkpoint does not record a layer's class, so each group that targets a class is a candidate.
+    A target is a layer's name, "re:" and a pattern, or a class, and they count in that order. A
+    checkpoint does not record a layer's class, so each group that targets a class is a candidate.
     """
     groups = list(section(config, "config_groups").values())
     if not all(isinstance(group, Mapping) for group in groups):
@@ -88,7 +90,7 @@ def _is_class(target: str) -> bool:
 
 
 def _group_that_fits(layer: Layer, groups: list[Config], config: Config) -> Config:
-    """The group whose scheme calls for exactly the layer's tensors, shapes and dtypes."""
+    """Return the group whose scheme calls for exactly the layer's tensors, shapes and dtypes."""
     fits, objections = [], []
     for group in groups:
         trial = layer.copy()
@@ -115,7 +117,10 @@ def _is_symmetric(scheme: Config) -> bool:
 
 
 def _packed_integers(layer: Layer, scheme: Config) -> PlainWeight:
-    """Codes are packed along K, and zero points along N. Both are stored plus half their range."""
+    """Read integers that are packed into int32 words: codes along K, and zero points along N.
+
+    Both are signed numbers, which are stored plus half their range.
+    """
     choice(scheme, "type", among=("int",), default="int")
     bits = choice(scheme, "num_bits", among=(4, 8))
     n, k = layer.take("weight_shape", torch.int64, torch.int32, shape=[2]).tolist()
@@ -141,7 +146,7 @@ def _packed_integers(layer: Layer, scheme: Config) -> PlainWeight:
 
 
 def _bytes(layer: Layer, scheme: Config) -> PlainWeight:
-    """int8 or fp8, not packed."""
+    """Read int8 or fp8 codes, which are stored one in each byte."""
     choice(scheme, "num_bits", among=(8,))
     is_integer = choice(scheme, "type", among=("int", "float"), default="int") == "int"
     codes = layer.take("weight", torch.int8 if is_integer else torch.float8_e4m3fn, ranks=[2])

@@ -26,7 +26,10 @@ MODELOPT_BLOCK = 128  # The side of a block, where the config does not give it.
 
 
 def read_fp8(layer: Layer, config: Config) -> PlainWeight:
-    """The scales multiply the codes, even as `weight_scale_inv`. Only GPTQModel's divide them."""
+    """Read a layer of `quant_method: "fp8"`.
+
+    The scales multiply the codes, even under the name `weight_scale_inv`. Only GPTQModel's divide.
+    """
     scales_part = next((part for part in OTHER_SCALE_NAMES if part in layer), "weight_scale_inv")
     codes = layer.take("weight", torch.float8_e4m3fn, *FP4_PAIRS, ranks=[2, 3])
     if codes.dtype in FP4_PAIRS:
@@ -49,12 +52,13 @@ def read_fp8(layer: Layer, config: Config) -> PlainWeight:
 
 
 def _scales_divide(config: Config) -> bool:
-    """GPTQModel's loader divides by default, so any sign of that writer counts."""
+    """Whether the config shows any sign of GPTQModel, whose loader divides by default."""
     own_keys = "weight_scale_semantics", "weight_scale_method"
     return is_by_gptqmodel(config) or any(config.get(key) is not None for key in own_keys)
 
 
 def read_mxfp4(layer: Layer, config: Config) -> PlainWeight:
+    """Read gpt-oss's layout, which has the codes in `blocks` of 32."""
     blocks = layer.take("blocks", torch.uint8, ranks=[3, 4])
     if blocks.shape[-1] != 16:
         raise ValueError(f"a block of 32 codes is 16 bytes, not {blocks.shape[-1]}")
@@ -63,11 +67,13 @@ def read_mxfp4(layer: Layer, config: Config) -> PlainWeight:
 
 
 def read_fbgemm(layer: Layer, config: Config) -> PlainWeight:
+    """Read FBGEMM's fp8, which has a scale for each row."""
     codes = layer.take("weight", torch.float8_e4m3fn, ranks=[2])
     return in_blocks("fp8", codes, layer, "weight_scale", block=(1, codes.shape[1]))
 
 
 def read_modelopt(layer: Layer, config: Config) -> PlainWeight:
+    """Read ModelOpt's NVFP4, or any of its three kinds of fp8."""
     algorithm = choice(config, "quant_algo", among=("nvfp4", "w4a16_nvfp4", *MODELOPT_FP8))
     if algorithm in MODELOPT_FP8:
         return _modelopt_fp8(layer, config, algorithm)

@@ -48,12 +48,13 @@ def read(layer: Layer, config: Config) -> PlainWeight:
 
 
 def _first_format_zeros(words: Tensor, bits: int, config: Config) -> Tensor:
-    """The first format stores each zero point less one. Its writers differ on a zero point of 0.
+    """Unpack the zero points of GPTQ's first format, which stores each of them less one.
 
-    GPTQModel subtracts from the whole word, so a 0 borrows from the next field, and adding to the
-    whole word undoes that. AutoGPTQ ORs a -1 into the word, which fills that field and all those
-    above it, and its loader adds to each field by itself. auto-round stores a 0 as if it were a 1,
-    so that it never fills a field, and both ways of reading agree.
+    Its writers differ on a zero point of 0. GPTQModel subtracts from the whole word, so a 0 borrows
+    from the next field, and adding to the whole word undoes that. AutoGPTQ ORs a -1 into the word,
+    which fills that field and all those above it, and its loader adds to each field by itself.
+    auto-round stores a 0 as if it were a 1, so that it never fills a field, and both ways of
+    reading agree.
     """
     largest = 2**bits - 1
     stored = unpack(words, bits)

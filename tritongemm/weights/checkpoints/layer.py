@@ -32,7 +32,7 @@ UNDER_WEIGHT = re.compile(r"(?:(.*?)\.)??(?:weight\.)?(quant_state\.\w+|\w*absma
 
 
 def split(key: str) -> tuple[str, str]:
-    """The layer and the part that a key names: "mlp.up.qweight" is ("mlp.up", "qweight")."""
+    """Split a key into its layer and its part: "mlp.up.qweight" gives ("mlp.up", "qweight")."""
     if match := STACKED.fullmatch(key):
         return match[1], STACKED_PARTS.get(match[2], match[2])
     if match := UNDER_WEIGHT.fullmatch(key):
@@ -42,7 +42,10 @@ def split(key: str) -> tuple[str, str]:
 
 
 class Layer:
-    """A reader takes each tensor once, so that one which it does not know is noticed."""
+    """One layer's tensors, by the names of their parts.
+
+    A reader takes each tensor out as it uses it, so that one which it does not know is noticed.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         names = sorted({split(key)[0] for key in tensors})
@@ -56,7 +59,7 @@ class Layer:
         return part in self._parts
 
     def copy(self) -> "Layer":
-        """A layer of the same tensors, from which a reader can take without changing this one."""
+        """Return a layer of the same tensors, from which a reader can take on trial."""
         other = copy.copy(self)
         other._parts = dict(self._parts)
         return other
@@ -68,6 +71,7 @@ class Layer:
         shape: Sequence[int] | None = None,
         ranks: Sequence[int] | None = None,
     ) -> Tensor:
+        """Remove a tensor and return it. Raises ValueError unless it has such a dtype and shape."""
         if part not in self:
             raise ValueError(f"{part} is missing. The layer has {self._given}")
         tensor = self._parts.pop(part)
@@ -93,7 +97,7 @@ class Layer:
             self._parts[part] = x.reshape(shape)
 
     def take_one_each(self, part: str, *dtypes: torch.dtype, experts: torch.Size) -> Tensor:
-        """One number for each matrix. Writers store it with any number of sides of 1."""
+        """Take a tensor with one number for each matrix, which may have extra sides of 1."""
         tensor = self.take(part, *dtypes)
         if tensor.numel() != experts.numel():
             raise ValueError(
@@ -103,5 +107,6 @@ class Layer:
         return tensor.reshape(experts)
 
     def check_all_taken(self) -> None:
+        """Refuse any tensor that is left, unless it has no bearing on the weight's values."""
         if unknown := sorted(self._parts.keys() - ACTIVATION_SCALES - {"bias"}):
             raise ValueError(f"{unknown[0]} is no part of this scheme, and may change the values")

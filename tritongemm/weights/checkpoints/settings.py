@@ -19,7 +19,7 @@ LAYER_SETTINGS = (
 
 
 def settings_for_layer(config: Config, name: str) -> Config:
-    """The config, with the settings that GPTQModel's `dynamic` gives the layer of this name.
+    """Return the config with the settings that GPTQModel's `dynamic` gives this layer.
 
     `dynamic` maps "+:pattern" to settings, and the first match counts. "-:pattern" marks layers
     that were left dense, which their tensors show anyway.
@@ -37,7 +37,7 @@ def settings_for_layer(config: Config, name: str) -> Config:
 
 
 def section(config: Config, name: str) -> Config:
-    """A setting that holds further settings. It is empty if the config does not have it."""
+    """Return a setting that holds further settings, or an empty one if it is absent."""
     found = config.get(name) or {}
     if not isinstance(found, Mapping):
         raise ValueError(f"the config's `{name}` must be a dict, not {found!r}")
@@ -55,12 +55,15 @@ def matches(pattern: str, name: str, *, source: str) -> bool:
 
 
 def is_by_gptqmodel(config: Config) -> bool:
-    """GPTQModel signs its configs, with a `meta.quantizer` such as ["gptqmodel:7.7.0"]."""
+    """Whether GPTQModel signed the config, with a `meta.quantizer` such as "gptqmodel:7.7.0"."""
     return "gptqmodel" in str(config.get("meta")).lower()
 
 
 def setting(config: Config, *spellings: str, default: Any = None) -> Any:
-    """A setting that may go by several names. null is no value."""
+    """Return a setting that may go by several names. It is required unless it has a default.
+
+    A null counts as absent.
+    """
     found = {name: config[name] for name in spellings if config.get(name) is not None}
     values = [_normalized(value) for value in found.values()]
     if any(value != values[0] for value in values[1:]):
@@ -71,13 +74,14 @@ def setting(config: Config, *spellings: str, default: Any = None) -> Any:
 
 
 def _normalized(value: Any) -> Any:
-    """Configs say "GEMM" or "gemm", and JSON does not tell 4.0 from 4."""
+    """Make equal values look equal: "GEMM" becomes "gemm", and 4.0 becomes 4."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value.lower() if isinstance(value, str) else value
 
 
 def choice(config: Config, *spellings: str, among: Sequence[Any], default: Any = None) -> Any:
+    """Return a setting, which must be one of the values that we support."""
     value = setting(config, *spellings, default=default)
     if value not in among:
         supported = ", ".join(map(repr, among))
@@ -86,7 +90,7 @@ def choice(config: Config, *spellings: str, among: Sequence[Any], default: Any =
 
 
 def group_size(config: Config, *spellings: str, k: int) -> int:
-    """How many neighbours in a row of `k` share a scale. -1 means the whole row."""
+    """Return how many neighbours in a row of `k` share a scale. In a config, -1 is a whole row."""
     size = setting(config, *spellings)
     if not isinstance(size, int) or not (size > 0 or size == -1):
         raise ValueError(f"{spellings[0]} must be a positive integer or -1, not {size!r}")
@@ -96,7 +100,7 @@ def group_size(config: Config, *spellings: str, k: int) -> int:
 
 
 def two_sizes(config: Config, name: str) -> tuple[int, int]:
-    """A setting that counts rows and columns, such as those of a block that shares a scale."""
+    """Return a setting that counts rows and columns, such as those of a block with one scale."""
     match setting(config, name):
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return rows, columns

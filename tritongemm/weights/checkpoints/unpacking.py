@@ -14,7 +14,7 @@ EXPONENTS = torch.float8_e8m0fnu, torch.uint8  # Scales that are 2 ** (byte - 12
 
 
 def unpack(words: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
-    """The fields of 4 or 8 bits along the last dimension, one in each uint8, lowest first."""
+    """Unpack the 4-bit or 8-bit fields along the last dimension into a uint8 each, lowest first."""
     # Through one dimension, since a view as bytes asks for a stride of 1 even on a side of 1.
     data = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return data if bits == 8 else split_nibbles(data, high_first=high_first)
@@ -23,7 +23,7 @@ def unpack(words: Tensor, bits: int, *, high_first: bool = False) -> Tensor:
 def from_unsigned(
     codes: Tensor, *, scales: Tensor, zeros: Tensor, bits: int, group_size: int
 ) -> PlainWeight:
-    """The weight (codes - zeros) * scales, where both count from 0."""
+    """Make the weight (codes - zeros) * scales, from codes and zero points that count from 0."""
     if bits == 4:
         return PlainWeight("int4", codes, scales, group_size, zeros=zeros)
     # Our int8 is signed. Flipping the top bit takes 128 from both, which keeps their difference.
@@ -32,7 +32,7 @@ def from_unsigned(
 
 
 def in_group_order(weight: PlainWeight, group_of_column: Tensor) -> PlainWeight:
-    """For act-order, which scatters a group's columns: the same weight, with them side by side."""
+    """Sort the columns of an act-order weight, so that those of each group lie side by side."""
     groups, order = group_of_column.sort(stable=True)
     columns = torch.arange(len(order), device=order.device)
     if not (groups == columns // weight.group_size).all():
@@ -45,9 +45,9 @@ def in_group_order(weight: PlainWeight, group_of_column: Tensor) -> PlainWeight:
 def in_blocks(
     format: str, codes: Tensor, layer: Layer, scales_part: str, block: tuple[int, int] | None
 ) -> PlainWeight:
-    """8-bit codes with a scale for each block of (rows, columns), or for the whole matrix.
+    """Make a weight of 8-bit codes, with the layer's scale for each block of (rows, columns).
 
-    The last block of either side may be partial.
+    With no `block`, the whole matrix has one scale. The last block of either side may be partial.
     """
     experts, (n, k) = codes.shape[:-2], codes.shape[-2:]
     rows, columns = block or (n, k)

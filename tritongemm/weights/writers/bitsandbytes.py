@@ -34,7 +34,11 @@ def write(entries: Sequence[Entry], dense: list[str]) -> Written:
 
 
 def _tensors(name: str, weight: PlainWeight, dtype: str) -> dict[str, Tensor]:
-    """A group of another size, such as a whole row, becomes several blocks with its scale."""
+    """Return one layer's tensors.
+
+    A group whose size bitsandbytes lacks, such as a whole row, becomes several blocks that each
+    have its scale.
+    """
     block = math.gcd(weight.group_size, LARGEST_BLOCK)
     if block < SMALLEST_BLOCK:
         raise NotHeldError(

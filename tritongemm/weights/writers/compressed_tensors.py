@@ -135,6 +135,7 @@ def _scheme(layers: Collection[PlainWeight]) -> Scheme:
 
 
 def _is_symmetric(weight: PlainWeight) -> bool:
+    """Whether the weight has only the zero point that a symmetric scheme implies."""
     zero = SYMMETRIC_ZERO.get(weight.format, 0)
     return weight.zeros is None or bool((weight.zeros == zero).all())
 
@@ -161,7 +162,7 @@ def _tensors(weight: PlainWeight, scheme: Scheme) -> dict[str, Tensor]:
 
 
 def _packed_integers(weight: PlainWeight, scheme: Scheme) -> dict[str, Tensor]:
-    """Codes are packed along K, and zero points along N. Both are stored counting from 0."""
+    """Pack integers into int32 words: codes along K, and zero points along N, both from 0 up."""
     bits = scheme["num_bits"]
     offset = 2 ** (bits - 1) - SYMMETRIC_ZERO[weight.format]
     tensors = {

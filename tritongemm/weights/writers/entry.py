@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     format: str
     dtype: torch.dtype
     activations: str | None
-    # It unpacks the layers, by their names. A whole model would not fit in memory in that form.
+    # A function that unpacks the layers by name, since a whole model would not fit in that form.
     layers: Callable[[], dict[str, PlainWeight]]
     targets: tuple[str, ...]  # Names and "re:" patterns by which other libraries find the layers.
     role: Role

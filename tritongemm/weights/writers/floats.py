@@ -1,4 +1,4 @@
-"""The layouts for 4-bit floats that compressed-tensors cannot hold: gpt-oss's and ModelOpt's."""
+"""gpt-oss's and ModelOpt's layouts, for the 4-bit floats that compressed-tensors' cannot serve."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from tritongemm.weights.writers.entry import Entry, Written, keyed, layers_of
 
 
 def write_mxfp4(entries: Sequence[Entry], dense: list[str]) -> Written:
+    """Write gpt-oss's layout, in which a stack of experts is `blocks` of codes and their `scales`."""
     tensors: dict[str, Tensor] = {}
     for name, weight in layers_of(entries):
         blocks = join_nibbles(weight.codes.unflatten(-1, (-1, weight.group_size)))
@@ -17,6 +18,7 @@ def write_mxfp4(entries: Sequence[Entry], dense: list[str]) -> Written:
 
 
 def write_modelopt(entries: Sequence[Entry], dense: list[str]) -> Written:
+    """Write ModelOpt's layout for NVFP4, which stores a global scale and not its reciprocal."""
     tensors: dict[str, Tensor] = {}
     for name, weight in layers_of(entries):
         assert weight.global_scale is not None
