@@ -132,7 +132,7 @@ def _is_quantized(model: nn.Module) -> bool:
 
 
 def _is_of_transformers(module: nn.Module) -> bool:
-    """Recognise a transformers model by its attributes, since importing the package takes seconds."""
+    """Recognise a transformers model by its attributes, since importing it takes seconds."""
     return hasattr(type(module), "save_pretrained") and hasattr(type(module), "base_model_prefix")
 
 

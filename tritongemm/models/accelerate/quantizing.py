@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
         return nn.Parameter(result.mT if self.is_transposed else result, requires_grad=False)
 
 
-def parameters(survey: Survey, recipe: Recipe) -> dict[Place, nn.Parameter]:
+def parameters(survey: Survey, recipe: Recipe) -> dict[Place, Any]:
     """Quantise the weights that allow it, and return the new parameter for each place."""
     new: dict[Place, nn.Parameter] = {}
     for choice in choose(survey, recipe):

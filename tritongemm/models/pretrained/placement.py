@@ -118,7 +118,7 @@ def _has_codes(tensors: Tensors) -> bool:
 def _place_experts(
     name: str, module: Any, found: dict[tuple[int, str], Tensors]
 ) -> dict[str, Source]:
-    """Gather the layers of a module's experts, which are `found` by (index, matrix), into stacks."""
+    """Gather into stacks the layers of a module's experts, which are `found` by index and name."""
     if not has_plain_experts(module):
         raise ValueError(f"{name}: {type(module).__name__} can only be read from stacked tensors")
     indices = range(len(module.down_proj))

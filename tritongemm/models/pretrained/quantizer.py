@@ -64,7 +64,7 @@ class BaseQuantizer(huggingface.Quantizer):
             )
 
     def check_shapes(self, model: Any) -> None:
-        """Refuse tensors of the wrong shape, which transformers 5.17 lets pass under a quantizer."""
+        """Refuse tensors of the wrong shape. With a quantizer, transformers 5.17 does not."""
         for name, x in model.named_parameters():
             _check_shape(name, x.shape, expected=self.shapes.get(name, x.shape))
 

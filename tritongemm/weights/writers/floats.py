@@ -9,7 +9,7 @@ from tritongemm.weights.writers.entry import Entry, Written, keyed, layers_of
 
 
 def write_mxfp4(entries: Sequence[Entry], dense: list[str]) -> Written:
-    """Write gpt-oss's layout, in which a stack of experts is `blocks` of codes and their `scales`."""
+    """Write gpt-oss's layout, in which a stack of experts is `blocks` of codes and `scales`."""
     tensors: dict[str, Tensor] = {}
     for name, weight in layers_of(entries):
         blocks = join_nibbles(weight.codes.unflatten(-1, (-1, weight.group_size)))
