@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.formulas.activations import ACTIVATIONS
+from tritongemm.formulas.operators import ACTIVATIONS
 from tritongemm.runtime.call import NoKernelError
 from tritongemm.runtime.settings import ONLY_LAYERS_TAKE_FP8, PRECISIONS
 
@@ -51,9 +51,8 @@ def precision(name: str, value: Any, *, takes_fp8: bool = False) -> None:
 
 
 def activation(name: str, value: Any, optional: bool = True) -> None:
-    names = tuple(ACTIVATIONS)
-    if not (value is None and optional) and value not in names:
-        raise ValueError(f"{name}: activation must be one of {names}, not {value!r}")
+    if not (value is None and optional) and value not in ACTIVATIONS:
+        raise ValueError(f"{name}: activation must be one of {ACTIVATIONS}, not {value!r}")
 
 
 def subclasses(name: str, args: Iterable[Any]) -> list[type]:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.compat import dynamo
-from tritongemm.formulas.activations import ACTIVATIONS
-from tritongemm.formulas.expression import Expression, formula, substituted, tensor
+from tritongemm.formulas.expression import Expression, apply, formula, substituted, tensor
 from tritongemm.formulas.parsing import parse
 from tritongemm.formulas.reductions import PRODUCT, has_reductions
 from tritongemm.spec.formula import Formula
@@ -140,7 +139,7 @@ def _reduces(steps: str | Formula) -> bool:
 def _built_in(activation: str | None, is_gated: bool, has_residual: bool) -> Formula | None:
     if not (activation or is_gated or has_residual):
         return None
-    value = ACTIVATIONS[activation].expression(tensor(PRODUCT)) if activation else tensor(PRODUCT)
+    value = apply(activation, tensor(PRODUCT)) if activation else tensor(PRODUCT)
     value = value * tensor(SECOND_PRODUCT) if is_gated else value
     return formula(value + tensor("residual") if has_residual else value)
 

@@ -21,7 +21,7 @@ from tritongemm.dispatch.description import (
     wide,
 )
 from tritongemm.formulas import evaluation
-from tritongemm.formulas.activations import ACTIVATIONS
+from tritongemm.formulas.operators import OPERATORS
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.rewrites import fp8_input
 from tritongemm.runtime.call import Call
@@ -105,7 +105,7 @@ def in_steps(call: Call, multiply: Callable[[Call], Tensor]) -> list[Tensor]:
         outputs = evaluation.results(product.written, values, call.numbers, shape, product.dtypes)
     else:
         value = heads[PRODUCT]
-        value = ACTIVATIONS[product.activation].in_torch(value) if product.activation else value
+        value = OPERATORS[product.activation].in_torch(value) if product.activation else value
         value = value * heads[SECOND_PRODUCT] if "second_b" in named else value
         outputs = [value + named["residual"] if "residual" in named else value]
     return outputs + [x.to(named["a"].dtype) for x in heads.values() if product.saves]

@@ -230,6 +230,9 @@ OPERATORS = {
     "to_float": Operator("{0}.to(FLOAT)", _same),  # `evaluate` gives every step its dtype.
 }
 
+# The operators that `linear`, `gated_linear` and `moe` take by name, as their activation.
+ACTIVATIONS = "relu", "gelu", "gelu_tanh", "silu"
+
 # The dtypes that a value can be cast to on its way, with Triton's names for them. A cast to
 # float64 rounds nothing, and has the whole formula computed in float64: see `Formula.is_wide`.
 CAST_DTYPES = {

@@ -4,15 +4,15 @@ from torch import Tensor
 
 from tritongemm.dispatch import checks
 from tritongemm.dispatch.description import HALVES, SECOND_PRODUCT
-from tritongemm.formulas.activations import ACTIVATIONS
-from tritongemm.formulas.expression import formula, tensor
+from tritongemm.formulas.expression import apply, formula, tensor
+from tritongemm.formulas.operators import ACTIVATIONS
 from tritongemm.formulas.reductions import PRODUCT
 from tritongemm.mixture import routing
 from tritongemm.mixture.layer import NAME, Gate, Layer
 
 FORMULAS = {
-    name: formula(activation.expression(tensor(PRODUCT)) * tensor(SECOND_PRODUCT)).text
-    for name, activation in ACTIVATIONS.items()
+    name: formula(apply(name, tensor(PRODUCT)) * tensor(SECOND_PRODUCT)).text
+    for name in ACTIVATIONS
 }
 
 

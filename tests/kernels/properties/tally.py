@@ -12,7 +12,7 @@ from tests.kernels.properties.epilogues import WRITTEN
 from tests.ops.test_scaled import SCALINGS
 from tests.spying import record_launches
 from tritongemm import rewrites
-from tritongemm.formulas.activations import ACTIVATIONS
+from tritongemm.formulas.operators import ACTIVATIONS
 from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import unaligned
 from tritongemm.runtime.launching import native
