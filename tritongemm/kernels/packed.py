@@ -46,8 +46,8 @@ TILES = {
     ],
 }
 # These often win when they are timed alone. But between the other launches of `moe`, which alone
-# skips the rows after its groups, they were never measurably faster than the best other.
-SLOW_AMONG_EXPERTS = (8, 32, 256), (16, 64, 256)
+# skips the rows after its groups, they lose up to 12% and never gain 2%.
+SLOW_AMONG_EXPERTS = (8, 32, 256), (16, 64, 128)
 SLICED_ROWS = 8  # Of the sliced tiles.
 MIN_TMA_ROWS = 32  # With fewer, it saves too few instructions to make up for its slow start.
 MIN_ROW_LENGTH = 128  # Of a tile of the weight: the most values that share a word of byte scales.

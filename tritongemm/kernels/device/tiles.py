@@ -148,6 +148,15 @@ def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _maxima(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    """Return the largest element of each vector. One reduction takes fewer barriers than four."""
+    left, right = tl.max(tl.join(tl.join(a, b), tl.join(c, d)), 0).split()
+    a, b = left.split()
+    c, d = right.split()
+    return a, b, c, d
+
+
+@triton.jit
 def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tuple:
     """The number of tiles, and for groups of rows the row and the tile at which each ends."""
     tiles, ends, totals = schedule.tiles, 0, 0
@@ -168,8 +177,13 @@ def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.cons
     steps, end = schedule.steps, 0
     if schedule.grouped == "m":
         done = totals <= index
-        source, first = tl.sum(done.to(tl.int32)), tl.max(tl.where(done, totals, 0))
-        start, end = tl.max(tl.where(done, ends, 0)), tl.min(tl.where(done, schedule.m, ends))
+        source, first, start, rows_after = _maxima(
+            tl.where(done, tl.arange(0, ends.shape[0]) + 1, 0),
+            tl.where(done, totals, 0),
+            tl.where(done, ends, 0),
+            tl.where(done, 0, schedule.m - ends),
+        )
+        end = schedule.m - rows_after
         rows, columns = tl.cdiv(end - start, BLOCK[0]), tl.cdiv(schedule.n, BLOCK[1])
         row, column = _order(index - first, rows, columns, BLOCK)
         matrix, row, column = source, start + row * BLOCK[0], column * BLOCK[1]

@@ -19,7 +19,9 @@ from tritongemm.spec.sizes import ceil_div, next_power_of_2, round_up
 
 WARPS = 8
 STEP = 128  # Choices that are compared with each other at once: 64 pairs for each thread.
-SHORT_STEP = 16  # For the choices of a token or two, since decoding waits for the sort.
+# Decoding waits for the sort of a few choices. So blocks of one warp, which needs no barrier, each
+# take so many choices and so many experts.
+SHARE = 8
 COUNTS_AT_ONCE = 16384  # Of a table with a column for each key: again 64 for each thread.
 MAX_SPANS = 128  # About one for each SM. Every block reads the counts of all the spans.
 MAX_CHOICES = 2**30  # Positions have 32 bits, and the last span may reach well past the end.
@@ -50,12 +52,6 @@ def _keys(choices: Choices, positions: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _equal_and_earlier(keys: tl.tensor, positions: tl.tensor) -> tl.tensor:
-    """Return a column for each choice, which marks the earlier ones that have its key."""
-    return (keys[:, None] == keys[None, :]) & (positions[:, None] < positions[None, :])
-
-
-@triton.jit
 def _store(
     order: Order, choices: Choices, positions: tl.tensor, keys: tl.tensor, rows: tl.tensor
 ) -> None:
@@ -66,18 +62,18 @@ def _store(
 
 @triton.jit
 def tritongemm_sort_few_choices(
-    choices: Choices, order: Order, STEP: tl.constexpr, EXPERTS: tl.constexpr, PDL: tl.constexpr
+    choices: Choices, order: Order, STEP: tl.constexpr, SHARE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """Each block has the ends of so many EXPERTS. The first also orders the choices."""
-    positions, experts = tl.arange(0, STEP), tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    """Each block reads every choice. It places a SHARE of them, and ends a SHARE of the experts."""
+    positions, own = tl.arange(0, STEP), tl.program_id(0) * SHARE + tl.arange(0, SHARE)
     overlap.release(PDL)
     overlap.await_inputs(PDL)
-    keys = _keys(choices, positions)
-    ends = tl.sum((keys[:, None] <= experts[None, :]).to(tl.int32), 0)
-    tl.store(order.ends + experts, ends, experts < choices.experts)
-    if tl.program_id(0) == 0:
-        is_before = (keys[:, None] < keys[None, :]) | _equal_and_earlier(keys, positions)
-        _store(order, choices, positions, keys, tl.sum(is_before.to(tl.int32), 0))
+    keys, own_keys = _keys(choices, positions)[None, :], _keys(choices, own)
+    ends = tl.sum((keys <= own[:, None]).to(tl.int32), 1)
+    tl.store(order.ends + own, ends, own < choices.experts)
+    is_earlier = positions[None, :] < own[:, None]
+    is_before = (keys < own_keys[:, None]) | (keys == own_keys[:, None]) & is_earlier
+    _store(order, choices, own, own_keys, tl.sum(is_before.to(tl.int32), 1))
 
 
 @triton.jit
@@ -126,7 +122,8 @@ def tritongemm_sort_choices(
     for start in range(block * span, (block + 1) * span, STEP):
         positions = start + tl.arange(0, STEP)
         keys = _keys(choices, positions)
-        ranks = tl.sum(_equal_and_earlier(keys, positions).to(tl.int32), 0)
+        is_before = (keys[:, None] == keys[None, :]) & (positions[:, None] < positions[None, :])
+        ranks = tl.sum(is_before.to(tl.int32), 0)  # Among the step's choices with the same key.
         _store(order, choices, positions, keys, tl.gather(next_rows, keys, 0) + ranks)
         next_rows += tl.histogram(keys, KEYS)
 
@@ -142,12 +139,13 @@ def program(
     order = Order._make(map(pointers.pointer, (tokens, places, ends)))
     shared = {
         "choices": Choices(pointers.pointer(chosen), *sizes),
-        "STEP": SHORT_STEP if count <= SHORT_STEP else STEP,
+        "STEP": STEP,
         "PDL": overlap.is_available(device),
     }
     if count <= STEP:
-        arguments = shared | {"order": order, "EXPERTS": STEP}
-        return [Launch(tritongemm_sort_few_choices, arguments, ceil_div(experts, STEP), WARPS)]
+        arguments = shared | {"order": order, "SHARE": SHARE}
+        blocks = ceil_div(max(count, experts), SHARE)
+        return [Launch(tritongemm_sort_few_choices, arguments, blocks, warps=1)]
 
     span, keys = round_up(ceil_div(count, MAX_SPANS), STEP), next_power_of_2(experts + 1)
     blocks = ceil_div(count, span)
