@@ -200,7 +200,7 @@ def specialised_packed(arch):
     """Each of that kernel's tiles, with the formats in turn, and slices of K."""
     x, formats = meta(SIZE, SIZE), itertools.cycle(FORMATS)
     for config in KERNELS["specialised_packed"].listed(2):
-        w, is_gated = tritongemm.quantize(x, next(formats)), config.block_n > 128
+        w, is_gated = tritongemm.quantize(x, next(formats)), config.block_n == 256
         function = tritongemm.gated_linear if is_gated else tritongemm.linear
         case = quantized(arch, function, x[:512], w, w if is_gated else x[0])
         assert is_legal(case, config) == (arch == 90), case

@@ -165,7 +165,7 @@ class Specialised(Kernel):
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         ring = config.stages * stage_bytes(problem, config)
-        return ring + room.other_bytes(problem, _pieces(problem, config))
+        return ring + room.other_bytes(problem, config, _pieces(problem, config))
 
     def profile(self, problem: Problem, config: Config) -> Profile:
         may_overlap = self.keeps_order(problem, config)

@@ -9,7 +9,7 @@ from tritongemm.spec.config import Config
 from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.problem import Problem
 
-GROUPS = 2  # The warpgroups of a block.
+GROUPS = 2  # The fewest warpgroups of a block. If a tile takes only one, they take turns.
 PIECE_WIDTHS = 128, 64, 32  # Narrower ones only where a span is, since each costs two barriers.
 MOST_AHEAD = 2  # Pieces of the whole inputs. One is in use while the next arrives.
 MOST_BEHIND = 4  # Pieces of the whole outputs. So many leave while the next one is computed.
@@ -35,7 +35,7 @@ def spans(width: int) -> list[int]:
     return [span for span in powers if width & span]
 
 
-def other_bytes(problem: Problem, pieces: Pieces) -> int:
+def other_bytes(problem: Problem, config: Config, pieces: Pieces) -> int:
     """Return the shared memory that a block takes besides its ring of stages."""
     ending = problem.epilogue
     moved = *ending.whole_inputs * pieces.ahead, *ending.whole * pieces.behind
@@ -43,7 +43,7 @@ def other_bytes(problem: Problem, pieces: Pieces) -> int:
     # A row of an input goes to all the warps, and a column's partial results come from them all.
     exchanged = GROUP_WARPS.value if ROWS in ending.formula.parts else 1
     of_group = buffers + exchanged * pieces.width * torch.int64.itemsize
-    return GROUPS * of_group + OTHER_SHARED_BYTES
+    return max(GROUPS, groups_for_a_tile(config)) * of_group + OTHER_SHARED_BYTES
 
 
 def pieces(problem: Problem, config: Config, ring_bytes: int) -> Pieces:
@@ -58,4 +58,4 @@ def pieces(problem: Problem, config: Config, ring_bytes: int) -> Pieces:
         for behind in range(min(MOST_BEHIND, max(PIECE_WIDTHS[0] // width, 1)), 0, -1)
     ]
     limit = problem.device.shared_bytes - ring_bytes
-    return next((x for x in ways if other_bytes(problem, x) <= limit), ways[-1])
+    return next((x for x in ways if other_bytes(problem, config, x) <= limit), ways[-1])

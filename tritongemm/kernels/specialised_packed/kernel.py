@@ -18,26 +18,32 @@ from tritongemm.spec.layout import ROWS
 from tritongemm.spec.operand import WORD_BITS, Operand, Packing
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch, Program
-from tritongemm.spec.sizes import WARP_THREADS, ceil_div
+from tritongemm.spec.sizes import WARP_THREADS, ceil_div, next_power_of_2
 
-# By bytes in an element of x: block_m, block_n, block_k, stages and warps. A narrow MMA costs
-# nearly as much as one of 64 columns, so sizes between these, such as 224, win nowhere.
+# By bytes in an element of x: block_m, block_n, block_k, stages, warps and unroll. A narrow MMA
+# costs nearly as much as one of 64 columns, so sizes between these, such as 224, win nowhere.
 TILES = {
     2: [
-        (64, 128, 128, 6, 8),
-        (96, 128, 128, 5, 8),
-        (128, 128, 128, 4, 8),
-        (160, 128, 64, 7, 8),
-        (192, 128, 64, 6, 8),
-        (256, 128, 64, 5, 8),
-        (288, 128, 64, 4, 8),
-        # A gated pair takes 128 rows of each weight.
-        (64, 256, 64, 8, 8),
-        (128, 256, 64, 6, 8),
+        (*tile, loop.STAGES_IN_A_STEP.value)
+        for tile in (
+            (64, 128, 128, 6, 8),
+            (96, 128, 128, 5, 8),
+            (128, 128, 128, 4, 8),
+            (192, 128, 64, 6, 8),
+            (256, 128, 64, 5, 8),
+            (288, 128, 64, 4, 8),
+            # With fewer than 256 tokens, the tensor cores would wait while two warpgroups decode.
+            # A third keeps them busy, and its tiles fill the SMs at other sizes.
+            (128, 192, 64, 8, 12),
+            (160, 192, 64, 6, 12),
+            (192, 192, 64, 6, 12),
+            # A gated pair takes 128 rows of each weight.
+            (64, 256, 64, 8, 8),
+            (128, 256, 64, 6, 8),
+        )
     ],
 }
 FEW_ROWS = 32  # With no more, `packed` is always faster: several of its blocks share an SM.
-WEIGHT_ROWS = room.GROUPS * loop.GROUP_ROWS.value
 
 
 def _packing(weight: Operand) -> Packing:
@@ -45,21 +51,27 @@ def _packing(weight: Operand) -> Packing:
     return weight.packing
 
 
-def _blocks(packing: Packing, depth: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Return the shapes of one step's words and scales."""
-    words = WEIGHT_ROWS // packing.band, depth * packing.bits // WORD_BITS * packing.band
-    return words, (ceil_div(depth, packing.word_span or depth), WEIGHT_ROWS)
+def _weight_rows(config: Config) -> int:
+    """Return how many rows of each weight a tile has."""
+    return room.groups_for_a_tile(config) * loop.GROUP_ROWS.value
+
+
+def _blocks(packing: Packing, config: Config) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Return the shapes of one stage's words and scales. Gluon loads only powers of two."""
+    rows, depth = next_power_of_2(_weight_rows(config)), config.block_k
+    words = rows // packing.band, depth * packing.bits // WORD_BITS * packing.band
+    return words, (ceil_div(depth, packing.word_span or depth), rows)
 
 
 def _stage_bytes(problem: Problem, config: Config) -> int:
-    words = sum(rows * columns for rows, columns in _blocks(_packing(problem.b), config.block_k))
+    words = sum(rows * columns for rows, columns in _blocks(_packing(problem.b), config))
     of_input = config.block_m * config.block_k * problem.dtype.itemsize
     return problem.products * words * WORD_BITS // 8 + of_input
 
 
 def _turned(problem: Problem, config: Config) -> tuple[Problem, Config]:
     """Return both as they are for outᵀ. Only the sizes and the epilogue of that problem hold."""
-    tile = replace(config, block_m=WEIGHT_ROWS, block_n=config.block_m * problem.products)
+    tile = replace(config, block_m=_weight_rows(config), block_n=config.block_m * problem.products)
     return replace(problem, epilogue=problem.epilogue.transposed()), tile
 
 
@@ -101,20 +113,20 @@ class SpecialisedPacked(Kernel):
         def suits(config: Config) -> bool:
             span = packing.word_span or config.block_k
             has_whole_scales = span % config.block_k == 0 or config.block_k % span == 0
-            has_each_weight = config.block_n == WEIGHT_ROWS * problem.products
+            has_each_weight = config.block_n == _weight_rows(config) * problem.products
             return has_whole_scales and has_each_weight and not long_sums.period(problem, config)
 
         return list(filter(suits, self.listed(problem.dtype.itemsize) * is_legal))
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
         ring = config.stages * _stage_bytes(problem, config)
-        return ring + room.other_bytes(_turned(problem, config)[0], _pieces(problem, config))
+        return ring + room.other_bytes(*_turned(problem, config), _pieces(problem, config))
 
     def spills(self, problem: Problem, config: Config) -> bool:
         return problem.epilogue.formula.is_wide
 
     def profile(self, problem: Problem, config: Config) -> Profile:
-        costs, pairs = problem.device.costs, config.block_n * config.block_k // 2
+        costs, pairs = problem.device.costs, config.block_n * config.block_k * config.unroll // 2
         instructions = pairs / WARP_THREADS * _packing(problem.b).instructions
         return Profile(
             problem.a.layout,
@@ -131,7 +143,7 @@ class SpecialisedPacked(Kernel):
 
     def program(self, problem: Problem, config: Config) -> Program:
         (turned, tile), tokens, depth = _turned(problem, config), config.block_m, config.block_k
-        spans, (words, scales) = room.spans(tokens), _blocks(_packing(problem.b), depth)
+        spans, (words, scales) = room.spans(tokens), _blocks(_packing(problem.b), config)
         both = problem.operands[1:]
         operands = loop.Operands(
             words=tuple(tma.tiles(x.words, *words) for x in both),
@@ -141,12 +153,17 @@ class SpecialisedPacked(Kernel):
             starts=tuple(tl.constexpr(sum(spans[:span])) for span in range(len(spans))),
             widths=tuple(map(tl.constexpr, spans)),
             stage_bytes=tl.constexpr(_stage_bytes(problem, config)),
+            depth=tl.constexpr(depth),
         )
         work = loop.Work(
             operands,
             specialised.ending_of(turned, tile, _pieces(problem, config)),
             tiles.schedule(turned, tile),
-            block=(tl.constexpr(WEIGHT_ROWS), tl.constexpr(tokens), tl.constexpr(depth)),
+            block=(
+                tl.constexpr(tile.block_m),
+                tl.constexpr(tokens),
+                tl.constexpr(depth * config.unroll),
+            ),
             row_end=None,
             column_end=edges.end(problem, ROWS, tokens, tokens),
         )

@@ -1,6 +1,6 @@
 """What each 16-bit tile costs on an H100 or an H200, which have the same SMs.
 
-The figures come from fitting the cost model to ragged shapes on an H200, as `perf.fit` does.
+The figures come from fitting the cost model to ragged shapes on those cards, as `perf.fit` does.
 """
 
 from tritongemm.spec.device import Device, TileCosts
@@ -48,15 +48,17 @@ TILES = {
     "specialised 128×224×64, 4 stages, 8 warps": TileCosts(0.73, 0.94, 1.41),
     "specialised 128×128×64, 6 stages, 4 warps": TileCosts(0.98, 0.98, 1.02),
     "specialised 128×96×64, 7 stages, 8 warps": TileCosts(0.81, 0.65, 1.16),
-    "specialised_packed 288×128×64, 4 stages, 8 warps": TileCosts(0.95, 0.93, 0.84),
-    "specialised_packed 256×128×64, 5 stages, 8 warps": TileCosts(0.84, 0.84, 0.92),
-    "specialised_packed 192×128×64, 6 stages, 8 warps": TileCosts(0.93, 0.85, 0.97),
-    "specialised_packed 160×128×64, 7 stages, 8 warps": TileCosts(1.01, 0.89, 0.96),
-    "specialised_packed 128×128×128, 4 stages, 8 warps": TileCosts(0.95, 0.83, 1.11),
-    "specialised_packed 128×256×64, 6 stages, 8 warps": TileCosts(0.89, 0.87, 0.99),
-    "specialised_packed 96×128×128, 5 stages, 8 warps": TileCosts(1.1, 0.92, 1.02),
-    "specialised_packed 64×128×128, 6 stages, 8 warps": TileCosts(1.01, 1.02, 1.12),
-    "specialised_packed 64×256×64, 8 stages, 8 warps": TileCosts(1.05, 1.13, 1.0),
+    "specialised_packed 288×128×64, 4 stages, 8 warps, unroll 2": TileCosts(0.97, 0.94, 1.04),
+    "specialised_packed 256×128×64, 5 stages, 8 warps, unroll 2": TileCosts(0.88, 0.84, 0.84),
+    "specialised_packed 192×192×64, 6 stages, 12 warps, unroll 2": TileCosts(0.88, 0.88, 0.87),
+    "specialised_packed 192×128×64, 6 stages, 8 warps, unroll 2": TileCosts(0.94, 0.89, 0.68),
+    "specialised_packed 160×192×64, 6 stages, 12 warps, unroll 2": TileCosts(0.92, 0.92, 0.86),
+    "specialised_packed 128×192×64, 8 stages, 12 warps, unroll 2": TileCosts(0.88, 0.88, 0.86),
+    "specialised_packed 128×128×128, 4 stages, 8 warps, unroll 2": TileCosts(0.75, 0.96, 1.17),
+    "specialised_packed 128×256×64, 6 stages, 8 warps, unroll 2": TileCosts(0.89, 0.87, 0.99),
+    "specialised_packed 96×128×128, 5 stages, 8 warps, unroll 2": TileCosts(0.74, 1.05, 2.05),
+    "specialised_packed 64×128×128, 6 stages, 8 warps, unroll 2": TileCosts(1.02, 1.02, 1.6),
+    "specialised_packed 64×256×64, 8 stages, 8 warps, unroll 2": TileCosts(1.05, 1.13, 1.0),
 }
 
 
