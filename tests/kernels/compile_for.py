@@ -198,8 +198,11 @@ def specialised(arch):
 
 def specialised_packed(arch):
     """Each of that kernel's tiles, with the formats in turn, and slices of K."""
-    x, formats = meta(SIZE, SIZE), itertools.cycle(FORMATS)
+    x, every = meta(SIZE, SIZE), itertools.cycle(FORMATS)
+    # The largest tiles have too little shared memory, or too few registers, for wider codes.
+    of_four_bits = itertools.cycle(["nvfp4", "int4", "nf4"])
     for config in KERNELS["specialised_packed"].listed(2):
+        formats = of_four_bits if config.block_n > 128 else every
         w, is_gated = tritongemm.quantize(x, next(formats)), config.block_n == 256
         function = tritongemm.gated_linear if is_gated else tritongemm.linear
         case = quantized(arch, function, x[:512], w, w if is_gated else x[0])

@@ -20,7 +20,8 @@ SIZES = (33, 24, 64), (333, 200, 448), (1501, 4104, 576)
 TILES = KERNELS["specialised_packed"].listed(2)
 SINGLE = sorted({x.block_m for x in TILES if x.block_n < 256})
 GATED = [x.block_m for x in TILES if x.block_n == 256]
-NARROW, WIDE = min(SINGLE), 160  # The second has three warpgroups, and two MMAs for each.
+NARROW, WIDE = min(SINGLE), max(SINGLE)
+MIDDLE = 128  # It has a tile of two warpgroups, and one of three.
 
 
 def rows(m, k, dtype=BF16):
@@ -61,7 +62,7 @@ def test_a_ragged_gated_pair(tokens, launches):
         assert_same_bits_as_packed(call, launches, block_m=tokens)
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(NARROW, FP16), (WIDE, BF16)])
+@pytest.mark.parametrize(("tokens", "dtype"), [(NARROW, FP16), (MIDDLE, BF16), (WIDE, BF16)])
 @pytest.mark.parametrize(
     "options",
     [*({"format": x} for x in FORMATS), *({"group_size": x} for x in (16, 256))],
@@ -78,7 +79,7 @@ def test_each_format_with_a_residual(options, tokens, dtype, launches):
 def test_ragged_slices_of_k(format, launches):
     x, w = rows(150, 1664), weight(264, 1664, format=format)
     call = call_of(tritongemm.linear, x, w)
-    for tokens in NARROW, WIDE:
+    for tokens in NARROW, 160, WIDE:
         config = replace(configs(call, "specialised_packed", block_m=tokens)[0], splits=3)
         assert_right(calls.run(call, config=config), x, w.dequantize().T)
         assert launches[-2:] == ["specialised_packed", "split_k_sum"]
