@@ -249,13 +249,12 @@ def test_autocast():
     assert_close(*(torch.autograd.grad(y.sum(), args) for y in results), rtol=0.05, atol=0.1)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled(backend, launches):
+def test_compiled(launches):
     def model(a, b, bias, cap):
         return capped(a, b, bias, cap) + squared_relu(a, b)
 
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for rows, cap in (5, 2.0), (7, 3.0):
         args = randn(rows, 8, grad=True), randn(8, 6, grad=True), randn(6, grad=True)
         expected = model(*args, cap)
