@@ -23,7 +23,7 @@ VALUES_FOR_FOUR_WARPS = 4096  # More would take over 32 registers of each thread
 
 @triton.jit
 def locate(target: View, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """The matrix, first row and first column of this block's tile."""
+    """Return the matrix, first row and first column of this block's tile."""
     return tiles.locate(tl.program_id(0), target.shape[-2], target.shape[-1], ROWS, COLUMNS)
 
 
@@ -31,7 +31,7 @@ def locate(target: View, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
 def read(
     source: View, target: View, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr
 ) -> tl.tuple:
-    """The same, and then the source's values there. It waits for the launch before."""
+    """Wait for the previous launch, and return this block's place and the source's tile there."""
     matrix, row, column = locate(target, ROWS, COLUMNS)
     tile = pointers.open_tile(source, matrix, row, column, ROWS, COLUMNS)
     overlap.await_inputs(PDL)
@@ -44,9 +44,9 @@ def wanted_orders(problem: Problem) -> tuple[bool, bool]:
     size = problem.dtype.itemsize
     if size == 1 or problem.arithmetic == "tf32":  # These tensor cores read only along K.
         return False, True
-    if size == 4:  # The FMA loop reads b across N, or conflicts on banks.
+    if size == 4:  # The FMA loop must read b along N, or it has bank conflicts.
         return a, False
-    if problem.groups:  # A group may start anywhere, which TMA can only along the outer dimension.
+    if problem.groups:  # A group may start anywhere, and TMA can do so only on the outer dimension.
         a, b = {"m": (False, b), "n": (a, True), "k": (True, False)}[problem.groups.along]
     return a, b or problem.second_b is not None  # `paired` sets weights side by side along N.
 
@@ -67,7 +67,9 @@ def badly_laid_out(problem: Problem) -> tuple[bool, bool]:
 
 
 def padded(layout: Layout, column_major: bool, purpose: str) -> Layout:
-    """A workspace for a copy, whose rows in memory are filled with zeros to whole cache lines.
+    """Return a workspace for a copy, whose rows in memory are padded to whole cache lines.
+
+    The padding is zeros. Rows that would grow by more than half are padded only to whole vectors.
 
     Rows that would grow by more than half are filled only to whole vectors.
     """
@@ -85,7 +87,7 @@ def tile_to_read(source: Layout) -> tuple[int, int]:
 
 
 def bytes_worth(source: Layout, target: Layout, tile: tuple[int, int] | None = None) -> int:
-    """What a pass costs: the bytes it moves, and one for each place in its tiles, filled or not."""
+    """Return a pass's cost: the bytes it moves, plus 1 for each place in its tiles, used or not."""
     if target.column_major and not tile:
         source, target = source.transposed(), target.transposed()
     rows, columns = tile or tile_to_read(source)
@@ -102,7 +104,7 @@ def launch(
     tile: tuple[int, int] | None = None,
     **arguments: Any,
 ) -> Launch:
-    """With a block for each tile of each distinct matrix.
+    """Return the launch of a pass, with a block for each tile of each distinct matrix.
 
     Unless a tile is given, the blocks go along the target's rows in memory.
     """

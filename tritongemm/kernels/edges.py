@@ -23,7 +23,7 @@ def can_move(problem: Problem, dim: int) -> bool:
 
 
 def end(problem: Problem, dim: int, side: int, first_part: int) -> Integer | None:
-    """A kernel's argument: the line that no tile of this side should reach past.
+    """Return a kernel's argument for the line that no tile, `side` lines long, may reach past.
 
     A tile may have two parts. If not even the first fits in the result, nothing moves.
     """
@@ -37,7 +37,7 @@ def end(problem: Problem, dim: int, side: int, first_part: int) -> Integer | Non
 
 
 def _multiple(problem: Problem, dim: int) -> int:
-    """The lines in a vector, for the tensors in which the lines of `dim` are adjacent."""
+    """Return the multiple of lines at which a tile must start, to keep its vectors aligned."""
     moved = (problem.a if dim == ROWS else problem.b).layout, *problem.epilogue.whole
     adjacent = [x for x in moved if x.regular and x.column_major == (dim == ROWS)]
     return max((VECTOR_BYTES // x.dtype.itemsize for x in adjacent), default=1)

@@ -60,8 +60,8 @@ TILES = {
         (16, 128, 128, 3, 4, 1),
     ],
 }
-MIN_WIDTH = 16  # Of a tile that `tl.dot` takes.
-MAX_PREFETCHING_FLOAT64_WIDTH = 32  # A wider tile has no registers to spare for the code.
+MIN_WIDTH = 16  # The narrowest tile that `tl.dot` takes.
+MAX_PREFETCHING_FLOAT64_WIDTH = 32  # A wider tile has no registers to spare for prefetching.
 INVARIANT_BLOCK_K = 32  # The FMA loop sums each step apart, so its steps must be of one length.
 
 

@@ -18,11 +18,11 @@ from tritongemm.spec.program import Program
 class Profile(NamedTuple):
     """How a main loop spends its time, in the cost model's terms."""
 
-    a: Layout  # What it loads.
+    a: Layout  # The operands as the loop loads them.
     b: Layout
-    flops_rate: float  # Of the problem's own arithmetic, on one SM.
+    flops_rate: float  # The rate of the problem's own arithmetic, on one SM.
     pieces: int = 1  # Tiles of each operand that one step loads.
-    preparing_seconds: float = 0  # Of one step's tiles, between their load and the MMA.
+    preparing_seconds: float = 0  # The time that one step's tiles take between load and MMA.
     uses_tma: bool = False
     moves_last_row: bool = False  # The last row of tiles moves back to end at the edge.
     moves_last_column: bool = False
@@ -34,33 +34,36 @@ class Profile(NamedTuple):
 
 
 class Work(NamedTuple):
-    """The same for a loop that is bound by other instructions than MMAs: what a block does."""
+    """What a block does, for the cost model, in a loop that is not bound by its MMAs."""
 
     instructions: float  # Summed over its warps.
-    cache_lines: float  # That its loads and stores touch, each time anew.
+    cache_lines: float  # The lines that its loads and stores touch, counted at every touch.
     l2_bytes: float
-    values: int  # Of the sum, that each thread holds.
+    values: int  # The values of the sum that each thread holds.
 
 
 class Kernel(ABC):
-    """Its methods get the problem that the rewrites leave: already repacked, split and swapped."""
+    """A main loop, with its legal configs and its cost.
 
-    name: str  # As configs and the tuning store give it.
+    Its methods get the problem that the rewrites leave: already repacked, split and swapped.
+    """
+
+    name: str  # Configs and the tuning store know it by this.
     min_arch: int
     costs: KernelCosts
     tiles: Mapping[Any, Sequence[tuple[int, ...]]]  # Configs' fields, by kind of problem.
     multiplies = True  # False for one that runs only an epilogue.
-    reads_packed_weights = False  # Then it reads no other b.
+    reads_packed_weights = False  # A kernel that reads quantised weights reads no other b.
     gains_from_repacking = True
     can_mirror = True  # Whether it can run a triangular problem.
     hides_stores = False  # Whether some of a block's warps multiply while others store.
     sums_symmetrically = True  # Whether a @ b and (bᵀ @ aᵀ)ᵀ have the same bits.
-    has_erratic_splits = False  # The cost model cannot tell which is fastest, so all are timed.
-    blocks_to_fill_an_sm = 2  # K is split no further than gives so many. With 0 it never is.
+    has_erratic_splits = False  # If the cost model cannot rank its splits of K, all are timed.
+    blocks_to_fill_an_sm = 2  # K is split only until an SM has this many. With 0 it is never split.
 
     @abstractmethod
     def configs(self, problem: Problem) -> list[Config]:
-        """Those that are legal, shared memory aside."""
+        """Return the legal configs for a problem. The caller checks their shared memory."""
 
     @abstractmethod
     def shared_bytes(self, problem: Problem, config: Config) -> int: ...
@@ -95,7 +98,7 @@ class Kernel(ABC):
         return config.tiles(problem)
 
     def passes(self, problem: Problem) -> list[int]:
-        """The bytes that each launch before the main loop moves, into a workspace."""
+        """Return the bytes that each launch before the main loop moves, into a workspace."""
         return []
 
     def workspace_bytes(self, problem: Problem) -> int:
@@ -105,7 +108,7 @@ class Kernel(ABC):
         return False
 
     def listed(self, kind: Any) -> list[Config]:
-        """The configs that `tiles` has for one kind of problem."""
+        """Return the configs that `tiles` has for one kind of problem."""
         return list(self._configs.get(kind, ()))
 
     @cached_property
@@ -115,13 +118,13 @@ class Kernel(ABC):
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    """Of one step's tiles of a and b, as they are stored."""
+    """Return the bytes in one step's tiles of a and b, as they are stored."""
     a, b = problem.a.layout.dtype.itemsize, problem.b.layout.dtype.itemsize
     return (config.block_m * a + config.block_n * b) * config.block_k * config.unroll
 
 
 def flops_rate(problem: Problem, *, tf32_from_shared_memory: bool) -> float:
-    """Of one SM, in a loop that multiplies the operands' own tiles."""
+    """Return one SM's FLOP/s, in a loop that multiplies the operands' own tiles."""
     costs, size = problem.device.costs, problem.dtype.itemsize
     if size == 1 and (problem.a.layout.column_major or not problem.b.layout.column_major):
         return costs.mma_rate / costs.register_operand_slowdown

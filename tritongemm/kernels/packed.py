@@ -48,11 +48,13 @@ TILES = {
 # These often win when they are timed alone. But between the other launches of `moe`, which alone
 # skips the rows after its groups, they lose up to 12% and never gain 2%.
 SLOW_AMONG_EXPERTS = (8, 32, 256), (16, 64, 128)
-SLICED_ROWS = 8  # Of the sliced tiles.
-MIN_TMA_ROWS = 32  # With fewer, it saves too few instructions to make up for its slow start.
-MIN_ROW_LENGTH = 128  # Of a tile of the weight: the most values that share a word of byte scales.
-MAX_VALUES_FOR_A_THREAD = 128  # Of the sum. The decoded weights need registers too.
-# Of a warp, for the cost model: in each step, and for each 16 bytes of x that a thread loads.
+SLICED_ROWS = 8  # A tile with this many rows is a sliced one.
+MIN_TMA_ROWS = 32  # With fewer, TMA saves too few instructions to make up for its slow start.
+# The shortest row of a weight's tile: up to this many values share a word of one-byte scales.
+MIN_ROW_LENGTH = 128
+MAX_VALUES_FOR_A_THREAD = 128  # No more sums fit, since the decoded weights need registers too.
+# For the cost model: a warp's instructions in each step, and for each 16 bytes of x that a thread
+# loads.
 STEP_INSTRUCTIONS, LOAD_INSTRUCTIONS = 100, 5
 BARRIER_BYTES = 64  # More than TMA's barriers take.
 
@@ -78,7 +80,7 @@ def tritongemm_packed(
     CARRY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """ACROSS sums down W's columns and not along its rows, as the input's gradient does."""
+    """Multiply by a quantised W. ACROSS sums down its columns, as the input's gradient does."""
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K
     if schedule.grouped is not None:
         overlap.await_inputs(PDL)
@@ -95,7 +97,7 @@ def tritongemm_packed(
 
     if schedule.grouped is None:
         overlap.await_inputs(PDL)
-    overlap.release(PDL)  # So early, since its blocks share little through L2.
+    overlap.release(PDL)  # This can come early, since the blocks share little through L2.
     for step in tl.range(tile.steps, num_stages=STAGES):
         k = tile.k + step * BLOCK_K
         if a_index is not None:
@@ -124,7 +126,7 @@ def tritongemm_packed(
 
 @triton.jit
 def _multiply(w: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """It ends before the next step starts, since an empty instruction reads the sum.
+    """Return acc + w @ x, with an empty instruction that makes the MMA end within its step.
 
     Triton would leave it running while the next step decodes into the registers that it reads.
     That gives wrong results when an SM is busy (triton-lang/triton#9433).
@@ -137,7 +139,7 @@ def _multiply(w: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _aliased(x: tl.tensor) -> tl.tensor:
-    """The same registers, which Triton takes for another tile, since an empty instruction gave it.
+    """Return x through an empty instruction, so that Triton takes it for another tile.
 
     Triton 3.8 would copy a tile through shared memory for the second of two MMAs that read it.
     A register holds two of x's 16-bit values, hence `pack=2`.
@@ -151,7 +153,7 @@ def _aliased(x: tl.tensor) -> tl.tensor:
 def _load(
     b: weights.Weight, tile: tiles.Tile, k: tl.tensor, BLOCK: tl.constexpr, ACROSS: tl.constexpr
 ) -> tl.tensor:
-    """A step's tile of bᵀ."""
+    """Load and decode one step's tile of bᵀ."""
     if ACROSS:
         return weights.load(b, tile.source, k, tile.column, BLOCK[2], BLOCK[1]).T
     else:
@@ -160,11 +162,11 @@ def _load(
 
 @triton.jit
 def _arranged(x: tl.tensor, SLICES: tl.constexpr, WARP_MMA: tl.constexpr) -> tl.tensor:
-    """A tile whose columns run along K, as `tl.dot` should see it. No value changes its thread.
+    """Rearrange a tile, whose columns run along K, for `tl.dot`. No value changes its thread.
 
     For a warp's own MMA on a decoded tile, Triton deals K out in fours, and not in pairs as the
-    hardware takes it. Reordering both operands undoes that. And it gives each warp one product of
-    a batch, so the slices of K become a batch.
+    hardware takes it. Reordering both operands undoes that. Triton also gives each warp one product
+    of a batch, so the slices of K become a batch.
     """
     if WARP_MMA:
         x = x.reshape(x.shape[0], x.shape[1] // 32, 2, 8, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
@@ -187,7 +189,7 @@ def _is_across(problem: Problem) -> bool:
 
 
 def _uses_warp_mma(problem: Problem, config: Config) -> bool:
-    """As opposed to the MMA of a warp group, on sm_90, or that of tensor memory."""
+    """Whether each warp runs its own MMA, and not sm_90's warpgroup MMA or tensor memory's."""
     device = problem.device
     return _slices(config) > 1 or not (device.arch == 90 or device.has_tensor_memory)
 
@@ -199,7 +201,7 @@ def _uses_tma(problem: Problem, config: Config) -> bool:
 
 
 def _step_bytes(problem: Problem, config: Config) -> tuple[int, int]:
-    """Of a's tile, and of the weight's with its scales."""
+    """Return the bytes that one step loads of a, and of the weight with its scales."""
     packing = problem.b.packing
     assert packing
     rows, columns = config.block_n, config.block_k
@@ -241,11 +243,14 @@ class Packed(Kernel):
         return _slices(config) == 1
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
-        """A tile that goes to registers frees its stage at once. The sums pass through too."""
+        """Return the larger of what the loop's stages take and what the sums take after it.
+
+        A tile that goes to registers frees its stage at once, and so needs one stage fewer.
+        """
         a, weight = _step_bytes(problem, config)
         a_stages = config.stages - _uses_warp_mma(problem, config)
         in_loop = a_stages * a + (config.stages - 1) * weight + BARRIER_BYTES
-        if problem.device.has_tensor_memory and _slices(config) == 1:  # It has no such operand.
+        if problem.device.has_tensor_memory and _slices(config) == 1:  # Its MMA reads no registers.
             in_loop += 2 * config.block_n * config.block_k * problem.dtype.itemsize
         sums = config.block_m * config.block_n * _slices(config)
         return max(in_loop, sums * problem.accumulator.itemsize)

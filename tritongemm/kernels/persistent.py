@@ -62,12 +62,12 @@ TILES = {
         (64, 16, 256, 5, 4),
     ],
     4: [(128, 256, 32, 4, 8), (64, 128, 64, 4, 4), (64, 64, 64, 6, 4)],
-    # For 16-bit operands too. Three of these share an SM, and multiply while each other reduce.
+    # These are for 16-bit operands too. Three share an SM, so one multiplies while another reduces.
     "reducing": [(128, 128, 64, 2, 4)],
 }
 STORE_BYTES = 256  # The widest row of a tile that is stored at once.
 MIN_STORE_WIDTH = 64  # One cache line of 16-bit values.
-MAX_PREFETCHING_TILE = 128 * 128  # A larger one is never short, and has no registers to spare.
+MAX_PREFETCHING_TILE = 128 * 128  # A larger one is never a short launch, and lacks the registers.
 BARRIER_BYTES = 256  # More than a pipeline's barriers take.
 BLOCK_OVERHEAD_BYTES = 1024  # The shared memory that each resident block costs its SM besides.
 
@@ -103,7 +103,7 @@ def tritongemm_persistent(
     SUMMING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A tile is BLOCK_N + EXTRA_N wide, since Triton's tensors come only in powers of two.
+    """Compute tiles that are BLOCK_N + EXTRA_N wide, since Triton's tensors are powers of two.
 
     TMA cannot gather rows, so with an index `a` is a `pointers.View`.
     """
@@ -148,7 +148,7 @@ def tritongemm_persistent(
                     total, acc = long_sums.carry(total, acc)
                     if EXTRA_N > 0:
                         extra_total, extra = long_sums.carry(extra_total, extra)
-        overlap.release_if_short(prefetches, PDL)  # Then this is the block's only tile.
+        overlap.release_if_short(prefetches, PDL)  # With a head start, a block has only one tile.
         if CARRY is not None:
             acc += total
             if EXTRA_N > 0:
@@ -166,7 +166,7 @@ def tritongemm_persistent(
 class Widths(NamedTuple):
     main: int  # This and `extra` are the two powers of two that make up a tile's width.
     extra: int
-    store: int  # Of one store of the main part.
+    store: int  # The columns in one store of the main part.
     extra_store: int
 
 
@@ -242,7 +242,7 @@ class Persistent(Kernel):
         ]
 
     def gains_from_peeling(self, config: Config) -> bool:
-        """Smaller tiles waste little of a wave, and the odd widths exist to fill one."""
+        """Only large tiles gain: small ones waste little of a wave, and odd widths fill one."""
         return config.block_m * config.block_n >= 128 * 128 and config.block_n.bit_count() == 1
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
@@ -257,15 +257,16 @@ class Persistent(Kernel):
             staging *= 2
         if problem.device.has_tensor_memory:  # Triton takes up to half as much again there.
             staging += staging // 2
-            if problem.epilogue.formula.parts:  # It may pass the whole accumulator through.
+            if problem.epilogue.formula.parts:  # Triton may stage the whole accumulator.
                 staging += config.block_m * widths.main * torch.float32.itemsize
         if ROWS in problem.epilogue.formula.parts:  # Each warp's results go through to the others.
             staging += config.warps * widths.main * torch.int64.itemsize
         elif problem.epilogue.formula.parts:
             staging += config.block_m * torch.int64.itemsize
         if problem.epilogue.inputs:
-            # They change layout on their way to the accumulator: a float32 vector at once, a tile
-            # 4 KB for each warp. Only a flattened loop cannot also use that memory for staging.
+            # Inputs change layout in shared memory on their way to the accumulator. A vector goes
+            # whole, in float32, and a tile takes 4 KB for each warp. The stores' staging can reuse
+            # that memory, except in a flattened loop.
             change = 4096 * config.warps if problem.epilogue.whole_inputs else 4 * longer_side
             staging = staging + change if _is_flattened(problem, config) else max(staging, change)
         pipeline, borrows = config.stages * stage, _stores_borrow_the_pipeline(config)

@@ -29,7 +29,7 @@ TILES = {
     "bf16x6": [(128, 64, 32, 3, 4), (64, 64, 64, 2, 4)],  # The second fits sm_120.
     "fp16x3": [(128, 128, 64, 3, 8), (64, 64, 64, 3, 4)],
 }
-PATCH, PATCH_K = tl.constexpr(128), tl.constexpr(64)  # What shares a scale: lines, by K.
+PATCH, PATCH_K = tl.constexpr(128), tl.constexpr(64)  # The lines and the K that share a scale.
 BARRIER_BYTES = 512  # More than the pipeline's barriers take.
 
 
@@ -42,7 +42,7 @@ def tritongemm_float32_pieces(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The source is a or bᵀ, so that its columns run along K."""
+    """Cut one patch into pieces, and store its scale. The source is a or bᵀ, with K along rows."""
     matrix, row, column, x = copies.read(source, target, ROWS, COLUMNS, PDL)
     if target.base.dtype.element_ty == tl.bfloat16:
         exponent, is_held = pieces.fit_in_three(x)
@@ -83,10 +83,10 @@ def tritongemm_split_float32(
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K
     tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)
     row, column = tile.row, tile.column
-    i = tl.where(a.strides[0] == 0, 0, tile.source)  # Among the distinct matrices of each.
+    i = tl.where(a.strides[0] == 0, 0, tile.source)  # A broadcast operand has one set of pieces.
     j = tl.where(b.strides[0] == 0, 0, tile.source)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    first, last = tile.steps, -1  # Of the steps that have no pieces.
+    first, last = tile.steps, -1  # These bound the steps that have no pieces.
 
     overlap.await_inputs(PDL)
     for step in range(tile.steps):
@@ -101,7 +101,7 @@ def tritongemm_split_float32(
         last = tl.where(scale == 0, step, last)
 
     overlap.release(PDL)
-    has_overflowed = not pieces.is_finite(acc)  # A lifted sum may, where IEEE's would not.
+    has_overflowed = not pieces.is_finite(acc)  # A scaled sum may overflow where IEEE's would not.
     if has_overflowed:
         acc, first, last = tl.zeros_like(acc), 0, tile.steps - 1
     for step in tl.range(first, last + 1, num_stages=1):
@@ -113,7 +113,7 @@ def tritongemm_split_float32(
 
 
 def _pieces(operand: Layout, cut: pieces.Cut, purpose: str) -> Layout:
-    """Where they go: two or three matrices in a row for each distinct one of the operand."""
+    """Return the workspace for an operand's pieces: two or three matrices for each distinct one."""
     batch, *matrix = operand.distinct().shape
     shape = cut.pieces * batch, *matrix
     dense = replace(operand, dtype=cut.dtype, shape=shape, strides=contiguous_strides(shape))
@@ -129,7 +129,7 @@ def _both_pieces(problem: Problem) -> tuple[Layout, Layout]:
 
 
 def _cutting(problem: Problem, operand: Layout, target: Layout) -> Launch:
-    """Writes the pieces of a or bᵀ, and their scales."""
+    """Return the launch that writes the pieces of a or bᵀ, and their scales."""
     patch, (batch, lines, depth) = (PATCH.value, PATCH_K.value), operand.distinct().shape
     shape = batch, ceil_div(lines, PATCH.value), ceil_div(depth, PATCH_K.value)
     scales = pointers.view(target.workspace("scales", shape, torch.float32))

@@ -44,9 +44,10 @@ def tritongemm_split_in_loop(
     B_AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With B_AHEAD, b's tile is loaded into registers a step early, and not by Triton's pipeline.
+    """Multiply float32 tiles as bf16 pieces. With B_AHEAD, b is loaded into registers a step early.
 
-    That would stage an irregular one across the banks of shared memory, with 32-way conflicts.
+    Triton's own pipeline would stage an irregular b across the banks of shared memory, with 32-way
+    conflicts.
     """
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K
     tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)
@@ -94,7 +95,7 @@ class SplitInLoop(Kernel):
         return [] if problem.groups or problem.second_b else self.listed(problem.arithmetic)
 
     def shared_bytes(self, problem: Problem, config: Config) -> int:
-        """The stage that is being multiplied is held as pieces, which are half as large again."""
+        """Count the stage that is being multiplied as 1.5 stages, since it is held as pieces."""
         return (2 * config.stages + 1) * stage_bytes(problem, config) // 2
 
     def profile(self, problem: Problem, config: Config) -> Profile:

@@ -61,7 +61,7 @@ def tritongemm_thin(
     ACCUMULATOR: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`matrices` counts those of the result if they are stacked, and is otherwise None."""
+    """Multiply without tensor cores. `matrices` counts the stacked results, or is None."""
     BLOCK: tl.constexpr = BLOCK_M, BLOCK_N, BLOCK_K * UNROLL
     if matrices is None:
         tile = tiles.place(tl.program_id(0), (0, 0), schedule, BLOCK)

@@ -9,9 +9,9 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES
 
 SECTOR_BYTES = 32  # The least that L2 moves.
-L1_BYTES = 32 << 10  # An operand this small stays there, beside the one that streams through.
-INSTRUCTIONS_TO_START = 100  # Of a thread, to find its tile: mostly divisions.
-INSTRUCTIONS_FOR_AN_ACCESS = 6  # Its address, its mask and any cast.
+L1_BYTES = 32 << 10  # An operand this small stays in L1, beside the one that streams through.
+INSTRUCTIONS_TO_START = 100  # A thread takes these to find its tile. Most are divisions.
+INSTRUCTIONS_FOR_AN_ACCESS = 6  # These compute its address, its mask and any cast.
 
 
 def count(problem: Problem, config: Config, is_stacked: bool) -> Work:
@@ -49,14 +49,14 @@ def count(problem: Problem, config: Config, is_stacked: bool) -> Work:
 
 
 def _accesses(x: Layout, rows: int, columns: int, threads: float) -> float:
-    """Of each thread, to load or store a tile. It takes at least the shorter side."""
+    """Return each thread's accesses to load or store a tile. It takes at least the shorter side."""
     run = rows if x.column_major else columns
     width = min(run, VECTOR_BYTES // x.dtype.itemsize) if x.regular else 1
     return max(rows * columns / threads / width, min(rows, columns) / width, 1)
 
 
 def _touched(x: Layout, rows: int, columns: int, matrices: float, unit: int) -> float:
-    """The units of so many bytes that a tile touches, if it spans so many matrices."""
+    """Count the `unit`-byte runs of memory that a tile touches, across `matrices` matrices."""
     sizes = matrices, min(rows, x.shape[-2]), min(columns, x.shape[-1])
     runs, run_bytes = 1.0, float(x.dtype.itemsize)
     for stride, size in sorted(zip(x.strides[-3:], sizes, strict=True)):

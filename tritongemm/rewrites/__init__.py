@@ -17,18 +17,18 @@ from tritongemm.spec.program import Program
 
 
 def inner_problem(problem: Problem, config: Config) -> Problem:
-    """The problem that `config.kernel` itself is given, peeling aside."""
+    """Return the problem that `config.kernel` itself is given, peeling aside."""
     inner = rewritten(problem, repacked=config.repack, splits=config.splits, swapped=config.swap)
     return triangle.if_it_pays(inner, config)
 
 
 def tiles(problem: Problem, config: Config) -> int:
-    """How many the kernel can expect, counting each slice of K."""
+    """Return how many tiles the kernel can expect, counting each slice of K."""
     inner = inner_problem(problem, config)
     return KERNELS[config.kernel].tile_count(inner, replace(config, swap=False))
 
 
-@lru_cache(256)  # Many of a problem's configs share each.
+@lru_cache(256)  # Many of a problem's configs share each rewritten problem.
 def rewritten(problem: Problem, *, repacked: bool, splits: int, swapped: bool) -> Problem:
     if repacked:
         problem = repack.repacked(problem)
@@ -38,7 +38,7 @@ def rewritten(problem: Problem, *, repacked: bool, splits: int, swapped: bool) -
 
 
 def program(problem: Problem, config: Config, for_strip: Callable[[Problem], Config]) -> Program:
-    """`for_strip` chooses the config of a peeled strip."""
+    """Return the launches that a config makes of a problem. `for_strip` picks a strip's config."""
     if problem.before or problem.after:
         product = program(replace(problem, before=(), after=()), config, for_strip)
         return [*problem.before, *product, *problem.after]

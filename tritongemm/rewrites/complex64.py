@@ -28,7 +28,7 @@ from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Epilogue, Problem
 from tritongemm.spec.program import Launch
 
-# Of a complex64 that is read as one integer.
+# The two sign bits of a complex64 that is read as one integer.
 REAL_SIGN, IMAGINARY_SIGN = tl.constexpr(1 << 31), tl.constexpr(1 << 63)
 
 
@@ -43,7 +43,10 @@ def tritongemm_complex_copy(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`turned` gets the copy times i, or times −i. Only bits move, so an infinity stays one."""
+    """Copy complex values, and store them times i (or −i, with CLOCKWISE) in `turned`.
+
+    Only bits move, so an infinity stays an infinity.
+    """
     matrix, row, column, z = copies.read(source, target, ROWS, COLUMNS, PDL)
     if CONJUGATE:
         z ^= IMAGINARY_SIGN
@@ -54,7 +57,7 @@ def tritongemm_complex_copy(
 
 
 class Complex(NamedTuple):
-    """An expression for each part."""
+    """A complex value in a formula, as an expression for each of its parts."""
 
     real: Expression
     imag: Expression
@@ -63,17 +66,18 @@ class Complex(NamedTuple):
         return Complex(self.real + other.real, self.imag + other.imag)
 
     def times(self, factor: "Complex") -> "Complex":
-        """A real factor does not turn an infinity in one part into a NaN in the other."""
+        """Multiply, without letting a real factor turn one part's infinity into the other's NaN."""
         is_real = apply("eq", factor.imag, 0.0)
         real = self.real * factor.real - where(is_real, 0.0, self.imag * factor.imag)
         return Complex(real, self.imag * factor.real + where(is_real, 0.0, self.real * factor.imag))
 
 
 def as_real(problem: Problem, conjugated: Container[int]) -> Problem:
-    """Of a folded problem. `conjugated` has the positions of the tensors that are conjugate views.
+    """Turn a folded complex problem into a real one, in the form that needs least workspace.
 
-    Its epilogue is that of `addmm`. The call's numbers are the real parts of alpha and beta, and
-    then their imaginary parts.
+    `conjugated` has the positions of the tensors that are conjugate views. The problem's epilogue
+    is that of `addmm`. The call's numbers are the real parts of alpha and beta, and then their
+    imaginary parts.
     """
     if problem.invariant:  # The forms sum in different orders, so M must not choose among them.
         return _by_rows(problem, conjugated)
@@ -124,7 +128,7 @@ def _by_columns(problem: Problem, conjugated: Container[int]) -> Problem | None:
 def _real_problem(
     problem: Problem, a: Layout, b: Layout, out: Layout, before: list[Launch], after: list[Launch]
 ) -> Problem:
-    """a is real already."""
+    """Build the real problem, from an `a` that is real already and a complex `b` and `out`."""
     return replace(
         problem,
         a=Operand(a),
@@ -194,7 +198,10 @@ def _copying(
 def _last_pass(
     problem: Problem, conjugated: Container[int], product: Layout, by_imag: Layout | None = None
 ) -> list[Launch]:
-    """The product is of a, or with `by_imag` of its real part."""
+    """Return the pass that joins the products, and applies alpha, beta and the addend.
+
+    `product` is a @ b. If `by_imag` is given, `product` is re(a) @ b and `by_imag` is im(a) @ b.
+    """
     inputs: dict[str, Layout] = {}
 
     def read(name: str, x: Layout) -> Complex:

@@ -13,13 +13,13 @@ from tritongemm.spec.sizes import VECTOR_BYTES, round_up
 
 class Dimension(NamedTuple):
     size: int
-    strides: tuple[int, ...]  # Of a, b, and then each output and input.
+    strides: tuple[int, ...]  # The strides of a, b, and then each output and input.
 
 
 def folded(problem: Problem) -> Problem:
     a, b = problem.a.layout, problem.b.layout
     shape = problem.out.shape
-    if problem.groups:  # An input may differ between them.
+    if problem.groups:  # An epilogue's input may differ between the groups.
         shape = *problem.groups.ends.shape, *shape[-2:]
     epilogue = problem.epilogue.map(lambda x: x.expanded(shape))
     if len(b.shape) == 1:
@@ -62,7 +62,7 @@ def _one_for_each_group(x: Layout, count: int) -> Layout:
 
 
 def _merged(layouts: list[Layout], joins_rows: bool = True) -> list[Layout]:
-    """A batch that shares one b is folded into the rows, which makes one large product of many."""
+    """Merge batch dimensions. A batch that shares one b joins the rows, as one large product."""
     *batch, m, _ = layouts[2].shape
     layouts = [x.expanded((*batch, *x.shape[-2:])) for x in layouts]
     b = layouts[1]

@@ -25,7 +25,7 @@ def in_torch(x: Tensor) -> Tensor:
 
 
 def with_input_quantized(problem: Problem) -> Problem:
-    """For a problem that is not yet folded. Its weights have a scale for each row."""
+    """Return a problem, not yet folded, with `a` in fp8. Its weights have a scale for each row."""
     source = problem.a.layout
     *lines, k = source.shape
     codes = source.workspace("fp8 input", (*lines, round_up(k, VECTOR_BYTES)), fp8.E4M3)
@@ -53,7 +53,7 @@ def with_input_quantized(problem: Problem) -> Problem:
 
 
 def _as_bytes(words: Layout) -> Layout:
-    """Of a column-major b."""
+    """View the words of a column-major b as fp8 values."""
     *batch, depth, n = words.shape
     *outer, _, stride = (words.dtype.itemsize * x for x in words.strides)
     shape = *batch, words.dtype.itemsize * depth, n
@@ -61,7 +61,7 @@ def _as_bytes(words: Layout) -> Layout:
 
 
 def _row_scales(weight: Operand, has_rows: bool) -> Layout:
-    """As a row of the result. They alternate with their zeros."""
+    """View a weight's scales as a row of the result. In memory they alternate with their zeros."""
     assert weight.packing
     words, dtype = weight.packing.scales, weight.packing.scale_dtype
     scales = replace(words, dtype=dtype, strides=tuple(2 * x for x in words.strides))

@@ -12,7 +12,7 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
 
-MAX_STRIP = 0.5  # Of a wave. A fuller one gains less than the second launch costs.
+MAX_STRIP = 0.5  # The largest strip, in waves. A fuller one gains less than its launch costs.
 
 
 class Parts(NamedTuple):
@@ -21,7 +21,10 @@ class Parts(NamedTuple):
 
 
 def parts(problem: Problem, config: Config) -> Parts | None:
-    """None if no strip is worth peeling. A cut at a whole tile keeps every alignment."""
+    """Cut a problem into whole waves and a strip, or return None if no strip is worth peeling.
+
+    The cut is at a whole tile, which keeps every alignment.
+    """
     if problem.batch > 1 or problem.groups or problem.scales_each_step or problem.is_symmetric:
         return None
     if problem.epilogue.formula.parts:  # The small tiles that suit a strip hold no whole part.

@@ -59,7 +59,7 @@ def is_needed(problem: Problem) -> bool:
 
 
 def _gathers(problem: Problem) -> bool:
-    """Whether a has an index that a copy should resolve. A quantised weight leaves it no room."""
+    """Whether a copy should gather a's indexed rows. A quantised weight leaves no room for one."""
     return problem.a.index is not None and not problem.b.packing
 
 
@@ -73,7 +73,7 @@ def _joins_rows(problem: Problem) -> bool:
 
 
 def _copied(problem: Problem) -> Problem:
-    """A pair moves together, since it must be laid out alike."""
+    """Point the operands at their copies. A gated pair moves together, to be laid out alike."""
     a_moves, b_moves = copies.badly_laid_out(problem)
     a_order, b_order = copies.wanted_orders(problem)
     if _joins_rows(problem) or _gathers(problem):
@@ -92,7 +92,7 @@ def _copied(problem: Problem) -> Problem:
 
 
 def repacked(problem: Problem) -> Problem:
-    """The problem after repacking."""
+    """Return the problem that is left once the copies are made."""
     copied = _copied(problem)
     if problem.max_workspace_bytes is not None:  # A peeled strip gets what the copies leave.
         room = problem.max_workspace_bytes - sum(move.workspace_bytes for move in moves(problem))
@@ -109,7 +109,7 @@ def moves(problem: Problem) -> list[Move]:
 
 
 def copying(problem: Problem) -> Program:
-    """A quantised weight is left to `unpack`."""
+    """Return the launches that make the copies. A quantised weight is left to `unpack`."""
     plain = [x for x in moves(problem) if x.source.dtype == x.target.dtype]
     return [
         copies.launch(

@@ -45,7 +45,7 @@ def tritongemm_split_k_sum(
     offsets = ((matrix * splits + slices) * m + rows) * n
     inside = (slices < splits) & (rows < m) & (columns < n)
 
-    if HEAD_START:  # For the launch after this one.
+    if HEAD_START:  # The head start is for the launch after this one.
         overlap.release(PDL)
     overlap.await_inputs(PDL)
     acc = tl.sum(tl.load(partials.base + (offsets + columns), inside, 0), axis=0)
@@ -60,7 +60,7 @@ def worthwhile(problem: Problem, config: Config, tiles: int) -> list[int]:
 
 
 def is_worthwhile(splits: Any, tiles: Any, steps: Any, room: Any) -> Any:
-    """Whether the blocks fit the room, and at most one slice in 16 is empty. It takes arrays."""
+    """Whether the blocks fit in `room`, and at most one slice in 16 is empty. It takes arrays."""
     is_filled = ceil_div(steps, splits) * (splits - 1 - splits // 16) < steps
     return (tiles * splits <= room) & is_filled
 
@@ -70,7 +70,7 @@ def workspace_bytes(problem: Problem, splits: Any) -> Any:
 
 
 def is_possible(problem: Problem) -> bool:
-    """The pass that sums the slices has tiles of its own, which do not hold a formula's parts."""
+    """Whether K can be split. The summing pass has its own tiles, which hold no formula's parts."""
     return not (problem.groups or problem.second_b or problem.epilogue.formula.parts)
 
 
@@ -86,13 +86,13 @@ def _partials(problem: Problem, splits: int) -> Layout:
 
 
 def sliced(problem: Problem, splits: int) -> Problem:
-    """The problem whose output is the workspace."""
+    """Return the problem that stores each slice's partial sums in the workspace."""
     ending = Epilogue(outputs=(_partials(problem, splits),))
     return replace(problem, epilogue=ending, precise_to=problem.rounded_to)
 
 
 def summing(problem: Problem, splits: int) -> Launch:
-    """What follows the program of `sliced(problem, splits)`."""
+    """Return the launch that sums the slices from `sliced`, and runs the epilogue."""
     slices = next_power_of_2(splits)
     block_n = min(next_power_of_2(max(problem.n, SMALLEST_BLOCK)), VALUES_FOR_A_BLOCK // slices)
     block_m = min(

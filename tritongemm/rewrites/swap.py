@@ -1,4 +1,7 @@
-"""outᵀ = bᵀ @ aᵀ. An MMA is 64 rows tall but can be 8 columns narrow, which suits a few rows."""
+"""Swapping the operands, to compute outᵀ = bᵀ @ aᵀ.
+
+An MMA is 64 rows tall but can be as narrow as 8 columns, so this suits a product with few rows.
+"""
 
 from dataclasses import replace
 
@@ -8,7 +11,7 @@ _OTHER_DIMENSION = {"m": "n", "n": "m", "k": "k"}
 
 
 def choices(problem: Problem) -> tuple[bool, ...]:
-    """The kernels take groups only of rows or of K, and a pair only as b."""
+    """Return the legal values of `swap`. Kernels take groups only of rows or K, and pairs as b."""
     if problem.grouped == "n":
         return (True,)
     can_swap = problem.epilogue.formula.reads_product and not (problem.groups or problem.second_b)

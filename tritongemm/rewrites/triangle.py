@@ -13,7 +13,7 @@ from tritongemm.spec.sizes import ceil_div
 
 
 def recognised(problem: Problem) -> Problem:
-    """For a problem whose a and b start at the same place in memory."""
+    """Mark b as aᵀ if it is laid out so. The two must start at the same place in memory."""
     mirror = problem.a.transposed()
     if problem.b.at(replace(problem.b.layout, address=mirror.layout.address)) != mirror:
         return problem
@@ -21,7 +21,7 @@ def recognised(problem: Problem) -> Problem:
 
 
 def if_it_pays(problem: Problem, config: Config) -> Problem:
-    """It does where it saves a wave of tiles, and where only it makes the result symmetric."""
+    """Make a problem triangular if that saves a wave, or alone makes the result symmetric."""
     kernel, area = KERNELS[config.kernel], config.block_m * config.block_n
     if not (problem.is_symmetric and kernel.can_mirror and area.bit_count() == 1):
         return problem

@@ -7,7 +7,7 @@ from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
 
 MAX_K = 4  # Outer products and the like, such as the angles of a rotary embedding.
-MAX_RESULT_BYTES = 1 << 20  # They are written in about the time that a launch takes.
+MAX_RESULT_BYTES = 1 << 20  # This many bytes are written in about the time that a launch takes.
 
 
 def is_trivial(problem: Problem) -> bool:

@@ -19,9 +19,9 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
-MAX_BYTES = 120_000_000  # It leaves a call some of its 128 MB.
-WIDEST_TILE = 256  # A strip is whole tiles.
-TILE = 16, 256  # Of a block, which then writes 64 bytes from each thread.
+MAX_BYTES = 120_000_000  # This leaves some of the 128 MB that a call's workspaces may take.
+WIDEST_TILE = 256  # A strip is a multiple of this, and so whole tiles of a power-of-two width.
+TILE = 16, 256  # A block's tile. Each thread then writes 64 bytes.
 
 
 class Strip(NamedTuple):
@@ -44,7 +44,7 @@ def tritongemm_unpack(
 
 
 def _width(problem: Problem) -> int:
-    """Of a strip. They are as few as fit, and about equal."""
+    """Return the width of a strip. The strips are as few as fit the workspace, and about equal."""
     b, multiple = problem.b, WIDEST_TILE
     if b.packing and not b.layout.column_major:
         multiple = math.lcm(multiple, b.packing.word_span or 1)
@@ -55,9 +55,9 @@ def _width(problem: Problem) -> int:
 
 
 def decoded(problem: Problem, x: Operand) -> Operand:
-    """All of its columns, though its workspace has room for only one strip of them.
+    """Return a decoded weight with all its columns, though its workspace holds only one strip.
 
-    Its padding is finite but need not be zeros, which suffices since a's is.
+    Its padding is finite but need not be zeros. That is enough, since a's padding is zeros.
     """
     *batch, _, _ = x.layout.shape
     shape = *batch, problem.k, _width(problem)
@@ -70,12 +70,12 @@ def decoded(problem: Problem, x: Operand) -> Operand:
 
 
 def strips(problem: Problem, repacked: Problem) -> list[Strip]:
-    """A problem with a dense b is a single strip."""
+    """Cut a repacked problem into strips, each with its decoding. A dense b makes one strip."""
     if not problem.b.packing:
         return [Strip([], repacked)]
     width = _width(problem)
     starts = range(0, problem.n, width)
-    if room := repacked.max_workspace_bytes:  # Each may have partial sums of its own.
+    if room := repacked.max_workspace_bytes:  # Each strip may have partial sums of its own.
         repacked = replace(repacked, max_workspace_bytes=room // len(starts))
     return [_strip(problem, repacked, start, width) for start in starts]
 

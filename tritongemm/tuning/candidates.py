@@ -12,13 +12,13 @@ from tritongemm.spec.config import Config
 from tritongemm.spec.layout import ROWS
 from tritongemm.spec.problem import Problem
 
-# With twice the operands, the most that a call's workspaces may take.
+# A call's workspaces may take this much more than twice its operands.
 SPARE_WORKSPACE_BYTES = 64_000_000
-MAX_PADDING = 8  # What an MMA of 64 rows adds to the eight of a thin problem.
+MAX_PADDING = 8  # A 64-row MMA pads the eight rows of a thin problem by this factor.
 
 
 def candidates(problem: Problem) -> list[Config]:
-    """The legal configs, less the swaps, splits and peels that cannot pay."""
+    """Return the legal configs, less the swaps, splits and peels that cannot pay."""
     count = cache(partial(rewrites.tiles, problem))
     whole = _worth_swapping(problem, count)
 
@@ -41,13 +41,13 @@ def candidates(problem: Problem) -> list[Config]:
 
 
 def whole_configs(problem: Problem) -> list[Config]:
-    """The candidates that neither split nor peel."""
+    """Return the candidates that neither split nor peel."""
     whole = _worth_swapping(problem, partial(rewrites.tiles, problem))
     return [c for c in whole if _meets_limits(problem, c) and is_lean(problem, c)]
 
 
 def every_tile(problem: Problem) -> list[Config]:
-    """Whole configs with every swap, since one that saves nothing here may at another size."""
+    """Return whole configs with every swap: one that saves nothing here may at another size."""
     both = itertools.product((False, True), repeat=2)
     whole = [c for repacked, swapped in both for c in _tiles(problem, repacked, swapped)]
     return [c for c in whole if _meets_limits(problem, c)]
@@ -98,7 +98,7 @@ def _tiles(problem: Problem, repacked: bool, swapped: bool) -> list[Config]:
 
 
 def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[Config]:
-    """One kernel's own configs, for the problem after these rewrites."""
+    """Return one kernel's own configs, for the problem after these rewrites."""
     kernel = KERNELS.get(name)
     if not (
         kernel

@@ -26,10 +26,10 @@ class WeightFormat(NamedTuple):
 
     name: str
     values: tuple[float, ...]  # What each code stands for.
-    round: Callable[[Tensor, torch.dtype], Rounded]  # Of float32 groups, and the weight's dtype.
+    round: Callable[[Tensor, torch.dtype], Rounded]  # Takes float32 groups and the weight's dtype.
     decode: Any
-    instructions: float  # That `decode` takes for a pair of values, for the cost model.
-    group_size: int | None  # The usual one. None is a whole row.
+    instructions: float  # What `decode` takes for a pair of values, for the cost model.
+    group_size: int | None  # The default size. None is a whole row.
     scale_dtypes: tuple[torch.dtype, ...] = FLOAT_SCALES
     has_fixed_groups: bool = False
     has_zeros: bool = False  # Whether a zero lies beside each scale in memory.
@@ -57,7 +57,7 @@ def largest(groups: Tensor) -> Tensor:
 
 
 def in_steps(groups: Tensor, scales: Tensor) -> Tensor:
-    """Divide groups by their scales. One whose scale is 0 has only zeros to choose from."""
+    """Divide groups by their scales. A group whose scale is 0 becomes zeros."""
     return torch.where(scales.float() == 0, 0, groups / scales.float())
 
 

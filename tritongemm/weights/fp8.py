@@ -14,7 +14,7 @@ LARGEST = torch.finfo(E4M3).max
 
 @triton.jit
 def _decode(tile: codes.Codes, format: codes.Format) -> tl.tensor:
-    """The fields move to where the wider type has them. A power of two then mends the bias."""
+    """Shift e4m3's fields to where the wider type has them, and mend the bias by a power of two."""
     MANTISSA: tl.constexpr = format.dtype.fp_mantissa_width
     signs = (tile.pairs & 0x0080_0080) << 8
     magnitudes = (tile.pairs & 0x007F_007F) << (MANTISSA - 3)
@@ -29,7 +29,7 @@ def _round(groups: Tensor, dtype: torch.dtype) -> Rounded:
 
 
 _VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(E4M3).float().tolist()
-# Its zeros are all 0. They fill a 16-bit scale's word.
+# Its zero points are all 0, and only fill the rest of a 16-bit scale's word.
 FP8 = WeightFormat(
     "fp8", tuple(_VALUES), _round, _decode, instructions=5.5, group_size=None, has_zeros=True
 )

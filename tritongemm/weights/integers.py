@@ -12,12 +12,12 @@ from torch import Tensor
 from tritongemm.kernels.device import codes
 from tritongemm.weights.format import Rounded, WeightFormat, in_steps, largest, rounded_up
 
-BFLOAT16_128, FLOAT16_1024 = tl.constexpr(0x4300_4300), tl.constexpr(0x6400_6400)  # Each twice.
+BFLOAT16_128, FLOAT16_1024 = tl.constexpr(0x4300_4300), tl.constexpr(0x6400_6400)  # In both halves.
 
 
 @triton.jit
 def _counted(pairs: tl.tensor, MASK: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Some bits of each code, plus the number from which DTYPE counts in ones."""
+    """Return the masked bits of each code, plus the number from which DTYPE counts in ones."""
     START: tl.constexpr = BFLOAT16_128 if tl.bfloat16 == DTYPE else FLOAT16_1024
     return codes.as_floats(codes.masked_into(pairs, MASK, START), DTYPE)
 
@@ -32,7 +32,10 @@ def _decode_int4(tile: codes.Codes, format: codes.Format) -> tl.tensor:
 
 @triton.jit
 def _decode_int8(tile: codes.Codes, format: codes.Format) -> tl.tensor:
-    """bf16 has room for seven bits. The eighth is worth -128, and alone it makes 128 more."""
+    """Decode in two parts, since bf16 has room for only seven bits.
+
+    The eighth bit is worth -128. Counted alone it adds 128, so that part is subtracted.
+    """
     scale, zero = codes.scale_and_zero(tile.scales, format)
     low = _counted(tile.pairs, 0x007F_007F, format.dtype)
     sign = _counted(tile.pairs, 0x0080_0080, format.dtype)
@@ -40,7 +43,7 @@ def _decode_int8(tile: codes.Codes, format: codes.Format) -> tl.tensor:
 
 
 def _round_int4(groups: Tensor, dtype: torch.dtype) -> Rounded:
-    """Sixteen levels from a group's least value to its greatest. One of them is 0."""
+    """Round to sixteen levels from a group's least value to its greatest, one of which is 0."""
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
     scales = rounded_up((high - low) / 15, dtype)

@@ -29,7 +29,7 @@ LANES = VECTOR_BYTES // 2
 WORD_BYTES = 4
 WORDS = VECTOR_BYTES // WORD_BYTES  # In a vector.
 BAND = 8
-VALUES_AT_ONCE = 2**23  # Dequantising so many takes about 100 MB.
+VALUES_AT_ONCE = 2**23  # Dequantising this many takes about 100 MB.
 
 
 class Scheme(NamedTuple):
@@ -44,7 +44,7 @@ class Scheme(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """Experts add a dimension in front of each shape."""
+    """The two tensors of a packed weight. Experts add a dimension in front of each shape."""
 
     words: Tensor  # int32 (bands, words).
     # (words, N). A word is a scale, four one-byte scales, or a scale and its zero: Triton pipelines
@@ -142,7 +142,7 @@ def _padded(x: Tensor, lines: int) -> Tensor:
 
 
 def operand(scheme: Scheme, words: Layout, scales: Layout, dtype: torch.dtype) -> Operand:
-    """The N×K weight, for a kernel that decodes it to `dtype`."""
+    """Return the N×K weight as an operand, for a kernel that decodes it to `dtype`."""
     format = FORMATS[scheme.format]
     is_whole_row = scheme.group_size == scheme.columns and not format.has_fixed_groups
     packing = Packing(
@@ -162,7 +162,7 @@ def operand(scheme: Scheme, words: Layout, scales: Layout, dtype: torch.dtype) -
 
 
 def _dense(x: Tensor) -> Tensor:
-    """`contiguous`, with the usual stride also for a dimension of size 1."""
+    """Make x contiguous, with the usual stride even for a dimension of size 1."""
     return x.flatten().contiguous().view(x.shape)
 
 

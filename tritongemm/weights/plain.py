@@ -9,13 +9,16 @@ from tritongemm.spec.sizes import ceil_div
 from tritongemm.weights.formats import FORMATS
 
 GROUP_MULTIPLE = 16  # The depth of one MMA.
-# Within these, a code less its zero is exact in bf16.
+# For zero points in these ranges, a code less its zero point is exact in bf16.
 ZERO_RANGES = {"int4": (0, 16), "int8": (-128, 127)}
 
 
 @dataclass(frozen=True)
 class PlainWeight:
-    """`WeightFormat` says what it stands for. Experts add a dimension in front of each shape."""
+    """A weight's codes and scales, which mean what `WeightFormat` says.
+
+    Experts add a dimension in front of each shape.
+    """
 
     format: str
     codes: Tensor  # uint8 (N, K), one code in each byte.
@@ -44,7 +47,7 @@ class PlainWeight:
         return replace(self, codes=codes, scales=scales, zeros=zeros)
 
     def columns(self, start: int, stop: int) -> "PlainWeight":
-        """Raises ValueError if that would cut a group, unless the group is a whole row."""
+        """Return some columns. Raise ValueError if that cuts a group, unless it is a whole row."""
         codes, size, k = self.codes[..., start:stop], self.group_size, self.codes.shape[-1]
         if self.order is not None:
             raise ValueError("the groups of an act-order weight are scattered over its inputs")
@@ -57,7 +60,7 @@ class PlainWeight:
         return replace(self, codes=codes, scales=self.scales[..., groups], zeros=zeros)
 
     def values(self) -> Tensor:
-        """What each code stands for."""
+        """Return the value that each code stands for."""
         own = FORMATS[self.format].values
         return self.codes.new_tensor(own, dtype=torch.float32) if self.table is None else self.table
 
@@ -67,7 +70,7 @@ class PlainWeight:
         return scales if self.global_scale is None else scales * self.global_scale[..., None, None]
 
     def check(self) -> None:
-        """Raises ValueError for what the kernels would not decode as `dequantize` does."""
+        """Raise ValueError for a weight that the kernels would not decode as `dequantize` does."""
         format, (*lines, k) = FORMATS[self.format], self.codes.shape
         if self.codes.dim() not in (2, 3) or not self.codes.numel():
             raise ValueError(f"a weight must be 2-D or 3-D and not empty, not {(*lines, k)}")

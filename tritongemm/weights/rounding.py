@@ -7,11 +7,11 @@ from tritongemm.weights.format import FLOAT_SCALES
 from tritongemm.weights.formats import FORMATS
 from tritongemm.weights.plain import PlainWeight, check_group_size
 
-WHOLE_ROW = -1  # As a group size, in the spelling of checkpoints.
+WHOLE_ROW = -1  # Checkpoints give this as the group size of a whole row.
 
 
 def to_nearest(weight: Tensor, format: str, group_size: int | None = None) -> PlainWeight:
-    """Raises ValueError for a weight that the format cannot hold."""
+    """Round a dense weight to a format, or raise ValueError if the format cannot hold it."""
     if format not in FORMATS:
         raise ValueError(f"the format must be one of {tuple(FORMATS)}, not {format!r}")
     if weight.dtype not in FLOAT_SCALES:

@@ -24,10 +24,10 @@ NORMAL_FLOATS = (
 
 @triton.jit
 def _decode_mxfp4(tile: codes.Codes, format: codes.Format) -> tl.tensor:
-    """A scale is a float32's exponent, as it is bf16's. The smallest, 2⁻¹²⁷, is subnormal.
+    """Decode MXFP4, whose scale is a float32's or bf16's exponent.
 
-    So bf16 needs no table. One multiplication copies a code to its sign and to the foot of its
-    exponent, and a power of two then mends the bias.
+    The smallest, 2⁻¹²⁷, is subnormal. bf16 needs no table. One multiplication copies a code to its
+    sign and to the foot of its exponent, and a power of two then mends the bias.
     """
     exponent = tile.scales & 0xFF
     if tl.bfloat16 == format.dtype:
@@ -42,7 +42,7 @@ def _decode_mxfp4(tile: codes.Codes, format: codes.Format) -> tl.tensor:
 
 @triton.jit
 def _decode_nvfp4(tile: codes.Codes, format: codes.Format) -> tl.tensor:
-    """A scale is an e4m3 with no sign, which is widened as in fp8.py."""
+    """Decode NVFP4, whose scale is an e4m3 with no sign, and is widened as in fp8.py."""
     scale = ((tile.scales & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
     return codes.scaled(codes.look_up(tile, format), scale * tile.global_scale, format.dtype)
 
@@ -54,7 +54,7 @@ def _decode_nf4(tile: codes.Codes, format: codes.Format) -> tl.tensor:
 
 
 def _nearest(x: Tensor, ascending: tuple[float, ...]) -> Tensor:
-    """Its index. A tie goes to the even one."""
+    """Return the index of the level nearest to each value. A tie goes to the even index."""
     levels = x.new_tensor(ascending)
     middles = (levels[1:] + levels[:-1]) / 2
     below, above = (torch.bucketize(x, middles, right=up, out_int32=True) for up in (False, True))
@@ -66,16 +66,16 @@ def _e2m1_codes(x: Tensor) -> Tensor:
 
 
 def _round_mxfp4(groups: Tensor, dtype: torch.dtype) -> Rounded:
-    """As the OCP's specification: a group's largest value gets e2m1's largest exponent."""
+    """Round as the OCP specifies: a group's largest value gets e2m1's largest exponent."""
     biased_exponents = largest(groups).view(torch.int32) >> 23
     scales = (biased_exponents - E2M1_LARGEST_EXPONENT).clamp(min=0).to(torch.uint8)
     return Rounded(_e2m1_codes(in_steps(groups, scales.view(torch.float8_e8m0fnu))), scales)
 
 
 def _round_nvfp4(groups: Tensor, dtype: torch.dtype) -> Rounded:
-    """The global scale takes the largest of the groups' scales to e4m3's largest value."""
+    """Round with a global scale that takes the largest group's scale to e4m3's largest value."""
     wanted = largest(groups) / _MAGNITUDES[-1]
-    # compressed-tensors stores its reciprocal, so it is a number that such a file can hold.
+    # compressed-tensors stores the global scale's reciprocal, so pick one that it can hold.
     divisor = torch.where(wanted.max() == 0, 1, fp8.LARGEST / wanted.max())
     global_scale = 1 / divisor.clamp(max=LARGEST_DIVISOR)
     scales = in_steps(wanted, global_scale).clamp(max=fp8.LARGEST).to(fp8.E4M3)

@@ -15,7 +15,7 @@ _ACCUMULATORS = {torch.int32: tl.int32, torch.float32: tl.float32, torch.float64
 
 
 def arguments(problem: Problem) -> dict[str, Any]:
-    """A kernel's ACCUMULATOR, and the SUMMING that it passes to `multiply`."""
+    """Return a kernel's ACCUMULATOR, and the SUMMING that it passes to `multiply`."""
     # Summing each step apart cuts the error of a long float32 sum several times over. The tensor
     # cores keep only about 14 bits of an fp8 sum.
     stepwise = problem.promotes or problem.dtype == torch.float32
@@ -26,11 +26,11 @@ def arguments(problem: Problem) -> dict[str, Any]:
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if INTERPRETING and tl.bfloat16 == DTYPE:  # Its own casts do not round to nearest even.
+    if INTERPRETING and tl.bfloat16 == DTYPE:  # The interpreter does not round to nearest even.
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    elif DTYPE.is_fp8():  # The GPU makes it only from float32 or narrower.
+    elif DTYPE.is_fp8():  # The GPU converts to fp8 only from float32 or narrower.
         x = interpreter.cast_to_fp8(x, DTYPE) if INTERPRETING else x.to(tl.float32)
     return x.to(DTYPE)
 
@@ -39,14 +39,14 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def widen(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if INTERPRETING:
         x = _widen(x)
-    if x.dtype.is_fp8():  # No instruction takes it straight to float64.
+    if x.dtype.is_fp8():  # No instruction converts fp8 straight to float64.
         x = x.to(tl.float32)
     return x.to(DTYPE)
 
 
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """To nearest even, as TMA does. The tensor cores would truncate, which doubles the error."""
+    """Round to nearest even, as TMA does. The tensor cores would truncate, doubling the error."""
     bits = x.to(tl.int32, bitcast=True)
     rounded = (bits + 0xFFF + (bits >> 13 & 1)) & -0x2000
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), float("nan"))
@@ -54,7 +54,7 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _widen(x: tl.tensor) -> tl.tensor:
-    """For the interpreter, which multiplies bf16's bit patterns, and misreads subnormals."""
+    """Widen by hand for the interpreter, which multiplies bf16's bits and misreads subnormals."""
     if x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif x.dtype.is_fp8():
@@ -75,7 +75,11 @@ def multiply(
     SUMMING: tl.constexpr = WHOLE,
     scale: tl.tensor = 1.0,
 ) -> tl.tensor:
-    """acc + a @ b. A "stepwise" or "scaled" sum adds outside the tensor cores, times `scale`."""
+    """Return acc + a @ b.
+
+    A "stepwise" or "scaled" sum multiplies the product by `scale`, and adds it to `acc` outside the
+    tensor cores.
+    """
     PRECISION: tl.constexpr = "tf32" if SUMMING == "tf32" else "ieee"
     if INTERPRETING:
         a, b = _widen(a), _widen(b)

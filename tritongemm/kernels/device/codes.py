@@ -1,6 +1,7 @@
-"""The tools of a weight format's `decode(codes, format)`, which returns (rows, groups, 2n) values.
+"""The tools that a weight format's `decode(codes, format)` is written with.
 
-It may use only elementwise operations, views and constants: see `weights.py`.
+A decoder returns (rows, groups, 2n) values. It may use only elementwise operations, views and
+constants: `weights.py` says why.
 """
 
 from typing import Any, NamedTuple
@@ -12,26 +13,27 @@ from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen
 
 
 class Codes(NamedTuple):
-    """A tile, in integers. The bits above a code or a scale are those of its neighbours."""
+    """A tile of a weight, as integers. The bits above a code or a scale are its neighbours'."""
 
-    pairs: tl.tensor  # (rows, groups, n). Two adjacent codes are at the bottom of its two halves.
+    pairs: tl.tensor  # (rows, groups, n). The low bits of each 16-bit half hold adjacent codes.
     scales: tl.tensor  # (rows, groups, 1).
     global_scale: tl.tensor  # (rows, 1, 1) float32, if the format has one.
 
 
 class Format(NamedTuple):
-    """Constants."""
+    """The compile-time constants that a decoder needs."""
 
-    dtype: Any  # Of the result.
+    dtype: Any  # The type of the decoded values.
     scale_dtype: Any  # None for a scale of one byte.
     table: Any  # What each code stands for, if `look_up` is used.
 
 
 @triton.jit
 def look_up(codes: Codes, format: Format) -> tl.tensor:
-    """In float32. Each half of a warp holds the table in its registers, an entry for each thread.
+    """Return the float32 value that each code stands for in the format's table.
 
-    A shuffle reads only the low bits of its index, so a code needs no mask.
+    Each half of a warp holds the table in its registers, an entry for each thread. A shuffle reads
+    only the low bits of its index, so a code needs no mask.
     """
     indices = _interleaved(codes.pairs, codes.pairs >> 16)
     if INTERPRETING:
@@ -67,7 +69,10 @@ def _interleaved(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """As 16-bit floats. The interpreter has no bf16 arithmetic, so there they are widened."""
+    """Return the low and the high half of each word as 16-bit floats.
+
+    The interpreter has no bf16 arithmetic, so there they are widened to float32.
+    """
     if INTERPRETING:
         low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
     else:
@@ -83,7 +88,7 @@ def halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def masked_into(pairs: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """pairs & MASK | BITS. Left to itself, ptxas takes two instructions for that."""
+    """Return pairs & MASK | BITS in one instruction. Left to itself, ptxas takes two."""
     if INTERPRETING:
         return pairs & MASK | BITS
     else:
@@ -95,14 +100,14 @@ def masked_into(pairs: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.
 
 @triton.jit
 def as_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The 16-bit floats whose bits are the halves of each pair."""
+    """Read the two halves of each word as adjacent 16-bit floats."""
     low, high = halves(pairs, DTYPE)
     return _interleaved(low, high)
 
 
 @triton.jit
 def scale_and_zero(scales: tl.tensor, format: Format) -> tl.tuple:
-    """The zero is a small integer, and comes in the type that `as_floats` gives."""
+    """Split words into scales and zero points, which are small integers of `as_floats`'s type."""
     if format.scale_dtype == tl.float32:
         scale = scales.to(tl.int32).to(tl.float32, bitcast=True)
         zero = (scales >> 32).to(tl.int32).to(tl.float32, bitcast=True)
@@ -113,7 +118,10 @@ def scale_and_zero(scales: tl.tensor, format: Format) -> tl.tuple:
 
 @triton.jit
 def scaled(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounded once. Of two 16-bit floats, the 16-bit product is that of float32, rounded."""
+    """Multiply values by their scale, and round once to DTYPE.
+
+    Two 16-bit floats of one type need no widening: their product is that of float32, rounded.
+    """
     if values.dtype != scale.dtype:
         if scale.dtype == tl.bfloat16:  # After a cast, LLVM would multiply in fp16, and lose range.
             bits = scale.to(tl.int16, bitcast=True).to(tl.int32) << 16

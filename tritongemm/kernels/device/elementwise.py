@@ -17,14 +17,15 @@ from tritongemm.kernels.device.arithmetic import INTERPRETING, narrow, widen  # 
 from tritongemm.spec.formula import BOOL, FLOAT, INT, PER_PART, Formula, Parts, Step
 
 _TYPES = {BOOL: "tl.int1", INT: "tl.int64", FLOAT: "FLOAT"}
-# What stands past the edge in each reduction. `part_first` always finds a place before the edge.
+# The value that pads a part past the result's edge, for each reduction. `part_first` needs none,
+# since it always finds a place before the edge.
 _NEUTRALS = {
     "part_sum": {FLOAT: "0", INT: "0"},
     "part_max": {FLOAT: "float('-inf')", INT: str(-(2**63))},
     "part_min": {FLOAT: "float('inf')", INT: str(2**63 - 1)},
     "part_fmin": {FLOAT: "float('nan')", INT: str(2**63 - 1)},
 }
-# The steps that leave an error as small as it was, beside the largest values.
+# These steps do not magnify an error, measured against the largest values.
 _LINEAR = ("add", "sub", "mul", "fma", "neg", "where", "detach", "no_grad", "through_bfloat16")
 
 
@@ -78,14 +79,15 @@ def _function(formula: Formula, inputs: tuple[str, ...], style: Style) -> Any:
         f"return ({''.join(f'{_output(formula, i)}, ' for i in formula.outputs)})",
     ]
     body = "".join(f"    {line}\n" for line in lines)
-    name = f"formula_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton knows it by this.
+    name = f"formula_{hashlib.sha256(body.encode()).hexdigest()[:16]}"  # Triton's key for it.
     return sources.from_text(f"def {name}(products, inputs, numbers, inside):\n{body}", __name__)
 
 
 def _source(step: Step, inputs: tuple[str, ...], style: Style) -> str:
-    """No label is copied into it: each becomes a number first.
+    """Return the Triton expression for one step of a formula.
 
-    Numbers are 1×1 tiles, because the interpreter cannot broadcast a comparison of scalars.
+    A label is turned into a number first, and never copied into the source. Numbers are 1×1 tiles,
+    because the interpreter cannot broadcast a comparison of scalars.
     """
     kind = _TYPES[step.kind]
     if step.operator == "product":
@@ -122,7 +124,7 @@ def _reducing(step: Step, of_parts: Parts, style: Style) -> str:
 
 
 def _output(formula: Formula, position: int) -> str:
-    """A product that is stored as it is skips the cast, so that integers stay exact."""
+    """Return an output's expression. A bare product skips the cast, so integers stay exact."""
     step = formula.steps[position]
     return f"products[{int(step.label)}]" if step.operator == "product" else f"x{position}"
 
@@ -137,7 +139,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """As in torch, a NaN wins."""
+    """Return the larger of x and y. As in torch, a NaN wins."""
     return tl.where((x > y) | (x != x), x, y)
 
 
@@ -148,7 +150,10 @@ def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def same(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Whether they are equal or both NaN. Comparing the bits takes one slow instruction, not three.
+    """Whether x and y are equal or both NaN.
+
+    Comparing the bits takes one slow instruction, not three. Adding 0 on a GPU first turns -0 into
+    0, and every float32 NaN into the same one.
 
     Adding 0 on a GPU turns -0 into 0, and every float32 NaN into the same one.
     """
@@ -161,26 +166,29 @@ def same(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """With the sign of x."""
+    """Return the remainder of x / y that has the sign of x."""
     return libdevice.fmod(x, y) if x.dtype.is_floating() else x % y
 
 
 @triton.jit
 def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """With the sign of y."""
+    """Return the remainder of x / y that has the sign of y."""
     rest = fmod(x, y)
     return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
 @triton.jit
 def nearest_div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded, as Triton's `/` is only in float64. A whole quotient must stay whole."""
+    """Divide with correct rounding, so that a whole quotient stays whole.
+
+    Triton's `/` is correctly rounded only in float64.
+    """
     return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y
 
 
 @triton.jit
 def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """By repeated squaring. As in torch it wraps, and a negative power is rounded towards 0."""
+    """Raise by repeated squaring. As in torch, it wraps, and a negative power rounds towards 0."""
     base, exponent = tl.broadcast(base, exponent)
     result = tl.where((exponent < 0) & (tl.abs(base) != 1), 0, 1).to(tl.int64)
     for _ in range(63):  # Every bit but the sign's.
@@ -191,12 +199,15 @@ def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Within 2⁻¹⁸ of its value. libdevice's has a branch, which stalls the few warps of a block."""
+    """Return tanh(x), within 2⁻¹⁸ of its value.
+
+    libdevice's has a branch, which stalls the few warps of a block.
+    """
     if x.dtype == tl.float64:
         y = libdevice.tanh(x)
     else:
         far = tl.fma(_reciprocal(1 + quick_exp2(x * 2.8853900817779268)), -2.0, 1.0)  # 2 / ln 2.
-        square = x * x  # Near 0 that cancels, but three terms of the series are enough.
+        square = x * x  # Near 0 `far` cancels, but three terms of the series are enough there.
         near = tl.fma(tl.fma(square, 2 / 15, -1 / 3) * square, x, x)
         y = tl.where(square < 1 / 64, near, far)
     return y
@@ -204,7 +215,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quick_exp2(x: tl.tensor) -> tl.tensor:
-    """Of a float32, in one instruction. A result that would be subnormal is 0."""
+    """Return 2 to a float32 power, in one instruction. A result that would be subnormal is 0."""
     if INTERPRETING:
         y = tl.exp2(x)
     else:
@@ -221,7 +232,7 @@ def quick_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quick_log(x: tl.tensor) -> tl.tensor:
-    """In float32 it takes two instructions, and near 1 its error is 2⁻²² and not relative."""
+    """Return ln(x), in two instructions for float32. Near 1 its error is 2⁻²², not relative."""
     if INTERPRETING or x.dtype == tl.float64:
         y = tl.log(x)
     else:
@@ -233,7 +244,7 @@ def quick_log(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """Of a float32 that is not tiny. A division would also guard against those."""
+    """Return 1 / x for a float32 that is not tiny, without a division's guard against those."""
     if INTERPRETING:
         y = 1 / x
     else:
@@ -251,7 +262,8 @@ def sigmoid(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
         )
         y = tl.fma(rough_tanh, 0.5, 0.5)
     elif x.dtype == tl.float32 and not INTERPRETING:
-        # The quick instructions flush subnormals. Eight times the result never is one.
+        # The quick instructions flush subnormals, so they compute 8 times the result, which is
+        # never subnormal.
         y = 0.125 * _reciprocal(tl.fma(quick_exp(-x), 0.125, 0.125))
     else:
         y = 1 / (1 + tl.exp(-x))

@@ -18,7 +18,10 @@ from tritongemm.spec.program import Integer, Number
 
 
 class Sharing(NamedTuple):
-    """The lines that share one value of an output. As plain integers they would become tensors."""
+    """How many rows and columns share one value of an output.
+
+    The counts are `tl.constexpr`, since plain integers would become tensors.
+    """
 
     rows: Any
     columns: Any
@@ -38,12 +41,15 @@ class Epilogue(NamedTuple):
 
 
 def argument(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue:
-    """With `tma_block`, the outputs that TMA can write are stored in blocks of that shape."""
+    """Return a kernel's `Epilogue` argument for a problem.
+
+    With `tma_block`, the outputs that TMA can write are stored in blocks of that shape.
+    """
     formula, outputs = problem.epilogue.formula, problem.epilogue.stored
     clipped, shared = problem.grouped == "m", problem.columns_for_an_output
 
     def target(x: Layout, parts: Parts | None) -> View | tma.Tiles:
-        # TMA cannot end a group along a row in memory.
+        # TMA can end a group only along the outer dimension in memory.
         if tma_block and x.regular and not parts and not (clipped and x.column_major):
             return tma.tiles(x, tma_block[0], tma_block[1] // shared, grouped=clipped)
         return pointers.view(x, is_output=True)
@@ -79,7 +85,7 @@ def _sharing(parts: Parts | None) -> Sharing:
 
 
 def mirrored(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epilogue | None:
-    """For a triangular problem, the epilogue that stores each tile's transpose."""
+    """Return the epilogue that stores each tile's transpose, if the problem is triangular."""
     if not problem.triangular:
         return None
     return argument(replace(problem, epilogue=problem.epilogue.transposed()), tma_block)
@@ -89,9 +95,10 @@ def mirrored(problem: Problem, tma_block: tuple[int, int] | None = None) -> Epil
 def finish_mirrored(
     acc: tl.tensor, mirror: Epilogue, tile: Tile, m: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """A square on the diagonal is its own mirror image, so that one is sent past the edge.
+    """Store a tile's transpose, if the problem is triangular.
 
-    Triton 3.6 cannot flatten a loop whose epilogue has a branch.
+    A square on the diagonal is its own mirror image. Its store is sent past the edge rather than
+    skipped, since Triton 3.6 cannot flatten a loop whose epilogue has a branch.
     """
     if mirror is not None:
         SIDE: tl.constexpr = acc.shape[0] if acc.shape[0] > acc.shape[1] else acc.shape[1]
@@ -101,10 +108,10 @@ def finish_mirrored(
 
 @triton.jit
 def finish_symmetrically(acc: tl.tensor, epilogue: Epilogue, mirror: Epilogue, tile: Tile) -> None:
-    """`finish` and `finish_mirrored`, where an element and its image sum in different orders.
+    """Store a tile and any transpose, for a kernel that sums the two in different orders.
 
-    Of a square on the diagonal, the lower half is stored in both places. No tile may be wider than
-    it is tall.
+    Of a square on the diagonal, the lower half is stored in both places, so that the result is
+    symmetric. No tile may be wider than it is tall.
     """
     ROWS: tl.constexpr = acc.shape[0]
     COLUMNS: tl.constexpr = acc.shape[1]
@@ -156,7 +163,7 @@ def _finish(
     vectors = ()  # type: tuple
     for index in tl.static_range(len(epilogue.inputs)):
         if epilogue.inputs[index].is_full:
-            vectors += (column,)  # It only holds the place.
+            vectors += (column,)  # A placeholder, which keeps the inputs' positions.
         else:
             vectors += (_load(epilogue.inputs[index], tile, column, ROWS, COLUMNS),)
     products = epilogue.formula.early(products, vectors, epilogue.numbers, ())
@@ -184,7 +191,7 @@ def _finish(
 
 @triton.jit
 def halves(values: tl.tensor) -> tl.tuple:
-    """The left and the right. Each thread keeps the values that it has."""
+    """Split a tile into its left and right halves. No value moves between threads."""
     return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
 
 

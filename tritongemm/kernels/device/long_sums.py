@@ -1,4 +1,4 @@
-"""Bounds the terms that one accumulator sums. A second one, the total, then takes over its value.
+"""Long sums: after a bounded number of terms, a second accumulator, the total, takes over the sum.
 
 Tensor cores truncate as they add, so a sum of positive terms falls short in proportion to its
 length. The bound depends only on the dtypes, which keeps batch invariance.
@@ -12,15 +12,18 @@ from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import ceil_div
 
-ERROR_FOR_A_TERM = 2**-27  # Relative, on tensor cores. An H100's is a little less.
+ERROR_FOR_A_TERM = 2**-27  # The tensor cores' relative error. An H100's is a little less.
 FLOAT32_ERROR = 2**-17  # What a float32 result may lose: under 1e-5.
-MAX_ROUNDED_ADDITIONS = 512  # Outside the tensor cores, so many stay under that on equal terms.
+MAX_ROUNDED_ADDITIONS = 512  # This many float32 additions of equal terms stay under that error.
 FLOAT32_STEP = 32  # Terms that the FMA loop sums apart, and then adds as one.
-MAX_VALUES_FOR_A_THREAD = 64  # With more, the total and the carry overflow its 255 registers.
+MAX_VALUES_FOR_A_THREAD = 64  # With more, the total and the carry overflow the 255 registers.
 
 
 def _longest(problem: Problem) -> int | None:
-    """In terms. A narrow result may lose half of what its own rounding does."""
+    """Return the most terms that one accumulator may sum, or None if there is no limit.
+
+    A narrow result may lose half as much to the sum as it does to its own rounding.
+    """
     is_tf32 = problem.arithmetic == "tf32"
     if problem.dtype == torch.float32 and not is_tf32:
         return MAX_ROUNDED_ADDITIONS * FLOAT32_STEP
@@ -31,7 +34,7 @@ def _longest(problem: Problem) -> int | None:
 
 
 def period(problem: Problem, config: Config, longest: int | None = None) -> int | None:
-    """A kernel's CARRY: the steps between two carries, or None if no sum is long enough."""
+    """Return a kernel's CARRY: the steps between two carries, or None if no sum is that long."""
     longest = longest or _longest(problem)
     if longest is None or ceil_div(problem.k, config.splits) <= longest:
         return None
@@ -46,13 +49,16 @@ def spills(problem: Problem, config: Config) -> bool:
 
 @triton.jit
 def is_due(step: tl.tensor, steps: tl.tensor, CARRY: tl.constexpr) -> tl.tensor:
-    """After this step. Never after the last, where tiles of different depths would disagree."""
+    """Whether to carry after this step.
+
+    The last step never carries, since tiles of different depths would disagree there.
+    """
     return ((step + 1) % CARRY == 0) & (step + 1 < steps)
 
 
 @triton.jit
 def carry(total: tl.tensor, acc: tl.tensor) -> tl.tuple:
-    """The new total and accumulator. As in Kahan's sum, what the total cannot hold stays behind."""
+    """Return the new total and accumulator. As in Kahan's sum, the rounding error stays behind."""
     new = total + acc
     rest = acc - (new - total)
     return new, tl.where(tl.abs(rest) < float("inf"), rest, 0.0)

@@ -36,7 +36,7 @@ class Prefetch(NamedTuple):
 
 
 def is_available(device: Device) -> bool:
-    """A kernel's PDL argument."""
+    """Whether this GPU has programmatic dependent launch. It is a kernel's PDL argument."""
     return device.arch >= 90 and not INTERPRETING
 
 
@@ -50,7 +50,7 @@ def _is_possible(problem: Problem) -> bool:
 
 
 def depth(problem: Problem) -> int:
-    """How much of K a head start prefetches."""
+    """Return how much of K a head start prefetches."""
     if not _is_possible(problem):
         return 0
     layouts = [x.layout for x in problem.operands]
@@ -60,9 +60,10 @@ def depth(problem: Problem) -> int:
 
 
 def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | None:
-    """Without a head start they are empty, so that a model's sizes share their binaries.
+    """Return a kernel's `prefetches` argument, or None to compile it with no prefetching.
 
-    But the mere code slows the 8-bit and 32-bit loops, which have no registers to spare.
+    Without a head start the ranges are empty, so that a model's sizes share their binaries. But the
+    mere code slows the 8-bit and 32-bit loops, which have no registers to spare.
     """
     has_spare_registers = problem.dtype.itemsize in (2, 8)
     if not (_is_possible(problem) and (head_start or has_spare_registers)):
@@ -70,7 +71,7 @@ def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | Non
     steps = Integer(depth(problem) if head_start else 0)
 
     def start(x: Layout) -> Prefetch:
-        """Of a, or of bᵀ."""
+        """Describe the start of a, or of bᵀ."""
         lines = Integer(x.shape[-2])
         if x.column_major:
             return Prefetch(pointers.pointer(x), steps, lines, Integer(x.strides[-1]))
@@ -82,7 +83,7 @@ def prefetches(problem: Problem, head_start: bool) -> tuple[Prefetch, ...] | Non
 
 @triton.jit
 def prefetch(prefetches: tl.tuple, PDL: tl.constexpr) -> None:
-    """The blocks share out the cache lines, whichever of them will read each."""
+    """Prefetch into L2. The blocks share out the cache lines, whichever of them will read each."""
     if PDL and prefetches is not None:
         for index in tl.static_range(len(prefetches)):
             _prefetch(prefetches[index])
@@ -103,14 +104,14 @@ def _prefetch(start: Prefetch) -> None:
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Must come before any load or store: the previous kernel may still be running."""
+    """Wait for the previous kernel, which may still be running. No load or store may come first."""
     if PDL:
         gdc_wait()
 
 
 @triton.jit
 def release_if_short(prefetches: tl.tuple, PDL: tl.constexpr) -> None:
-    """`release`, in a launch with a head start."""
+    """Let the next kernel start, if this launch has a head start."""
     if PDL and prefetches is not None:  # noqa: SIM102 (Only this one is decided when compiling.)
         if tl.minimum(prefetches[0].runs, prefetches[0].length) > 0:
             gdc_launch_dependents()

@@ -15,11 +15,14 @@ from tritongemm.kernels.device.tma import Tiles
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import IsBelow
 
-WIDTHS = (64, 128, 256)  # Of the tiles that hold a pair: those of one MMA.
+WIDTHS = (64, 128, 256)  # The widths of tile that can hold a pair, since they take one MMA.
 
 
 def join(first: Tiles, second: Layout) -> tuple[Tiles, IsBelow]:
-    """The tiles of the pair, and whether the second comes first: a stride cannot be negative."""
+    """Return one descriptor for both weights, and whether the second comes first in it.
+
+    The weight at the lower address has to be first, since a stride cannot be negative.
+    """
     single = first.base
     _, rows, columns = single.block
     if single.shape[0] > 1:  # Stacks of weights keep their batch dimension.
@@ -37,6 +40,6 @@ def join(first: Tiles, second: Layout) -> tuple[Tiles, IsBelow]:
 
 @triton.jit
 def separate(acc: tl.tensor, flipped: tl.tensor) -> tl.tuple:
-    """The products of b and of the second b."""
+    """Split a pair's accumulator into the products of b and of the second b, in that order."""
     first, second = halves(acc)
     return tl.where(flipped > 0, second, first), tl.where(flipped > 0, first, second)

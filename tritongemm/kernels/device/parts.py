@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tritongemm.kernels.device.arithmetic import INTERPRETING
 
-THREAD_BITS = tl.constexpr(0b110)  # Of a column in an MMA's result: four threads take two each.
+THREAD_BITS = tl.constexpr(0b110)  # The bits of an MMA's column that tell which thread holds it.
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def part_sum(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def part_sum_in_order(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Add the two halves, and then their halves. `tl.sum`'s order depends on the tile's layout."""
+    """Sum a part by repeatedly adding its halves, since `tl.sum`'s order depends on the layout."""
     if x.shape[AXIS] == 1:
         return x
     elif AXIS == 0:
@@ -50,7 +50,11 @@ def _smaller_or_nan(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def part_max(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """As in torch, a NaN wins. The interpreter would run `tl.reduce` an element at a time."""
+    """Return a part's maximum.
+
+    As in torch, a NaN wins. The interpreter has its own branch, since it would run `tl.reduce` an
+    element at a time.
+    """
     if not x.dtype.is_floating():
         best = tl.max(x, AXIS, keep_dims=True)
     elif INTERPRETING:
@@ -74,7 +78,7 @@ def part_min(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def part_fmin(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """It is NaN only where the whole part is."""
+    """Return a part's minimum, ignoring NaNs. It is NaN only where the whole part is."""
     if INTERPRETING and x.dtype.is_floating():  # NumPy would warn of such a part.
         best = tl.min(tl.where(x == x, x, float("inf")), AXIS, keep_dims=True)
         best = tl.where(part_sum((x == x).to(tl.int32), AXIS) > 0, best, float("nan"))

@@ -16,7 +16,7 @@ from tritongemm.kernels.device.arithmetic import multiply, narrow
 from tritongemm.kernels.device.pointers import View
 from tritongemm.kernels.device.tiles import Tile
 
-BITS_BELOW_BF16 = tl.constexpr(16)  # Those of a float32. So much lifts any into three pieces.
+BITS_BELOW_BF16 = tl.constexpr(16)  # Scaled by 2 to this power, even a subnormal is cut exactly.
 SMALLEST_IN_THREE = tl.constexpr(2.0**-110)  # Its last bit is bf16's smallest value.
 LARGEST_IN_THREE = tl.constexpr(2.0**111)  # The split multiplies it by 2¹⁶.
 LIFT = tl.constexpr(2.0**11)  # The second fp16 piece is stored times this, clear of underflow.
@@ -42,19 +42,19 @@ def power_of_2(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _largest(x: tl.tensor) -> tl.tensor:
-    """The bits of the largest magnitude. Among integers, a NaN is the largest of all."""
+    """Return the bits of the largest magnitude. Compared as integers, a NaN is the largest."""
     return tl.max(tl.abs(x).to(tl.int32, bitcast=True))
 
 
 @triton.jit
 def _leading_bits(x: tl.tensor) -> tl.tensor:
-    """The eight that bf16 holds, by Veltkamp's split. A cast there and back is far slower."""
+    """Round x to bf16's eight bits by Veltkamp's split. A cast there and back is far slower."""
     return tl.fma(x, -(2.0**16), x * (2.0**16 + 1))
 
 
 @triton.jit
 def cut_in_three(x: tl.tensor) -> tl.tuple:
-    """Beyond LARGEST_IN_THREE, the pieces are not finite."""
+    """Cut x into three bf16 pieces. Beyond LARGEST_IN_THREE, they are not finite."""
     high = _leading_bits(x)
     middle = _leading_bits(x - high)
     low = x - high - middle
@@ -63,7 +63,7 @@ def cut_in_three(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def fit_in_three(x: tl.tensor) -> tl.tuple:
-    """The exponent of a tile's scale, and whether bf16 pieces then hold it."""
+    """Return the exponent of a tile's scale, and whether bf16 pieces hold the scaled tile."""
     is_tiny = (x != 0) & (tl.abs(x) < SMALLEST_IN_THREE)
     exponent = tl.min(tl.where(is_tiny, -BITS_BELOW_BF16, 0))
     largest = _largest(x).to(tl.float32, bitcast=True)
@@ -78,13 +78,14 @@ def cut_in_two(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def fit_in_two(x: tl.tensor) -> tl.tuple:
-    """The same for fp16 pieces."""
+    """Return the exponent of a tile's scale, and whether fp16 pieces hold the scaled tile."""
     # The largest value goes just below 2¹⁵. The limits keep a product of two scales normal.
     exponent = tl.minimum(tl.maximum((_largest(x) >> 23) - 127 - 14, -57), 57)
     lifted = x * power_of_2(-exponent)
     high, low = cut_in_two(lifted)
-    # Some 2³¹ times below the largest, the first piece underflows. What is dropped, the rest of
-    # the second piece and the product of two such, must stay under 2⁻¹⁸ of the value.
+    # Some 2³¹ times below the largest value, the first piece underflows. Two things are dropped,
+    # and must stay under 2⁻¹⁸ of the value: what the second piece cannot hold, and the product of
+    # two second pieces.
     size, rest = tl.abs(lifted) * LIFT, (lifted - high.to(tl.float32)) * LIFT
     is_held = (tl.abs(rest - low.to(tl.float32)) <= size * 2.0**-18) & (tl.abs(rest) <= size / 512)
     return exponent, tl.min((is_held & ((lifted != 0) | (x == 0))).to(tl.int32)) > 0
@@ -92,7 +93,7 @@ def fit_in_two(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def product(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """Of one step. The tensor cores truncate as they add, so the small products come first."""
+    """Multiply one step's pieces, smallest first, since the tensor cores truncate as they add."""
     part = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
     if len(a) == 3:
         part = multiply(a[1], b[1], multiply(a[0], b[2], multiply(a[2], b[0], part)))
@@ -111,7 +112,7 @@ def is_finite(acc: tl.tensor) -> tl.tensor:
 def add_in_ieee(
     acc: tl.tensor, a: View, b: View, tile: Tile, k: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """With the step at `k`."""
+    """Add the product of the step at `k` to `acc`, in IEEE arithmetic."""
     if tl.max((acc == acc).to(tl.int32)) > 0:  # Nothing would change a tile of NaNs.
         for start in tl.range(k, k + DEPTH, IEEE_STEP, num_stages=1):
             x = pointers.open_tile(a, tile.source, tile.row, start, acc.shape[0], IEEE_STEP)

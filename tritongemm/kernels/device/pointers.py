@@ -30,7 +30,10 @@ def pointer(layout: Layout) -> Pointer:
 
 
 def view(layout: Layout, *, is_output: bool = False) -> View:
-    """The compiler is told only what wide loads need, so that other sizes share its binary."""
+    """Return a layout as a kernel's argument.
+
+    The compiler is told only what wide loads need, so that other sizes share its binary.
+    """
     vector = VECTOR_BYTES // layout.dtype.itemsize
 
     def in_vectors(count: int) -> Integer:
@@ -49,17 +52,17 @@ def view(layout: Layout, *, is_output: bool = False) -> View:
 
 
 def row_index(index: Layout | None) -> View | None:
-    """An operand's index, if it has one, as a column."""
+    """Return an operand's row index as a view of one column, or None if it has no index."""
     return view(index.unsqueezed(COLUMNS)) if index else None
 
 
 class Broadcast(NamedTuple):
-    """A view that need not vary along both axes."""
+    """A view that may be broadcast along its rows, its columns or both."""
 
     view: View
     by_row: bool
     by_column: bool
-    is_full: bool  # It varies along both.
+    is_full: bool  # It varies along both axes.
 
 
 def broadcast(layout: Layout) -> Broadcast:
@@ -68,7 +71,7 @@ def broadcast(layout: Layout) -> Broadcast:
 
 @triton.jit
 def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
-    """Elements from the start of an operand to one matrix of its batch."""
+    """Return the offset, in elements, from the start of an operand to one matrix of its batch."""
     offset = tl.zeros((), tl.int64)
     for dim in tl.static_range(len(view.shape) - 3, -1, -1):
         offset += tl.cast(matrix % view.shape[dim], tl.int64) * view.strides[dim]
@@ -78,7 +81,7 @@ def batch_offset(view: View, matrix: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_from(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """A tile's rows, as a column. `row` is the first of them, or already all."""
+    """Return a tile's row numbers as a column. `row` is the first, or already that column."""
     if len(row.shape) == 0:
         row += tl.arange(0, ROWS)[:, None]
     return row
@@ -169,7 +172,7 @@ def store(
     values: tl.tensor,
     wanted: tl.tensor = None,
 ) -> None:
-    """With `wanted`, only the elements where that is true."""
+    """Store a tile. With `wanted`, only the elements where that mask is true are written."""
     if BLOCK_POINTERS and wanted is None and len(row.shape) == 0:
         tile = open_tile(view, matrix, row, column, values.shape[0], values.shape[1])
         tl.store(tile, values, boundary_check=(0, 1))
@@ -188,7 +191,7 @@ def load_broadcast(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """One row is loaded as one row, and one column as one column."""
+    """Load a tile of a broadcast view. A row vector stays one row, and a column one column."""
     base = source.view.base + batch_offset(source.view, matrix) + tl.zeros((1, 1), tl.int64)
     inside = tl.full((1, 1), True, tl.int1)
     if source.by_row:

@@ -14,7 +14,7 @@ LOWEST = tl.constexpr(-3e38)
 
 
 class Matrix(NamedTuple):
-    """Its rows are contiguous."""
+    """A matrix whose rows are contiguous, as a kernel receives it."""
 
     base: Any
     columns: Any
@@ -29,13 +29,13 @@ def matrix(layout: Layout | None) -> Matrix | None:
 
 
 def vector(layout: Layout | None) -> Any:
-    """A contiguous one."""
+    """Return a contiguous vector as a kernel's argument, or None if there is no vector."""
     return layout and pointers.pointer(layout)
 
 
 @triton.jit
 def load(source: Matrix, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor = True) -> tl.tensor:
-    """Zeros past the end of the row, and where not `wanted`."""
+    """Load some columns of a row, with zeros past its end and where `wanted` is false."""
     address = source.base + row.to(tl.int64) * source.stride + columns
     columns += tl.zeros_like(row)  # The interpreter cannot broadcast a scalar mask.
     return tl.load(address, (columns < source.columns) & wanted, 0.0)

@@ -15,7 +15,7 @@ ROWS_FOR_A_WARP = 16  # With more, a step's own sum leaves no registers for its 
 
 
 class Scales(NamedTuple):
-    """Of a, or of bᵀ."""
+    """The scales of a, or of bᵀ, as a kernel receives them."""
 
     scales: Any  # A View, or None.
     lines_per_scale: int | None
@@ -36,7 +36,7 @@ def arguments(problem: Problem, config: Config) -> dict[str, Any]:
 
 
 def fit(problem: Problem, config: Config, mma_width: int) -> bool:
-    """Whether a step is one block of K, and an MMA meets one scale or one for each line."""
+    """Whether a step is one block of K, and each MMA meets one scale or one for each line."""
     if not problem.promotes:
         return True
     if config.block_k != SCALE_BLOCK:
@@ -54,7 +54,7 @@ def fit(problem: Problem, config: Config, mma_width: int) -> bool:
 def scale(
     a: Scales, b: Scales, row: tl.tensor, column: tl.tensor, k: tl.tensor, acc: tl.tensor
 ) -> tl.tensor:
-    """What the step at `k` is multiplied by, in the tile `acc` at (row, column)."""
+    """Return the factor for the product of the step at `k`, in the tile `acc` at (row, column)."""
     factor = 1.0
     if a.scales is not None:
         factor *= load(a, row, tl.arange(0, acc.shape[0])[:, None], k)
@@ -65,7 +65,10 @@ def scale(
 
 @triton.jit
 def load(source: Scales, first: tl.tensor, lines: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Positions are clamped, not masked: past any edge the product is zero or is not stored."""
+    """Load an operand's scales for the step at `k`.
+
+    Positions are clamped, not masked, since past any edge the product is zero or is not stored.
+    """
     line = first + lines if source.scales_each_line else first // source.lines_per_scale
     line = tl.minimum(line, source.scales.shape[0] - 1).to(tl.int64)
     step = tl.minimum(k // BLOCK, source.scales.shape[1] - 1).to(tl.int64)

@@ -11,7 +11,7 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.program import Integer
 from tritongemm.spec.sizes import next_power_of_2
 
-# Rows of tiles. With 132 SMs a wave is then 8 × 16 tiles, or 16 × 8 of the wide ones.
+# A band's height, in tiles. With 132 SMs a wave is then 8 × 16 tiles, or 16 × 8 of the wide ones.
 BAND, BAND_OF_WIDE_TILES = tl.constexpr(8), tl.constexpr(16)
 LARGE_SIDE = tl.constexpr(128)  # Smaller tiles are for a few rows, or for operands that fit in L2.
 
@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
     m: Any
     n: Any
     k: Any
-    tiles: Any  # For groups of rows the ends, on the device, say how many there really are.
+    tiles: Any  # With groups of rows this is a bound, and `count` finds the real number.
     splits: Any
     steps: Any
     triangular: bool
@@ -40,15 +40,18 @@ class Schedule(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Where matrices are stacked, `matrix`, `source`, `row` and `k` have a value for each row."""
+    """One tile's place and its range of K.
 
-    matrix: tl.tensor  # Of the result. Under split-K, each slice has its own.
-    source: tl.tensor  # The matrix of the operands.
+    Where matrices are stacked, `matrix`, `source`, `row` and `k` have a value for each row.
+    """
+
+    matrix: tl.tensor  # Its matrix in the result's batch. Under split-K, each slice has its own.
+    source: tl.tensor  # Its matrix in the operands' batch.
     row: tl.tensor
     column: tl.tensor
     k: tl.tensor
     steps: tl.tensor
-    end: tl.tensor  # Of its group, along the dimension that the groups divide.
+    end: tl.tensor  # Where its group ends, along the dimension that the groups divide.
 
 
 def schedule(problem: Problem, config: Config) -> Schedule:
@@ -62,7 +65,7 @@ def schedule(problem: Problem, config: Config) -> Schedule:
         n=Integer(problem.n),
         k=Integer(problem.k),
         tiles=Integer(config.most_tiles(problem)),
-        # A constant 1 spares a division, and a loop.
+        # A constant 1 lets the compiler drop a division, or a loop.
         splits=1 if config.splits == 1 else Integer(config.splits),
         steps=1 if steps == 1 else Integer(steps),
         triangular=problem.triangular,
@@ -72,7 +75,11 @@ def schedule(problem: Problem, config: Config) -> Schedule:
 
 
 def arguments(problem: Problem, config: Config) -> dict[str, Any]:
-    """SLOTS is room for every group of rows, and for one more if it zeroes the rows after them."""
+    """Return a kernel's `schedule` and SLOTS.
+
+    SLOTS is room for every group of rows, and for one more if the kernel zeroes the rows after
+    them.
+    """
     slots = 0
     if problem.groups and problem.grouped == "m":
         slots = next_power_of_2(max(problem.batch + (not problem.groups.skips_rest), 2))
@@ -81,7 +88,7 @@ def arguments(problem: Problem, config: Config) -> dict[str, Any]:
 
 @triton.jit
 def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Tiles run down a band of rows before moving right.
+    """Return a tile's row and column in the grid. Tiles run down a band before moving right.
 
     Those in flight then cover a squarish patch, which shares its panels of A and B in L2. Each
     band reads all of B, so a few rows that are left over join the last band.
@@ -99,7 +106,7 @@ def _order(index: tl.tensor, rows: tl.tensor, columns: tl.tensor, BLOCK: tl.cons
 def locate(
     index: tl.tensor, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The matrix of the batch, first row and first column of a tile."""
+    """Return a tile's matrix in the batch, its first row and its first column."""
     rows, columns = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     row, column = _order(index % (rows * columns), rows, columns, (BLOCK_M, BLOCK_N))
     return index // (rows * columns), row * BLOCK_M, column * BLOCK_N
@@ -109,10 +116,11 @@ def locate(
 def _locate_in_triangle(
     index: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """Each row of squares takes the half that starts at the diagonal, and wraps round the edge.
+    """Locate a tile of a symmetric result, of which only one of each pair of squares is computed.
 
-    That has one of each pair, as a triangle does, but can be walked in bands as a rectangle is.
-    If the squares across are even, the last of the half is left to the upper rows alone.
+    Each row of squares takes the half that starts at the diagonal, and wraps round the edge. That
+    has one of each pair, as a triangle does, but can be walked in bands as a rectangle is. If the
+    number of squares across is even, only the upper rows take the last square of their half.
     """
     SIDE: tl.constexpr = BLOCK_M if BLOCK_M > BLOCK_N else BLOCK_N
     TILES: tl.constexpr = SIDE * SIDE // (BLOCK_M * BLOCK_N)
@@ -133,7 +141,7 @@ def _locate_in_triangle(
 
 @triton.jit
 def _group_end(ends: Ends, group: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Between 0 and `size`, whatever the list holds."""
+    """Return where a group ends, clamped between 0 and `size` whatever the list holds."""
     listed = (group >= 0) & (group < ends.groups)
     end = tl.load(ends.base + group.to(tl.int64) * ends.stride, listed, 0)
     end = tl.minimum(tl.maximum(end, 0), size)
@@ -158,7 +166,7 @@ def _maxima(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tuple:
-    """The number of tiles, and for groups of rows the row and the tile at which each ends."""
+    """Return the number of tiles, and for groups of rows the row and tile at which each ends."""
     tiles, ends, totals = schedule.tiles, 0, 0
     if schedule.grouped == "m":
         # With a running maximum, groups cannot overlap even if their ends decrease.
@@ -172,7 +180,10 @@ def count(schedule: Schedule, BLOCK: tl.constexpr, SLOTS: tl.constexpr) -> tl.tu
 
 @triton.jit
 def place(index: tl.tensor, groups: tl.tuple, schedule: Schedule, BLOCK: tl.constexpr) -> Tile:
-    """`groups` comes from `count`. BLOCK is a tile's rows, columns and step along K."""
+    """Return the tile of this index.
+
+    `groups` comes from `count`, and BLOCK is a tile's rows, columns and step along K.
+    """
     ends, totals = groups
     steps, end = schedule.steps, 0
     if schedule.grouped == "m":
@@ -211,7 +222,7 @@ def at_row(tile: Tile, row: tl.tensor) -> Tile:
 def place_stacked(
     index: tl.tensor, matrices: tl.tensor, schedule: Schedule, BLOCK: tl.constexpr
 ) -> Tile:
-    """With the rows of all the matrices one after another, so that a tile covers many."""
+    """Return a tile whose rows run on from one matrix into the next, so that it covers many."""
     columns = tl.cdiv(schedule.n, BLOCK[1])
     line = index // columns * BLOCK[0] + tl.arange(0, BLOCK[0])[:, None]
     matrix = tl.minimum(line // schedule.m, matrices - 1)

@@ -9,11 +9,11 @@ from tritongemm.kernels.device.arithmetic import INTERPRETING, round_to_tf32
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Descriptor
 
-MAX_GROUPED = tl.constexpr(2**30)  # Rows. Twice as many would overflow a 32-bit coordinate.
+MAX_GROUPED = tl.constexpr(2**30)  # Twice as many rows would overflow a 32-bit coordinate.
 
 
 class Tiles(NamedTuple):
-    """A column-major matrix is described as its transpose; the MMA reads either."""
+    """A TMA descriptor. A column-major matrix is described as its transpose: MMAs read either."""
 
     base: Any
     column_major: bool
@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
 def tiles(
     layout: Layout, rows: int, columns: int, *, grouped: bool = False, tf32: bool = False
 ) -> Tiles:
-    """With `grouped`, each load or store says where the outer dimension ends.
+    """Describe a tensor for TMA. With `grouped`, each access says where the outer dimension ends.
 
     TMA checks only fixed sizes, so the matrix then gets MAX_GROUPED rows, and two more dimensions
     slide it until its last row is the group's: one steps to `end`, and one steps back MAX_GROUPED

@@ -1,8 +1,8 @@
-"""A decoded tile of a quantised weight, in any format. weights/packing.py has its order in memory.
+"""Loading and decoding a tile of a quantised weight. weights/packing.py has its order in memory.
 
-All between the loads and the result is elementwise, a view or a constant: even `tl.arange` is not
-allowed. So if an MMA reads the tile, Triton has each thread load the very words that it needs, and
-no decoded value passes through shared memory.
+Every operation between the loads and the result is elementwise, a view or a constant: even
+`tl.arange` is not allowed. So if an MMA reads the tile, Triton has each thread load the very words
+that it needs, and no decoded value passes through shared memory.
 """
 
 import math
@@ -16,7 +16,7 @@ from tritongemm.kernels.device import codes, pointers
 from tritongemm.spec.operand import Operand
 
 _FLOATS = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-MIN_SPREAD_ROWS = tl.constexpr(128)  # Triton spreads a load of so many over a block's threads.
+MIN_SPREAD_ROWS = tl.constexpr(128)  # Triton spreads a load this tall over a block's threads.
 
 
 class Weight(NamedTuple):
@@ -33,7 +33,7 @@ class Weight(NamedTuple):
 
 
 def argument(operand: Operand, tile_columns: int) -> Weight:
-    """For tiles of so many values along a row of the weight."""
+    """Return a weight as a kernel's argument, for tiles that span `tile_columns` of a row."""
     x = operand.packing
     assert x
     return Weight(
@@ -58,7 +58,7 @@ def load(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Past an edge its values are finite, but need not be zeros."""
+    """Load and decode a tile. Past an edge its values are finite, but need not be zeros."""
     words = _load_words(weight, matrix, row, column, ROWS, COLUMNS)
     last = weight.scales.shape[-2] - 1
     if weight.word_span is None:
@@ -83,7 +83,7 @@ def decode(
     column: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """It takes a row of words for each band, and a row of the scales' words for each row."""
+    """Decode a tile, from a row of `words` for each band and a row of `scales` for each row."""
     ROWS: tl.constexpr = scales.shape[0]
     VECTORS: tl.constexpr = COLUMNS * weight.bits // 128
     words = words.reshape(words.shape[0], VECTORS, weight.band, 4).permute(0, 2, 1, 3)
@@ -111,7 +111,7 @@ def _load_words(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Shaped (bands, words)."""
+    """Load the words that hold a tile's codes, shaped (bands, words)."""
     VECTORS: tl.constexpr = COLUMNS * weight.bits // 128
     BANDS: tl.constexpr = ROWS // weight.band
     bands = tl.minimum(row // weight.band + tl.arange(0, BANDS), weight.words.shape[-2] - 1)
@@ -124,7 +124,11 @@ def _load_words(
 
 @triton.jit
 def _fixed_index(index: tl.tensor, column: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The same in each step. If Triton saw that of a spread load, it would decode in its layout."""
+    """Return `index` as a vector, and hide from Triton that it is the same in every step.
+
+    If Triton saw that of a load that it spreads over the threads, it would decode in that load's
+    layout.
+    """
     if ROWS >= MIN_SPREAD_ROWS:
         index += tl.minimum(column, 0)
     return tl.zeros((1,), tl.int32) + index
@@ -134,7 +138,7 @@ def _fixed_index(index: tl.tensor, column: tl.tensor, ROWS: tl.constexpr) -> tl.
 def _load_scales(
     scales: pointers.View, matrix: tl.tensor, row: tl.tensor, index: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """Shaped (rows, indices)."""
+    """Load the scales' words at `index` for each of a tile's rows, shaped (rows, indices)."""
     rows = row + tl.arange(0, ROWS)[None, :]
     start = scales.base + pointers.batch_offset(scales, matrix) + rows
     addresses = start + index[:, None].to(tl.int64) * scales.strides[-2]
@@ -143,7 +147,7 @@ def _load_scales(
 
 @triton.jit
 def _fields(words: tl.tensor, BITS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """A new last dimension, along which each of two or four fields is at the bottom in turn."""
+    """Add a last dimension, along which each of COUNT fields in turn is in a word's lowest bits."""
     if COUNT == 2:
         return tl.join(words, words >> BITS)
     else:

@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 
 def source(steps: Formula, inputs: Sequence[Layout]) -> Source:
-    """The inputs are all of one shape, with a stride of 0 where they are broadcast."""
+    """Describe a formula's outputs. Its inputs share one shape, with stride 0 where broadcast."""
     style = elementwise.Style(is_wide=False, is_rough=False)
     views = tuple(map(pointers.broadcast, inputs))
     shape = views[0].view.shape
@@ -70,13 +70,16 @@ def scale_for(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def inverse(scales: tl.tensor) -> tl.tensor:
-    """It is correctly rounded, as torch's is."""
+    """Return 1 / scales, correctly rounded as in torch."""
     return tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
 
 
 @triton.jit
 def codes(x: tl.tensor, inverse_scales: tl.tensor) -> tl.tensor:
-    """A NaN stays one. An infinity becomes one, since its line's scale is infinite too."""
+    """Scale x and round it to fp8.
+
+    A NaN stays NaN, and an infinity becomes NaN, since its line's scale is infinite too.
+    """
     return narrow(x * inverse_scales, tl.float8e4nv)
 
 

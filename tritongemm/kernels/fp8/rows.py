@@ -12,7 +12,7 @@ from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import WARP_THREADS
 
-THREAD_VALUES = 16  # So many make a run of a quantised weight's order, and one store of codes.
+THREAD_VALUES = 16  # This many make one run of a quantised weight's order, and one store of codes.
 # A longer row gets eight warps in place of four. Fewer rows are then open at once, so the second
 # read still finds them in the cache.
 SHORT_ROW = 4096
@@ -27,7 +27,7 @@ def tritongemm_fp8_rows(
     IN_PACKED_ORDER: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each block takes a row. It reads the row twice, the second time from a cache."""
+    """Round one row in each block. The row is read twice, the second time from a cache."""
     matrix, row = tl.program_id(0) // source.rows, tl.program_id(0) % source.rows
     overlap.await_inputs(PDL)
     largest = tl.zeros((1, BLOCK), tl.float32)
@@ -53,7 +53,10 @@ def launch(
     *,
     in_packed_order: bool = False,
 ) -> Launch:
-    """The source is one matrix, or a batch. `in_packed_order` is that of a quantised weight's K."""
+    """Describe the launch that rounds a matrix, or a batch of them.
+
+    With `in_packed_order`, each row's codes are in the order of a quantised weight's K.
+    """
     warps = 4 if codes.shape[-1] <= SHORT_ROW else 8
     arguments = {
         "source": source,

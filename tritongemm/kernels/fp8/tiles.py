@@ -29,13 +29,13 @@ class Tile(NamedTuple):
 # The fastest of ten shapes on an H200, with and without a formula. A narrow tile's maxima take
 # fewer shuffles between threads.
 MAXIMA_TILE, CODES_TILE = Tile(128, 64, warps=4), Tile(64, 128, warps=4)
-MERGED_LINES, MERGED_PARTS = 32, 64  # So few lines for each block that even 4096 fill the GPU.
+MERGED_LINES, MERGED_PARTS = 32, 64  # A block merges so few lines that even 4096 fill the GPU.
 
 
 class Target(NamedTuple):
     """One copy of one of the source's matrices."""
 
-    matrix: int  # Which of the formula's outputs it is of.
+    matrix: int  # Its position among the formula's outputs.
     is_by_columns: bool
     codes: Layout  # A row for each line that shares a scale, padded with zeros.
     scales: Layout
@@ -48,7 +48,7 @@ class Copy(NamedTuple):
     is_by_columns: bool
     codes: pointers.View
     scales: Any
-    inverses: Any  # Of the scales.
+    inverses: Any  # The reciprocals of the scales.
     maxima: Any  # For each tile along the lines, the largest magnitude of each line in it.
     parts: Any  # The number of those tiles.
 
@@ -62,9 +62,10 @@ def tritongemm_fp8_maxima(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Take the tiles backwards, of which there are `across` in a row.
+    """Store the largest magnitude in each line of a tile. A row has `across` tiles.
 
-    So it starts with what was written last, and ends with what the codes start with. L2 has both.
+    The tiles are taken backwards. So the launch starts with what was written last, and ends with
+    what the codes' launch starts with. L2 has both.
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     row, column = tile // across * ROWS, tile % across * COLUMNS
@@ -88,7 +89,7 @@ def _store_maxima(copy: Copy, part: tl.tensor, first: tl.tensor, maxima: tl.tens
 def tritongemm_fp8_scales(
     copies: tl.tuple, LINES: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """The blocks take the lines of one copy after another."""
+    """Merge the tiles' maxima into scales. The blocks take the lines of one copy after another."""
     overlap.release(PDL)
     overlap.await_inputs(PDL)
     block = tl.program_id(0)

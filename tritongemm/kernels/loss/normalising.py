@@ -20,7 +20,7 @@ from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Number, Program
 from tritongemm.spec.sizes import WARP_THREADS, next_power_of_2
 
-STRIP = tl.constexpr(128)  # The columns that share a shift: one part, to the product's epilogue.
+STRIP = tl.constexpr(128)  # The columns that share a shift. They are one part of the epilogue.
 ROW_WARPS = 4  # Each block takes one token.
 RUN = tl.constexpr(WARP_THREADS * ROW_WARPS * 8)  # Values in one 16-byte load of each thread.
 STRIPS_AT_ONCE = tl.constexpr(32)  # Four such loads, which keeps DRAM busy.
@@ -77,9 +77,10 @@ def tritongemm_normalise(
     STRIPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The logits' gradient is `scales` times `values`, and `at_targets` in the targets' columns.
+    """Store each token's loss, and finish the gradient of its logits.
 
-    Without those two, `values` become the gradient itself.
+    That gradient is `scales` times `values`, with `at_targets` in the targets' columns. Without
+    those two vectors, `values` is rescaled into the gradient itself.
     """
     token, strip = tl.program_id(0), tl.arange(0, STRIPS)
     at_token = token + tl.zeros((1, 1), tl.int32)  # The interpreter cannot broadcast a scalar mask.
@@ -146,7 +147,10 @@ def normalise_program(
     capped: bool,
     **vectors: Layout | None,
 ) -> Program:
-    """`shifts` and `sums` have a row for each strip. Without `values` there are only losses."""
+    """Describe the launch of `tritongemm_normalise`.
+
+    `shifts` and `sums` have a row for each strip. Without `values`, only the losses are computed.
+    """
     strips, tokens = shifts.shape
     arguments = {
         "values": rows.matrix(values),

@@ -23,7 +23,7 @@ RUN = tl.constexpr(8)  # Logits that a thread takes at once: one 16-byte load of
 
 @triton.jit
 def _capped(logits: tl.tensor, softcap: tl.tensor, FLOAT: tl.constexpr) -> tl.tuple:
-    """The logits that the softmax sees, and their slope."""
+    """Return the logits that the softmax sees, and their slope."""
     logits, slope = widen(logits, FLOAT), 1.0
     if softcap is not None:
         cap = tl.full((1, 1), softcap, tl.float64).to(FLOAT)
@@ -43,7 +43,7 @@ def tritongemm_softmax(
     smoothing: tl.tensor,
     PDL: tl.constexpr,
 ) -> None:
-    """Without `weights`, which are the gradients of the losses, the logits are left as they are."""
+    """Store a token's loss. With `weights`, the losses' gradients, turn the logits into theirs."""
     FLOAT: tl.constexpr = losses.dtype.element_ty
     token = tl.program_id(0)
     # Each thread keeps a maximum and a sum of its own, so the loop has no barrier.
@@ -87,7 +87,7 @@ def tritongemm_softmax(
 def program(
     device: Device, *, logits: Layout, vocabulary: int, capped: bool, smoothed: bool, **vectors: Any
 ) -> Program:
-    """The call's numbers are the soft cap and the smoothing."""
+    """Describe the launch. The call's numbers are the soft cap and the smoothing."""
     arguments = {
         "logits": rows.matrix(logits),
         **{name: rows.vector(layout) for name, layout in vectors.items()},

@@ -16,7 +16,8 @@ from tritongemm.spec.sizes import WARP_THREADS, ceil_div
 
 WARPS = 4
 COLUMNS = tl.constexpr(WARP_THREADS * WARPS * 8)  # One 16-byte load for each thread.
-TOKENS = tl.constexpr(8)  # Of a run, at once. Most runs are short, but a few have hundreds.
+# A run's tokens are summed this many at a time. Most runs are short, but a few have hundreds.
+TOKENS = tl.constexpr(8)
 
 
 @triton.jit

@@ -38,7 +38,11 @@ def tritongemm_gate_gradients(
     WIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`grad_hidden` does not include the scores yet. Either of the two matrices may be None."""
+    """Store the gradients of one choice's score and heads, and the gate's output times that score.
+
+    `grad_hidden` does not include the scores yet. `grad_heads` and `scored_hidden` may each be
+    None.
+    """
     choice, total = tl.program_id(0), tl.zeros((1, COLUMNS), WIDE)
     overlap.await_inputs(PDL)
     place, score = tl.load(places + choice), widen(tl.load(scores + choice), WIDE)

@@ -19,10 +19,10 @@ from tritongemm.spec.sizes import ceil_div, next_power_of_2, round_up
 
 WARPS = 8
 STEP = 128  # Choices that are compared with each other at once: 64 pairs for each thread.
-# Decoding waits for the sort of a few choices. So blocks of one warp, which needs no barrier, each
-# take so many choices and so many experts.
+# Decoding waits for the sort of a few choices, so it uses blocks of one warp, which need no
+# barrier. Each takes this many choices and this many experts.
 SHARE = 8
-COUNTS_AT_ONCE = 16384  # Of a table with a column for each key: again 64 for each thread.
+COUNTS_AT_ONCE = 16384  # Entries read at once from the table of counts: again 64 for each thread.
 MAX_SPANS = 128  # About one for each SM. Every block reads the counts of all the spans.
 MAX_CHOICES = 2**30  # Positions have 32 bits, and the last span may reach well past the end.
 
@@ -44,7 +44,7 @@ class Order(NamedTuple):
 
 @triton.jit
 def _keys(choices: Choices, positions: tl.tensor) -> tl.tensor:
-    """Those past the last choice count as absent, and so come after all the others."""
+    """Load the choices' keys. Positions past the last count as absent, and so are sorted last."""
     chosen = tl.load(choices.base + positions, positions < choices.count, -1)
     return tl.where((chosen >= 0) & (chosen < choices.experts), chosen, choices.experts).to(
         tl.int32
@@ -64,7 +64,11 @@ def _store(
 def tritongemm_sort_few_choices(
     choices: Choices, order: Order, STEP: tl.constexpr, SHARE: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    """Each block reads every choice. It places a SHARE of them, and ends a SHARE of the experts."""
+    """Sort in one launch.
+
+    Each block reads every choice, and then stores the places of SHARE choices and the ends of SHARE
+    experts.
+    """
     positions, own = tl.arange(0, STEP), tl.program_id(0) * SHARE + tl.arange(0, SHARE)
     overlap.release(PDL)
     overlap.await_inputs(PDL)
@@ -104,7 +108,7 @@ def tritongemm_sort_choices(
     SPANS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`counts` has a row for each span, of which it reads so many SPANS at once."""
+    """Place one span's choices. `counts` has a row for each span, read SPANS rows at a time."""
     block, every_key = tl.program_id(0), tl.arange(0, KEYS)
     totals, earlier = tl.zeros((KEYS,), tl.int32), tl.zeros((KEYS,), tl.int32)
     overlap.release(PDL)

@@ -13,7 +13,7 @@ from tritongemm.spec.sizes import WARP_THREADS, ceil_div
 
 WARPS = 4
 COLUMNS = tl.constexpr(WARP_THREADS * WARPS * 8)  # One 16-byte load for each thread.
-MAX_UNROLLED = 8  # The loads of so many choices are in flight together. Few models have more.
+MAX_UNROLLED = 8  # The loads of this many choices are in flight together. Few models have more.
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def tritongemm_sum_choices(
     WIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`values` has `count` rows. Without `scores`, each counts once."""
+    """Sum a token's rows among the `count` in `values`, each times its score if there are any."""
     across = tl.cdiv(out.columns, COLUMNS)
     token = tl.program_id(0) // across
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -42,7 +42,7 @@ def tritongemm_sum_choices(
             place = tl.load(places + choice, exists, -1)
             is_present = (place >= 0) & (place < count)
             terms += (rows.load(values, place, columns, is_present),)
-            if scores is not None:  # An absent choice's may be NaN.
+            if scores is not None:  # An absent choice's score may be NaN.
                 score = widen(tl.load(scores + choice, exists, 0.0), WIDE)
                 factors += (tl.where(is_present, score, 0.0),)
         for offset in tl.static_range(UNROLL):

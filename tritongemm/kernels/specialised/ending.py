@@ -32,15 +32,15 @@ class Ending(NamedTuple):
     wholes: tuple[Any, ...]
     piece_rows: Any
     piece_width: Any
-    piece_bytes: Any  # Of one piece of all the whole inputs.
-    pieces: Any  # Across a tile.
-    pieces_ahead: Any  # Of the whole inputs, that their buffers hold.
-    pieces_behind: Any  # Of the whole outputs, that may be on their way out.
+    piece_bytes: Any  # The bytes in one piece of all the whole inputs together.
+    pieces: Any  # The number of pieces across a tile.
+    pieces_ahead: Any  # How many pieces of each whole input the buffers hold.
+    pieces_behind: Any  # How many pieces of each whole output may be on their way out.
     whole_outputs: Any  # How many there are.
 
 
 class Buffers(NamedTuple):
-    """In `inputs` and `outputs`, the entry of a vector only holds its place."""
+    """A warpgroup's buffers. In `inputs` and `outputs`, a vector's entry is a placeholder."""
 
     inputs: tuple[Shared, ...]
     outputs: tuple[Shared, ...]
@@ -77,7 +77,7 @@ def start(ending: Ending, buffers: Buffers, tile: Tile, tiles_done: tl.tensor) -
 
 @gluon.jit
 def _number(ending: Ending, tiles_done: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
-    """Count a piece among all the warpgroup's. That gives its buffers, and its barrier's phase."""
+    """Number a piece among all the warpgroup's, which gives its buffers and its barrier's phase."""
     gl.assume(tiles_done >= 0)
     return tiles_done * ending.pieces + PIECE
 
@@ -104,7 +104,7 @@ def _load_vectors(ending: Ending, tile: Tile, column: tl.tensor) -> tl.tuple:
     vectors = ()  # type: tuple
     for index in gl.static_range(len(ending.epilogue.inputs)):
         if ending.epilogue.inputs[index].is_full:
-            vectors += (column,)  # It only holds the place.
+            vectors += (column,)  # A placeholder, which keeps the inputs' positions.
         else:
             values = pointers.load_broadcast(
                 ending.epilogue.inputs[index],
@@ -150,7 +150,7 @@ def finish(
             parts += (gl.convert_layout(part, LAYOUT, assert_trivial=True),)
         column = tile.column + piece * ending.piece_width
         outputs = _evaluate(ending.epilogue, parts, inputs, tile, column)
-        if ending.whole_outputs > 0:  # The oldest piece that is behind has then left its buffers.
+        if ending.whole_outputs > 0:  # Wait until the oldest piece in flight has left its buffers.
             hopper.tma.store_wait((ending.pieces_behind - 1) * ending.whole_outputs)
         slot = number % ending.pieces_behind
         _store(ending.epilogue, outputs, parts[0], buffers, slot, tile, column)

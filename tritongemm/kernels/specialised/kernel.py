@@ -32,10 +32,10 @@ TILES = {
         (128, 128, 64, 4, 4),
     ],
 }
-MAX_STEPS = 64  # Of a formula. Each warpgroup has its own copy, and more overflow the code cache.
+MAX_STEPS = 64  # The longest formula. Each warpgroup has a copy, and more overflow the code cache.
 # The MMAs of a narrower tile end before the other group has read its rows of a into registers.
 MIN_HOLDING_WIDTH = 208
-MAX_HELD_VALUES = 184  # Of a thread's 240 registers. The others hold a, and addresses.
+MAX_HELD_VALUES = 184  # A thread has 240 registers, and needs the rest for a and for addresses.
 
 
 def _loop(problem: Problem, config: Config) -> str:
@@ -90,7 +90,7 @@ def ending_of(problem: Problem, config: Config, pieces: room.Pieces) -> Ending:
 
 
 def _work(problem: Problem, config: Config, may_overlap: bool) -> loops.Work:
-    """With `may_overlap`, the last tiles move back from the edges, and share some lines."""
+    """Return the kernel's `work`. With `may_overlap`, the last tiles move back from the edges."""
     rows, columns, depth = config.block_m, config.block_n // problem.products, config.block_k
     spans, scales = room.spans(config.block_n), scaling.arguments(problem, config)
     b, flipped = [tma.tiles(problem.b.layout, depth, width) for width in spans], None
@@ -130,7 +130,7 @@ class Specialised(Kernel):
     )
 
     def runs_on(self, device: Device) -> bool:
-        """Later GPUs have other MMA instructions."""
+        """Accept sm_90 alone, since later GPUs have other MMA instructions."""
         return device.arch == self.min_arch
 
     def configs(self, problem: Problem) -> list[Config]:
@@ -147,7 +147,7 @@ class Specialised(Kernel):
         return [x for x in self.listed(problem.dtype.itemsize) * is_legal if _suits(problem, x)]
 
     def holds_parts(self, problem: Problem, config: Config) -> bool:
-        """A warpgroup that has half a tile's rows has no whole part of a column."""
+        """Also refuse to reduce columns in a shared tile, where no warpgroup has a whole part."""
         is_cut = ROWS in problem.epilogue.formula.parts and room.groups_for_a_tile(config) > 1
         return super().holds_parts(problem, config) and not is_cut
 
@@ -155,7 +155,7 @@ class Specialised(Kernel):
         return long_sums.period(problem, config) is None
 
     def spills(self, problem: Problem, config: Config) -> bool:
-        """Each piece's vectors wait in registers, beside the sums. A float64 takes two."""
+        """Whether the sums and all the pieces' vectors overflow registers. A float64 takes two."""
         ending = problem.epilogue
         vectors = len(ending.inputs) - len(ending.whole_inputs)
         pieces = config.block_n // _pieces(problem, config).width

@@ -19,7 +19,7 @@ from tritongemm.kernels.specialised.stages import (
     operand_layout,
 )
 
-# For each thread. They add up to what 128 threads of each of three warpgroups can have.
+# Registers for each thread. They add up to what 128 threads of each of three warpgroups can have.
 MULTIPLYING_REGISTERS, LOADING_REGISTERS = tl.constexpr(240), tl.constexpr(24)
 
 
@@ -55,7 +55,7 @@ def tritongemm_specialised(
             (_multiply, (work, ring, LOOP, tl.constexpr(1))),
             (_load, (work, ring)),
         ],
-        [GROUP_WARPS, 1],  # Of the second and the third. The first has the launch's own warps.
+        [GROUP_WARPS, 1],  # Warps for the second and third job. The first has the launch's own.
         [MULTIPLYING_REGISTERS, LOADING_REGISTERS],
     )
     overlap.release(PDL)
@@ -138,7 +138,7 @@ def _end_steps(ring: Ring, running: Running, stop: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def take_turns(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -> None:
-    """Take every other tile of the block's. Its epilogue runs while the other group multiplies."""
+    """Take every other tile of the block's, so each epilogue runs during the other group's MMAs."""
     for number in range(GROUP, count(work), 2):
         tile, done = place(work, number), number // 2
         vectors = ending.start(work.ending, buffers, tile, done)
@@ -281,7 +281,11 @@ def _start_product(x: Shared, y: Shared, registers: tl.tensor) -> Running:
 
 @gluon.jit
 def _added(total: tl.tensor, part: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """An instruction with side effects stays before the next MMA, which then reuses `part`."""
+    """Return total + part * scale.
+
+    The instruction is marked as having side effects, so it stays before the next MMA, which can
+    then reuse the registers of `part`.
+    """
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, total], gl.float32, False, 1
     )

@@ -10,9 +10,9 @@ from tritongemm.spec.layout import COLUMNS, ROWS
 from tritongemm.spec.problem import Problem
 
 GROUPS = 2  # The fewest warpgroups of a block. If a tile takes only one, they take turns.
-PIECE_WIDTHS = 128, 64, 32  # Narrower ones only where a span is, since each costs two barriers.
+PIECE_WIDTHS = 128, 64, 32  # A piece is narrower only where a span is: each costs two barriers.
 MOST_AHEAD = 2  # Pieces of the whole inputs. One is in use while the next arrives.
-MOST_BEHIND = 4  # Pieces of the whole outputs. So many leave while the next one is computed.
+MOST_BEHIND = 4  # Pieces of the whole outputs. This many leave while the next one is computed.
 OTHER_SHARED_BYTES = 1024  # More than the barriers take, with the arguments that the warps get.
 
 
@@ -21,8 +21,8 @@ class Pieces(NamedTuple):
 
     rows: int
     width: int
-    ahead: int  # So many of each whole input have a buffer.
-    behind: int  # The same for the whole outputs.
+    ahead: int  # How many pieces of each whole input have a buffer.
+    behind: int  # How many pieces of each whole output have one.
 
 
 def groups_for_a_tile(config: Config) -> int:
@@ -47,7 +47,7 @@ def other_bytes(problem: Problem, config: Config, pieces: Pieces) -> int:
 
 
 def pieces(problem: Problem, config: Config, ring_bytes: int) -> Pieces:
-    """Return the best way whose buffers fit beside the ring, or else the one that takes least."""
+    """Return the best `Pieces` whose buffers fit beside the ring, or else the smallest."""
     rows, columns = config.block_m // groups_for_a_tile(config), config.block_n // problem.products
     part = problem.epilogue.formula.parts.get(COLUMNS)
     widths = [part] if part else [min(x, spans(columns)[-1]) for x in PIECE_WIDTHS]

@@ -19,7 +19,7 @@ MMA_DEPTH_BITS = 256  # What one MMA instruction takes of each line of its opera
 
 
 class Operands(NamedTuple):
-    """Gluon's tensors come only in powers of two, so a tile's width is cut into such **spans**."""
+    """The operands' tiles. Gluon has only powers of two, so a width is cut into such **spans**."""
 
     a: tma.Tiles
     b: tuple[tma.Tiles, ...]  # For each span, from left to right.
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """Each field has an entry for each stage, but `turns` has one for each warpgroup."""
+    """The stages and their barriers. `turns` has an entry for each warpgroup instead."""
 
     a: Shared
     b: tuple[Shared, ...]  # For each span.
@@ -40,7 +40,7 @@ class Ring(NamedTuple):
 
 @gluon.constexpr_function
 def mma_layout(width: int, operand_bits: int = 16) -> Any:
-    """Return how a warpgroup's threads hold the result of MMAs that are so wide."""
+    """Return how a warpgroup's threads hold the result of MMAs of this width."""
     instruction = [16, width, MMA_DEPTH_BITS // operand_bits]  # For one warp.
     return gl.NVMMADistributedLayout([3, 0], [GROUP_WARPS.value, 1], instruction)
 
@@ -55,10 +55,11 @@ def operand_layout(result_layout: Any) -> Any:
 def make_barriers(
     COUNT: tl.constexpr, ARRIVALS: tl.constexpr = 1, IS_USED: tl.constexpr = True
 ) -> Shared:
-    """Each of them opens after so many arrivals. Unused ones only hold a place in a tuple.
+    """Make COUNT barriers, each of which opens after ARRIVALS arrivals.
 
-    Those must not be initialised. Triton gives their memory to a buffer, and the GPU would write
-    their state over that buffer's values whenever it switches to another process.
+    Unused ones only hold a place in a tuple, and must not be initialised. Triton gives their memory
+    to a buffer, and the GPU would write their state over that buffer's values whenever it switches
+    to another process.
     """
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT if IS_USED else 0):
@@ -68,7 +69,7 @@ def make_barriers(
 
 @gluon.jit
 def make_buffers(x: tma.Tiles, COUNT: tl.constexpr) -> Shared:
-    """Make room for so many blocks of a tensor."""
+    """Allocate shared memory for COUNT blocks of a tensor."""
     BLOCK: tl.constexpr = x.base.block_shape
     SHAPE: tl.constexpr = [COUNT, BLOCK[0], BLOCK[1], BLOCK[2]]
     return gl.allocate_shared_memory(x.base.dtype, SHAPE, x.base.layout)
@@ -147,4 +148,4 @@ def release(ring: Ring, position: tl.tensor, is_due: tl.tensor = True) -> None:
     """Hand a stage back. One thread tells the loader, once all four warps have finished with it."""
     gluon.barrier()
     mbarrier.arrive(ring.emptied.index(position % ring.filled.shape[0]), pred=is_due)
-    gluon.barrier()  # Gluon would add one anyway, and just before the next MMA.
+    gluon.barrier()  # Gluon would otherwise add this barrier itself, just before the next MMA.

@@ -8,11 +8,11 @@ from tritongemm.spec.layout import ROWS
 from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import WARP_THREADS
 
-# A warp holds only so many rows of a column, so to reduce one it shuffles three times, and then
-# meets the other warps in shared memory. That is about so many instructions for each column.
+# A warp holds only some rows of a column, so to reduce one it shuffles three times, and then meets
+# the other warps in shared memory. That takes about this many instructions and threads.
 INSTRUCTIONS_FOR_A_COLUMN, THREADS_FOR_A_COLUMN = 24, 8
 # Where each thread loads one value of an input that varies by row, Triton keeps that layout. With
-# several such inputs it moves the tile there and back, for so many instructions an element.
+# several such inputs it moves the tile there and back, at this many instructions an element.
 MOVING_INSTRUCTIONS = 40
 # Bytes a second, at which a block reads a whole input if it waits for each piece in turn.
 WAITING_LOAD_RATE = 16e9

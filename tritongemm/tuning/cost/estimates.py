@@ -19,14 +19,14 @@ from tritongemm.tuning.cost import loop_time, overheads, screening
 SHORT_LIST = 8
 MAX_TWINS = 2  # Configs in the short list that differ only in splits, stages or warps.
 LEADERS_OF_A_KERNEL = 3  # Two kernels then leave room for a third, or for more of the best.
-# Times the best estimate: twice the model's usual error for a kernel's first config, and once for
-# its others, which would otherwise crowd out the near ties of a better kernel.
+# These multiply the best estimate. A kernel's first config may be out by twice the model's usual
+# error, and its others by once, or they would crowd out the near ties of a better kernel.
 FIRST_IS_CLOSE, NEXT_IS_CLOSE = 1.3, 1.15
-HOPELESS = 2  # Times the best estimate. The model is seldom that far out.
+HOPELESS = 2  # Beyond this factor of the best, nothing is timed. The model is seldom that far out.
 
 
 def caller_seconds(problem: Problem, config: Config, on_gpu: float) -> float:
-    """What choices are made by."""
+    """Return the time that a caller waits, the host's included. Configs are chosen by this."""
     launches = 1 + len(overheads.other_passes(problem, config)) + config.peel
     return float(overheads.waited_seconds(problem, on_gpu, launches))
 
@@ -41,7 +41,7 @@ def gpu_seconds(problem: Problem, config: Config) -> float:
 
 
 def peeled_parts(problem: Problem, config: Config) -> peel.Parts | None:
-    """The whole waves and the strip, if the config peels one off at this size."""
+    """Return the whole waves and the strip, if the config peels one off at this size."""
     if not config.peel:
         return None
     return peel.parts(repack.repacked(problem) if config.repack else problem, config)
@@ -52,25 +52,25 @@ def _multiplying(problem: Problem, config: Config) -> float:
 
 
 def expected(problem: Problem, config: Config, slowdown: float = 1) -> float:
-    """The seconds that a caller should wait, if the GPU takes so many times the estimate."""
+    """Return the seconds a caller should wait, if the GPU takes `slowdown` times the estimate."""
     return caller_seconds(problem, config, slowdown * gpu_seconds(problem, config))
 
 
 def ranked(problem: Problem) -> list[Config]:
-    """The candidates, best first."""
+    """Return the candidates, best first."""
     return sorted(candidates(problem), key=partial(expected, problem))
 
 
 @lru_cache(64)
 def for_strip(problem: Problem) -> Config:
-    """The config of a peeled strip. It leaves K whole, so that it needs no pass to add parts."""
+    """Choose a peeled strip's config. It leaves K whole, so that no pass has to add slices."""
     screened = screening.finalists(problem, whole=True) if screening.applies(problem) else []
     configs = [config for config in screened if is_choosable(problem, config)]
     return min(configs or whole_configs(problem), key=partial(gpu_seconds, problem))
 
 
 def short_list(problem: Problem) -> list[Config]:
-    """The configs that are worth timing.
+    """Return the configs that are worth timing.
 
     The model errs most between kernels, so the best few of each that come close go first.
     """

@@ -50,11 +50,11 @@ def save(device: Device) -> bool:
 
 
 def loaded(device: Device) -> Device:
-    """Return the device with its saved constants. A damaged file or value leaves the built-in."""
+    """Return the device with its saved constants. A damaged file or value keeps the default."""
     try:
         saved = json.loads(folder.read(file(device)))
         changes = {name: x for name, x in saved["constants"].items() if 0 < x < math.inf}
-        # They were fitted together, so the built-in figures of tiles do not go with them.
+        # The saved constants were fitted together, so the built-in figures of tiles are dropped.
         return with_constants(replace(device, tile_costs=()), changes)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return device

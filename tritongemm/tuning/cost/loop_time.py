@@ -17,16 +17,16 @@ from tritongemm.spec.problem import Problem
 from tritongemm.spec.sizes import LINE_BYTES, MMA_ROWS, ceil_div
 from tritongemm.tuning.cost import epilogue_time
 
-SCHEDULERS = 4  # Of an SM. A block with fewer warps cannot use all of it.
-REGISTERS, MAX_THREAD_REGISTERS, MAX_RESIDENT = 2**16, 255, 32  # Of an SM.
-BASE_REGISTERS = 40  # Of a thread, besides what grows with its tile.
-UNHIDDEN_SHARE = 0.6  # Of an epilogue's arithmetic, which the MMAs of other blocks do not overlap.
-# Of an epilogue that one warpgroup runs: each scheduler has one warp, and waits for its results.
+SCHEDULERS = 4  # An SM has this many warp schedulers, so a block with fewer warps cannot fill it.
+REGISTERS, MAX_THREAD_REGISTERS, MAX_RESIDENT = 2**16, 255, 32  # An SM's limits.
+BASE_REGISTERS = 40  # A thread needs these besides the registers that grow with its tile.
+UNHIDDEN_SHARE = 0.6  # The share of an epilogue's arithmetic that other blocks' MMAs do not hide.
+# An epilogue that one warpgroup runs is slower: each scheduler has one warp, and waits on it.
 LONE_GROUP_SLOWDOWN = 3.2
 # Tiles that take turns are small, so they load more for each MMA. In a long main loop that holds
 # the card at its power limit, they take a tenth longer than a short timing shows.
 SUSTAINED_SLOWDOWN, LONG_LOOP_STEPS = 1.1, 32
-FREE_LINES = 16  # So many rows or columns past the edge go unnoticed.
+FREE_LINES = 16  # This many rows or columns past the edge cost no noticeable time.
 
 
 class Pace(NamedTuple):
@@ -37,11 +37,11 @@ class Pace(NamedTuple):
 
     step: Any  # The share of its SM that one step along K takes.
     lone_step: Any  # How long that step lasts for a block that has the SM to itself.
-    gap: Any  # Between two tiles, in the same two ways.
+    gap: Any  # `gap` and `lone_gap` are the time between two tiles, measured in the same two ways.
     lone_gap: Any
     exposed: Any  # Before the first load and after the last step, which nothing hides.
     resident: Any  # Blocks that share an SM.
-    stays_resident: Any  # Then the blocks of the last wave may all be on the same few SMs.
+    stays_resident: Any  # If so, the blocks of the last wave may all be on the same few SMs.
     softness: Any
 
 
@@ -50,13 +50,13 @@ def kernel_costs(device: Device, name: str) -> KernelCosts:
 
 
 def seconds(problem: Problem, config: Config) -> float:
-    """The time of the problem that the kernel is given, with a config that no longer swaps."""
+    """Return a kernel's time for the problem that it is given, with a config that does not swap."""
     tiles = KERNELS[config.kernel].tile_count(problem, config)
     return count(problem, pace(problem, config, tiles), max(tiles, 1), config.steps(problem))
 
 
 def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
-    """Count the waves of so many tiles, and add up their time on the busiest SM."""
+    """Count the waves that `tiles` tiles make, and add up their time on the busiest SM."""
     tiles = ceil_div(tiles, problem.device.sms)
     waves = ceil_div(tiles, pace.resident)
     tiles = tiles + pace.stays_resident * (waves > 1) * (waves * pace.resident - tiles)
@@ -71,7 +71,7 @@ def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
 
 
 def pace(problem: Problem, config: Config, tiles: int) -> Pace:
-    """For the problem that the kernel is given, with a config that no longer swaps."""
+    """Return a tile's costs in the problem that the kernel is given. The config must not swap."""
     own = kernel_costs(problem.device, config.kernel)
     profile = KERNELS[config.kernel].profile(problem, config)
     if isinstance(profile, Work):
@@ -85,18 +85,18 @@ def has_measured_tiles(problem: Problem) -> bool:
 
 
 def _larger(*times: Any, softness: Any) -> Any:
-    """A soft maximum: limits that are nearly level get in each other's way."""
+    """Return a soft maximum, since limits that are nearly level get in each other's way."""
     return sum(time**softness for time in times) ** (1 / softness)
 
 
 def _resident(config: Config, registers: float) -> int:
-    """Blocks that fit an SM, if each thread wants so many registers."""
+    """Return how many blocks fit an SM, if a thread needs `registers` besides the base ones."""
     used = min(BASE_REGISTERS + registers, MAX_THREAD_REGISTERS) * config.threads
     return max(min(int(REGISTERS // used), MAX_RESIDENT), 1)
 
 
 def _spilling(registers: float, costs: Costs) -> float:
-    """A slowdown."""
+    """Return the slowdown from spilled registers, which is 1 if they all fit."""
     return costs.spill_slowdown if BASE_REGISTERS + registers > MAX_THREAD_REGISTERS else 1
 
 
@@ -172,7 +172,7 @@ def _tiled(
 
 
 def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) -> float:
-    """The time that one step of one tile takes of its SM."""
+    """Return the time that one step of one tile takes of its SM."""
     costs = problem.device.costs
     rows, columns, depth = config.block_m, config.block_n, config.block_k * config.unroll
     # The bytes of one row of a, and of one column of b.
@@ -199,7 +199,10 @@ def _step(problem: Problem, config: Config, profile: Profile, own: KernelCosts) 
 
 
 def _filled_lines(size: int, side: int, can_move: bool) -> int:
-    """A tile that can move back has nothing outside, once its first part fits inside."""
+    """Count the lines past the edge that TMA is slow to fill with zeros.
+
+    A tile that can move back has none, once its first part fits inside.
+    """
     is_inside = can_move and size >= 1 << side.bit_length() - 1
     return 0 if is_inside else max(0, -size % side - FREE_LINES)
 

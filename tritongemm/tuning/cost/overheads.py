@@ -12,7 +12,7 @@ from tritongemm.spec.problem import Problem
 # The host's time for a call, and for each launch of it with its workspace.
 HOST_CALL_SECONDS, HOST_LAUNCH_SECONDS = 6e-6, 7e-6
 HOST_WRAPPER_SECONDS = 5e-6  # The host's time to take a quantised weight apart.
-EAGER_SHARE = 0.25  # How much callers count that do not replay a CUDA graph.
+EAGER_SHARE = 0.25  # The weight of eager callers, against those that replay a CUDA graph.
 
 
 def other_passes(problem: Problem, config: Config) -> list[int]:

@@ -21,11 +21,11 @@ from tritongemm.tuning import candidates, sample, store
 from tritongemm.tuning.cost import loop_time, overheads
 from tritongemm.tuning.cost.loop_time import Pace
 
-FINALISTS = 4  # They go on to the full model, which also counts what is left out here.
-CLOSE = 1.08  # Times the best estimate. What is left out here seldom makes up for more.
+FINALISTS = 4  # This many go on to the full model, which also counts what is left out here.
+CLOSE = 1.08  # A finalist is within this factor of the best. What is left out seldom makes up more.
 PEELED_FINALISTS = 2  # Each costs a second screening, for its strip.
-MAX_SCREENS = 256  # Of about 40 KB each. A program has a few dozen buckets.
-SHORTEST_STRIP = 0.25  # Of a wave. However narrow, a strip has to go all the way along K.
+MAX_SCREENS = 256  # Each takes about 40 KB, and a program has a few dozen buckets.
+SHORTEST_STRIP = 0.25  # In waves. However narrow, a strip has to go all the way along K.
 SPLITS = np.array([1, *split_k.SPLITS])
 
 
@@ -38,7 +38,7 @@ class Screen(NamedTuple):
     paces: Any  # By field of Pace, by config, and by whether K is split.
     blocks_to_fill_an_sm: Any  # 0 if it cannot split K.
     straight_twins: Any  # For a swapped config, the index of its unswapped form. Otherwise -1.
-    # Configs of one kernel that repack alike have the same passes. For each, the first of those.
+    # Configs of one kernel that repack alike have the same passes. This is the index of the first.
     same_passes: Any
 
 
@@ -46,7 +46,7 @@ _screens: dict[Any, Screen] = {}
 
 
 def applies(problem: Problem) -> bool:
-    """The tiles of a thin or a symmetric product are not simply a grid over its result."""
+    """Whether a problem can be screened. A thin or symmetric one's tiles are not a plain grid."""
     return not (problem.is_thin or problem.is_symmetric)
 
 
@@ -70,7 +70,7 @@ def clear() -> None:
 
 
 def of(problem: Problem) -> Screen:
-    """The screen of its bucket, made for the bucket's largest size whichever size asks first."""
+    """Return the bucket's screen, which is made for its largest size whichever size asks first."""
     if not (screen := _screens.get(_key(problem))):
         keep(screen := _make(_key(problem), sample.resized(problem, store.largest_sizes(problem))))
     return screen
@@ -107,9 +107,9 @@ def _make(key: Any, problem: Problem) -> Screen:
 
 
 class Estimates(NamedTuple):
-    """Each array has an element for each split of each config that is a candidate at one size."""
+    """Estimated times at one size, with an array element for each candidate config and split."""
 
-    indices: Any  # Of the configs in the screen.
+    indices: Any  # Each config's position in the screen.
     splits: Any
     tiles: Any
     on_gpu: Any  # Seconds.
@@ -117,7 +117,7 @@ class Estimates(NamedTuple):
 
 
 def finalists(problem: Problem, *, whole: bool = False) -> list[Config]:
-    """The best few, and any peels that may beat them. Some may prove illegal.
+    """Return the few best configs, and any peels that may beat them. Some may prove illegal.
 
     With `whole`, none of them splits or peels.
     """
@@ -154,7 +154,10 @@ def _estimates(problem: Problem, screen: Screen, may_split: bool) -> Estimates:
 
 
 def _hopeful_peels(problem: Problem, screen: Screen, found: Estimates) -> list[Config]:
-    """At best, peeling spreads the last wave evenly over the SMs, for the price of one launch."""
+    """Return the configs that may win if they peel.
+
+    At best, peeling spreads the last wave evenly over the SMs, for the price of one launch.
+    """
     sms = problem.device.sms
     waves = found.tiles // sms + np.maximum(found.tiles % sms / sms, SHORTEST_STRIP)
     peeled = found.on_gpu * waves / ceil_div(found.tiles, sms)
@@ -168,7 +171,7 @@ def _hopeful_peels(problem: Problem, screen: Screen, found: Estimates) -> list[C
 
 
 def _passes(problem: Problem, screen: Screen, indices: Any, splits: Any) -> tuple[Any, Any]:
-    """The launches besides the product's, and the bytes that they move."""
+    """Return each candidate's number of launches besides the product, and the bytes they move."""
     launches, moved = np.zeros((2, len(screen.configs)))
     for first in set(screen.same_passes.tolist()):
         passes = overheads.other_passes(problem, screen.configs[first])
