@@ -1,6 +1,7 @@
 """The names, signatures and values that the docs show are those of the code."""
 
 import inspect
+import math
 import pkgutil
 import re
 
@@ -12,8 +13,8 @@ import tritongemm
 from tests.reference import ON_GPU, ROOT, assert_right, ones, python, randn
 from tritongemm.runtime import settings
 
-# A reference block starts a line with a call. Prose and tables put one between backticks.
-IN_A_BLOCK = re.compile(r"^([\w.]+)\(([^()]*)\)$", re.M)
+# A reference block starts a line with a call of ours. Prose and tables put one between backticks.
+IN_A_BLOCK = re.compile(r"^(?!torch\.)([\w.]+)\(([^()]*)\)$", re.M)
 IN_PROSE = re.compile(r"`(plan|override|wait|stats|\w*gemm)\(([^()`]*)\)`")
 
 
@@ -139,9 +140,10 @@ def test_the_ladder_has_the_order_of_its_page():
     assert cuda_reference.HOPPER_KERNELS == ("wgmma", "warp_specialized", "persistent", "clustered")
 
 
-def test_the_sweep_takes_the_commands_that_the_docs_show(capsys):
+def test_the_sweep_takes_the_commands_that_the_docs_show(capsys, monkeypatch):
     from perf import sweep
 
+    monkeypatch.setattr(sweep, "MAX_INTERPRETED", math.inf)  # The docs' shapes are for a GPU.
     text = "".join(
         file.read_text("utf-8") for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     )
