@@ -10,16 +10,15 @@ import tritongemm
 from tests import calls
 from tests.reference import ON_HOPPER, Guarded, assert_right, randn
 from tests.weights.making import BF16, FORMATS, FP16, call_of, weight
-from tritongemm.kernels import KERNELS
+from tritongemm.kernels.specialised_packed.kernel import TILES
 from tritongemm.tuning.candidates import every_tile
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")]
 
 # One step of one tile, ragged edges, and so many tiles that every barrier goes through its phases.
 SIZES = (33, 24, 64), (333, 200, 448), (1501, 4104, 576)
-TILES = KERNELS["specialised_packed"].listed(2)
-SINGLE = sorted({x.block_m for x in TILES if x.block_n < 256})
-GATED = [x.block_m for x in TILES if x.block_n == 256]
+SINGLE = sorted({tokens for tokens, lines, *_ in TILES[2] if lines < 256})
+GATED = [tokens for tokens, lines, *_ in TILES[2] if lines == 256]
 NARROW, WIDE = min(SINGLE), max(SINGLE)
 MIDDLE = 128  # It has a tile of two warpgroups, and one of three.
 
