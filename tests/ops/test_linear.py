@@ -245,8 +245,9 @@ def test_memory(gated):
     x, gate, up = (randn(2048, 2048, dtype=BF16, grad=True) for _ in range(3))
 
     def peak(function):
+        """Autograd's thread may free the last call's gradients late, which hides as much."""
         function()
-        return with_peak(function)[1]
+        return max(with_peak(function)[1] for _ in range(3))
 
     def ours():
         return gated_linear(x, gate, up) if gated else linear(x, gate, activation="gelu")

@@ -127,11 +127,13 @@ def test_report(capsys):
     assert f"{folder.path()} (1 entries, {file.stat().st_size} bytes)" in printed
 
 
-def test_report_with_no_gpu_and_no_store():
-    done = python("-m", "tritongemm", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+def test_report_with_no_gpu_and_no_store(tmp_path):
+    unused = tmp_path / "unused"  # An earlier test's workers may still save to this test's folder.
+    variables = {"CUDA_VISIBLE_DEVICES": "", "TRITONGEMM_CACHE_DIR": str(unused)}
+    done = python("-m", "tritongemm", TRITON_INTERPRET=None, **variables)
     assert "No GPU" in done.stdout
     assert "(0 entries" in done.stdout
-    assert not folder.path().exists()
+    assert not unused.exists()
 
 
 def test_clear_cache_removes_only_our_files(tmp_path, capsys):
