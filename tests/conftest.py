@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
+from filelock import FileLock
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -54,6 +55,17 @@ def _gives_memory_back():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > MAX_CACHED_BYTES:
         gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def gigabytes(tmp_path_factory):
+    """Tests that take so much of the GPU's memory run one at a time, whichever worker has them."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gigabytes.lock"):
+        yield
         torch.cuda.empty_cache()
 
 

@@ -199,6 +199,7 @@ class TestRung:
     [(32896, 65536, 16), (2**20 + 128, 8, 2048), (8, 2**20 + 2048, 2048)],
     ids=["out", "a", "b"],
 )
+@pytest.mark.usefixtures("gigabytes")
 def test_more_than_2_to_the_31_elements(kernel, shape):
     if torch.cuda.get_device_properties().total_memory < 12 * 2**30:
         pytest.skip("needs 12 GiB of GPU memory")

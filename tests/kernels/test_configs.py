@@ -324,6 +324,7 @@ def far_apart(shape, strides):
 
 @pytest.mark.parametrize("kernel", NARROW_KERNELS)
 @pytest.mark.parametrize("far", ["rows", "depth", "batch"])
+@pytest.mark.usefixtures("gigabytes")
 def test_offsets_past_32_bits(kernel, far):
     strides = {"rows": (128, 2**25, 1), "depth": (128, 1, 2**25), "batch": (2**30 + 8, 72, 1)}
     a, out = (far_apart((3, 72, 72), strides[far]) for _ in range(2))

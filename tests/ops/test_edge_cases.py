@@ -146,6 +146,7 @@ def test_partial_sums_stay_wide(product):
 
 
 @pytest.mark.parametrize("strides", [(2**26, 1), (1, 2**26)], ids=["rows", "columns"])
+@pytest.mark.usefixtures("gigabytes")
 def test_offsets_past_32_bits(product, strides):
     """On the CPU the gaps cost no memory."""
     near = product.random(40, 40)
@@ -201,6 +202,7 @@ def test_threads_on_a_cold_cache_leave_the_globals_alone(product, timings):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("gigabytes")
 def test_more_than_2_to_the_31_results(product):
     a, b = (product.random(1, 1).expand(x).contiguous() for x in ((32769, 16), (16, 65536)))
     result = product.run(a, b)
