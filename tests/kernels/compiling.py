@@ -3,11 +3,13 @@
 All the binaries for all the supported GPUs would take ten minutes, so this compiles a sample:
 
 - every kernel, for every GPU;
-- every tile that nearly fills a GPU's shared memory, for that GPU (sm_89 stands for sm_86);
 - every decoder for the oldest GPU, whose assembler knows the fewest instructions;
-- every other tile and kind of problem, for one GPU. Each release of Triton draws that anew.
+- every tile in Gluon, since that language changes most from one release of Triton to the next;
+- some of the other tiles and kinds of problem. Each release of Triton draws those anew.
 
-For each ARCH that is given, such as 90, it compiles everything.
+For each ARCH that is given, such as 90, it compiles everything. It then also compiles each tile
+that nearly fills a GPU's shared memory for that GPU (sm_89 stands for sm_86), and each other tile
+and kind of problem for one GPU.
 """
 
 import dataclasses
@@ -34,6 +36,7 @@ from tritongemm.spec.problem import Problem
 NEARLY_FULL = 0.9
 # With more steps, or with reductions both ways, an epilogue may have too many values at once.
 LONG_FORMULA = 20
+DRAWN = 60  # So many binaries are compiled besides those that are needed. They take a minute.
 IN_GLUON = "specialised", "specialised_packed"
 DECODING_KERNELS = "packed", "unpack"
 
@@ -96,16 +99,18 @@ def sample(in_full):
     """The jobs that must be done, and then each one that shows something which none before has."""
 
     def is_required(job):
+        if not in_full:
+            return job.kernel in IN_GLUON
         # sm_86 has the shared memory of sm_89, and Triton lays it out in the same way.
         return job.wanted.arch in in_full or (job.is_nearly_full and job.wanted.arch != 86)
 
     def shows(job):
-        facts = {job.subject, (job.wanted.arch, job.kernel)}
+        facts = {(job.wanted.arch, job.kernel)} | ({job.subject} if in_full else set())
         return facts | {job.title} if job.wanted.arch == min(SHARED_KB) else facts
 
     jobs = [job for arch in SHARED_KB for job in all_jobs(arch)]
     random.Random(str(TRITON_VERSION)).shuffle(jobs)
-    chosen = list(filter(is_required, jobs))
+    chosen = list(filter(is_required, jobs)) + ([] if in_full else jobs[:DRAWN])
     shown = set().union(*map(shows, chosen))
     for job in jobs:
         if not shows(job) <= shown:
