@@ -15,12 +15,16 @@ from tests.ops.moe_reference import (
     draw,
     exact,
     in_a_loop,
+    waves,
     with_gradients,
 )
-from tests.reference import ACTIVATIONS, DEVICE, DTYPES, ON_GPU, Guarded
+from tests.reference import ACTIVATIONS, DEVICE, DTYPES, ON_GPU, Guarded, randn
 from tritongemm import moe
+from tritongemm.dispatch.description import HALVES
 from tritongemm.kernels.mixture import sorting
-from tritongemm.mixture import steps
+from tritongemm.mixture import routing, steps
+from tritongemm.mixture.layer import Gate, Layer
+from tritongemm.ops.moe import FORMULAS
 from tritongemm.runtime import cache, devices
 from tritongemm.weights.formats import FORMATS
 
@@ -83,6 +87,22 @@ def test_the_score_of_an_absent_choice_is_not_used():
     arguments[3][0, 0], arguments[3][1, 1] = -1, 2
     arguments[4][0, 0], arguments[4][1, 1] = torch.nan, torch.inf
     check(arguments)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("wanted", [(5, 6), (0, 1, 2, 4, 5, 6)], ids=["biases", "all"])
+def test_an_infinite_gradient_reaches_only_its_tokens_experts(wanted, create_graph):
+    arguments = [*draw(tokens=5), *(randn(3, x, dtype=torch.bfloat16) for x in (32, 24))]
+    arguments[3] = torch.tensor([[0, 2], [2, 2], [1, -1], [0, 3], [-1, -1]], device=DEVICE)
+    leaves = [arguments[position].requires_grad_() for position in wanted]
+    result = routing.run(Layer(*arguments), Gate(FORMULAS["silu"], (), HALVES))
+    finite, spoilt = waves(result), waves(result)
+    spoilt[2], spoilt[4] = torch.inf, torch.nan
+    gradients = partial(torch.autograd.grad, retain_graph=True, create_graph=create_graph)
+    pairs = zip(gradients(result, leaves, spoilt), gradients(result, leaves, finite), strict=True)
+    for x, right in pairs:
+        own, others = (2, [0, 1, 3, 4]) if len(x) == len(result) else (1, [0, 2])
+        assert torch.equal(x[others], right[others]) and not x[own].isfinite().all()
 
 
 def test_scores_that_are_negated_lazily():

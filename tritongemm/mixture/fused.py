@@ -25,8 +25,8 @@ from tritongemm.mixture.layer import NAME, Gate, Layer
 from tritongemm.mixture.steps import Order
 from tritongemm.runtime.call import Call
 
-# A bias's gradient is a product with a column of ones. So many make a row that TMA can read.
-COLUMNS_OF_ONES = 8
+# A bias's gradient is a product with one column. So many copies make a row that TMA can read.
+COLUMNS_OF_WEIGHTS = 8
 
 _PLAIN = Product(NAME)
 
@@ -136,8 +136,9 @@ def _gradients(
         return _by_experts(left.T, right, groups)[0]
 
     # A weight's gradient sums over the choices, and no loop gathers along K. So it takes a copy.
-    rows = grad.index_select(0, order.tokens) if wanted.down_weight else grad
-    index = None if wanted.down_weight else order.tokens
+    is_copied = wanted.down_weight or wanted.down_bias
+    rows = grad.index_select(0, order.tokens) if is_copied else grad
+    index = None if is_copied else order.tokens
     (grad_hidden,) = _by_experts(rows, layer.down_weight, groups | {"a_rows": index}, **options)
     wants_heads = wanted.input or wanted.gate_up_weight or wanted.gate_up_bias
     of_heads, scored_hidden, of_scores = steps.gate_gradients(
@@ -148,6 +149,9 @@ def _gradients(
     del grad_hidden
     if wanted.down_weight:
         found["down_weight"] = of_weight(scored_hidden, rows)
+    if wanted.down_bias:
+        scores = steps.score_of_each_row(layer.top_k_weights, order.places)
+        found["down_bias"] = _weighted_sums(rows, scores, order)
     del rows, scored_hidden
 
     if wanted.input:
@@ -157,28 +161,25 @@ def _gradients(
     if wanted.gate_up_weight:
         found["gate_up_weight"] = of_weight(layer.input.index_select(0, order.tokens), of_heads)
     if wanted.gate_up_bias:
-        ones = of_heads.new_ones(of_heads.shape[0], COLUMNS_OF_ONES)
-        found["gate_up_bias"] = _by_experts(of_heads.T, ones, groups)[0][..., 0]
+        found["gate_up_bias"] = _weighted_sums(of_heads, of_heads.new_ones(()), order)
     if wanted.top_k_weights:
         found["top_k_weights"] = of_scores
-    if layer.down_bias is not None and (wanted.down_bias or wanted.top_k_weights):
-        _add_terms_of_down_bias(found, layer, layer.down_bias, wanted, grad)
+        if layer.down_bias is not None:
+            found["top_k_weights"] = of_scores + _with_chosen_biases(grad, layer, layer.down_bias)
     return found
 
 
-def _add_terms_of_down_bias(
-    found: dict[str, Tensor], layer: Layer, bias: Tensor, wanted: Wanted, grad: Tensor
-) -> None:
-    """Add the second bias's gradient to `found`, and its term to the gradient of the scores.
+def _weighted_sums(rows: Tensor, weights: Tensor, order: Order) -> Tensor:
+    """Return the sum of each expert's rows, each times its weight. It is a bias's gradient.
 
-    The bias adds `shares @ bias` to the result, where a token's share of an expert is the sum of
-    the scores with which it chose that expert.
+    No expert reads another's rows. Giving those a weight of zero would spread their infinities.
     """
+    columns = weights.to(rows.dtype)[..., None].expand(rows.shape[0], COLUMNS_OF_WEIGHTS)
+    return _by_experts(rows.T, columns.contiguous(), {"offsets": order.ends})[0][..., 0]
+
+
+def _with_chosen_biases(grad: Tensor, layer: Layer, bias: Tensor) -> Tensor:
+    """Return the second bias's term in the scores' gradient: grad · bias, for each choice."""
+    with_each = routing.run(Call(_PLAIN, (grad, bias.to(grad.dtype).T, None)))
     matches = layer.top_k_index[..., None] == torch.arange(layer.experts, device=grad.device)
-    if wanted.top_k_weights:
-        of_shares = routing.run(Call(_PLAIN, (grad, bias.to(grad.dtype).T, None)))
-        term = of_shares[:, None].where(matches, 0).sum(2)
-        found["top_k_weights"] = found["top_k_weights"] + term
-    if wanted.down_bias:
-        shares = layer.top_k_weights[..., None].where(matches, 0).sum(1).to(grad.dtype)
-        found["down_bias"] = routing.run(Call(_PLAIN, (shares.T, grad, None)))
+    return with_each[:, None].where(matches, 0).sum(2)

@@ -62,6 +62,11 @@ def sorted_in_torch(chosen: Tensor, experts: int) -> Order:
     return Order((order // max(chosen.shape[1], 1)).int(), places.int(), ends.int())
 
 
+def score_of_each_row(scores: Tensor, places: Tensor) -> Tensor:
+    """Put the scores in the order of the rows. Absent choices go to a spare row, which is cut."""
+    return scores.new_zeros(places.numel() + 1).index_put((places,), scores)[:-1]
+
+
 class Sum(NamedTuple):
     """Sums each token's rows. It is given a row for each choice, the places, and any scores."""
 
@@ -131,11 +136,11 @@ class GateGradients(NamedTuple):
         )
 
     def reference(self, call: Call) -> list[Tensor]:
-        """Compute it in torch. Absent choices, whose place is -1, use a spare row at the end."""
+        """Compute it in torch. Absent choices, whose place is -1, read a zero at the end."""
         grad_hidden, places, scores, *heads = call.tensors
         change = grad_hidden.to(wide(grad_hidden.dtype))
-        by_row = change.new_zeros(len(change) + 1).index_put_((places,), scores.to(change.dtype))
-        by_row, formula = by_row[:-1, None], _with_gradients(self.gate, len(heads))
+        by_row = score_of_each_row(scores, places).to(change.dtype)[:, None]
+        formula = _with_gradients(self.gate, len(heads))
         values = evaluate(formula, {}, call.numbers, [change * by_row, *heads])
         hidden, *of_heads = (x.expand(change.shape) for x in values)
         found = (
