@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 GATE = "_apply_gate"  # The method that runs between the two products.
+STOCK = "transformers."  # The start of the name of each of its modules.
 SHARED = "transformers.integrations.moe"  # Where the forwards that serve every model are defined.
 
 
@@ -26,6 +27,11 @@ def is_experts(module: Any) -> bool:
 def activation(module: Any) -> Callable[..., Any]:
     """Return the experts' own step between their two products, with its gate if it has one."""
     return getattr(module, GATE) if module.has_gate else module.act_fn
+
+
+def has_stock_gate(module: Any) -> bool:
+    """Whether the method between the two products is one that transformers defines."""
+    return GATE not in vars(module) and getattr(type(module), GATE).__module__.startswith(STOCK)
 
 
 def norm(module: Any) -> Callable[..., Any] | None:

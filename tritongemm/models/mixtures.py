@@ -19,9 +19,18 @@ def up_name(module: Any) -> str:
 
 
 def forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    is_gate_checked: bool = False,
 ) -> Tensor:
-    """Compute the mixture, given the tokens, each one's experts, and those experts' shares."""
+    """Compute the mixture, given the tokens, each one's experts, and those experts' shares.
+
+    A gate that asks what its input is may act otherwise on a stand-in. So one that is not
+    transformers' own is fused only if the caller has checked that on a sample.
+    """
     name, input = up_name(module), hidden_states
     up, down = getattr(module, name), getattr(module, DOWN)
     biases: Any = [getattr(module, f"{x}_bias") if module.has_bias else None for x in (name, DOWN)]
@@ -31,10 +40,10 @@ def forward(
     layer = Layer._make(
         (input, up, down, top_k_index, top_k_weights, *biases, module.is_transposed)
     )
-    norm = interface.norm(module)
+    norm, may_trace = interface.norm(module), is_gate_checked or interface.has_stock_gate(module)
     if not are_stacked:
         result = unfused.run(layer, interface.activation(module), norm)
-    elif norm is None and (gate := gates.of(module, layer)):
+    elif norm is None and may_trace and (gate := gates.of(module, layer)):
         result = routing.run(layer, gate)
     else:
         heads = 2 if module.has_gate else 1

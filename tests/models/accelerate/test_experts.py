@@ -170,6 +170,30 @@ def test_a_norm_after_each_expert():
     assert_same(step(loaded, *arguments), step(experts, *arguments))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_loaded_gate_that_asks_what_its_input_is(is_compiled):
+    def gate(self, both):
+        first, second = both.chunk(2, -1)
+        return F.silu(first) * second if isinstance(both, torch.Tensor) else first
+
+    experts, arguments = custom(gate), inputs()
+    loaded = as_loaded(experts)
+    torch.compiler.reset()
+    run = torch.compile(loaded, backend="aot_eager", fullgraph=True) if is_compiled else loaded
+    with torch.no_grad():
+        assert_same([run(*arguments)], [experts(*arguments)])
+
+
+@pytest.mark.parametrize("build", [gpt_oss, custom])
+def test_a_loaded_stock_gate_is_fused_when_compiled(build, launches):
+    experts, arguments = build(), inputs()
+    torch.compiler.reset()
+    compiled = torch.compile(as_loaded(experts), backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        assert_same([compiled(*arguments)], [experts(*arguments)])
+    assert is_fused(launches)
+
+
 def test_a_compiled_activation_with_a_parameter():
     experts = custom()
     experts.act_fn = nn.PReLU(INNER)

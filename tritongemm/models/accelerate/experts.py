@@ -40,7 +40,7 @@ class Experts(NamedTuple):
 
 def _run(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
     """Run the experts. Each class has its own names for the arguments, so pass them in order."""
-    return mixtures.forward(module, *args, *kwargs.values())
+    return mixtures.forward(module, *args, *kwargs.values(), is_gate_checked=True)
 
 
 def recognise(module: nn.Module) -> Experts | None:
@@ -99,7 +99,7 @@ def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
     activation one expert's rows at a time.
     """
     gate = getattr(getattr(module, interface.GATE), "__func__", None)
-    if not all(interface.source(x).startswith("transformers.") for x in (loop, gate)):
+    if not all(interface.source(x).startswith(interface.STOCK) for x in (loop, gate)):
         return []
     assumed = [assumptions.method(interface.GATE, gate)]
     if (activation := getattr(module, "act_fn", None)) is None:
