@@ -95,28 +95,42 @@ def all_jobs(arch):
         yield Job(binaries.specialise(launch, arch), binaries.specialise(anywhere, arch=0).key())
 
 
-def sample(in_full):
-    """The jobs that must be done, and then each one that shows something which none before has."""
-
-    def is_required(job):
-        if not in_full:
-            return job.kernel in IN_GLUON
-        # sm_86 has the shared memory of sm_89, and Triton lays it out in the same way.
-        return job.wanted.arch in in_full or (job.is_nearly_full and job.wanted.arch != 86)
-
-    def shows(job):
-        facts = {(job.wanted.arch, job.kernel)} | ({job.subject} if in_full else set())
-        return facts | {job.title} if job.wanted.arch == min(SHARED_KB) else facts
-
+def shuffled_jobs():
     jobs = [job for arch in SHARED_KB for job in all_jobs(arch)]
     random.Random(str(TRITON_VERSION)).shuffle(jobs)
-    chosen = list(filter(is_required, jobs)) + ([] if in_full else jobs[:DRAWN])
-    shown = set().union(*map(shows, chosen))
+    return jobs
+
+
+def kernel_shown(job):
+    """A job shows its kernel on its GPU, and on the oldest GPU its decoder too."""
+    facts = {(job.wanted.arch, job.kernel)}
+    return facts | {job.title} if job.wanted.arch == min(SHARED_KB) else facts
+
+
+def completed(chosen, jobs, shows):
+    """The chosen jobs, and then each one that shows something which none before it has."""
+    chosen, shown = list(chosen), set().union(*map(shows, chosen))
     for job in jobs:
         if not shows(job) <= shown:
             chosen.append(job)
             shown |= shows(job)
     return chosen
+
+
+def small_sample():
+    jobs = shuffled_jobs()
+    in_gluon = [job for job in jobs if job.kernel in IN_GLUON]
+    return completed(in_gluon + jobs[:DRAWN], jobs, kernel_shown)
+
+
+def large_sample(in_full):
+    def is_required(job):
+        # sm_86 has the shared memory of sm_89, and Triton lays it out in the same way.
+        return job.wanted.arch in in_full or (job.is_nearly_full and job.wanted.arch != 86)
+
+    jobs = shuffled_jobs()
+    required = list(filter(is_required, jobs))
+    return completed(required, jobs, lambda job: kernel_shown(job) | {job.subject})
 
 
 def check(job):
@@ -179,7 +193,8 @@ def check_decoding(ir, ptx, problem, name):
 
 
 def main(in_full):
-    jobs = {job.wanted.key(): job for job in sample(in_full)}.values()
+    sample = large_sample(in_full) if in_full else small_sample()
+    jobs = {job.wanted.key(): job for job in sample}.values()
     with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:  # Other tests run meanwhile.
         for job, _ in zip(jobs, pool.map(check, jobs), strict=True):
             print(job.title)
