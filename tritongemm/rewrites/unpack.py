@@ -20,7 +20,7 @@ from tritongemm.spec.program import Launch
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
 MAX_BYTES = 120_000_000  # This leaves some of the 128 MB that a call's workspaces may take.
-WIDEST_TILE = 256  # A strip is a multiple of this, and so whole tiles of a power-of-two width.
+STRIP_MULTIPLE = 256  # A strip of so many columns is whole tiles, at any power-of-two width.
 TILE = 16, 256  # A block's tile. Each thread then writes 64 bytes.
 
 
@@ -45,7 +45,7 @@ def tritongemm_unpack(
 
 def _width(problem: Problem) -> int:
     """Return the width of a strip. The strips are as few as fit the workspace, and about equal."""
-    b, multiple = problem.b, WIDEST_TILE
+    b, multiple = problem.b, STRIP_MULTIPLE
     if b.packing and not b.layout.column_major:
         multiple = math.lcm(multiple, b.packing.word_span or 1)
     matrices = math.prod(b.layout.distinct().shape[:-2]) * problem.products

@@ -68,6 +68,23 @@ def _widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_at_once(total: tl.tensor, part: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return total + part * scale, in float32.
+
+    The instruction is marked as having side effects, so it stays before the next MMA, which can
+    then reuse the registers of `part`. Otherwise the compiler keeps both products, and spills.
+    """
+    return tl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;",
+        "=f,f,f,f",
+        [part, scale, total],
+        tl.float32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def multiply(
     a: tl.tensor,
     b: tl.tensor,
@@ -88,17 +105,7 @@ def multiply(
         product = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
         acc = tl.fma(product.to(tl.float32), scale, acc)
     elif SUMMING == "scaled" and not INTERPRETING:
-        # An instruction with side effects stays before the next MMA. Otherwise the compiler keeps
-        # both of a step's products until it ends, and spills registers.
-        part = tl.dot(a, b).to(tl.float32)
-        acc = tl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;",
-            "=f,f,f,f",
-            [part, scale, acc],
-            tl.float32,
-            is_pure=False,
-            pack=1,
-        )
+        acc = add_at_once(acc, tl.dot(a, b).to(tl.float32), scale)
     elif SUMMING == "stepwise" or SUMMING == "scaled":
         # Triton would fold a plain addition back into the dot.
         acc = tl.fma(tl.dot(a, b, input_precision=PRECISION).to(tl.float32), scale, acc)

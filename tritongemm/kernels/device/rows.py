@@ -37,7 +37,6 @@ def vector(layout: Layout | None) -> Any:
 def load(source: Matrix, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor = True) -> tl.tensor:
     """Load some columns of a row, with zeros past its end and where `wanted` is false."""
     address = source.base + row.to(tl.int64) * source.stride + columns
-    columns += tl.zeros_like(row)  # The interpreter cannot broadcast a scalar mask.
     return tl.load(address, (columns < source.columns) & wanted, 0.0)
 
 

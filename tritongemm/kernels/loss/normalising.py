@@ -18,17 +18,17 @@ from tritongemm.kernels.device.arithmetic import widen
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Number, Program
-from tritongemm.spec.sizes import WARP_THREADS, next_power_of_2
+from tritongemm.spec.sizes import WARP_HALVES, next_power_of_2
 
 STRIP = tl.constexpr(128)  # The columns that share a shift. They are one part of the epilogue.
 ROW_WARPS = 4  # Each block takes one token.
-RUN = tl.constexpr(WARP_THREADS * ROW_WARPS * 8)  # Values in one 16-byte load of each thread.
+RUN = tl.constexpr(ROW_WARPS * WARP_HALVES)  # One load for each thread.
 STRIPS_AT_ONCE = tl.constexpr(32)  # Four such loads, which keeps DRAM busy.
 
 
 @triton.jit
 def _capped(logits: tl.tensor, softcap: tl.tensor) -> tl.tuple:
-    """Return the logits that the softmax sees, and their slope."""
+    """Return the logits that the softmax sees and their slope, by the product's own tanh."""
     slope = 1.0
     if softcap is not None:
         cap = tl.full((), softcap, tl.float64).to(tl.float32)

@@ -23,7 +23,7 @@ RUN = tl.constexpr(8)  # Logits that a thread takes at once: one 16-byte load of
 
 @triton.jit
 def _capped(logits: tl.tensor, softcap: tl.tensor, FLOAT: tl.constexpr) -> tl.tuple:
-    """Return the logits that the softmax sees, and their slope."""
+    """Return the logits that the softmax sees and their slope, by a tanh fit for any dtype."""
     logits, slope = widen(logits, FLOAT), 1.0
     if softcap is not None:
         cap = tl.full((1, 1), softcap, tl.float64).to(FLOAT)

@@ -12,10 +12,10 @@ from tritongemm.kernels.device.arithmetic import widen
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Program
-from tritongemm.spec.sizes import WARP_THREADS, ceil_div
+from tritongemm.spec.sizes import WARP_HALVES, ceil_div
 
 WARPS = 4
-COLUMNS = tl.constexpr(WARP_THREADS * WARPS * 8)  # One 16-byte load for each thread.
+COLUMNS = tl.constexpr(WARPS * WARP_HALVES)  # One load for each thread.
 # A run's tokens are summed this many at a time. Most runs are short, but a few have hundreds.
 TOKENS = tl.constexpr(8)
 

@@ -16,10 +16,10 @@ from tritongemm.spec.device import Device
 from tritongemm.spec.formula import Formula
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Integer, Launch, Number, Program
-from tritongemm.spec.sizes import WARP_THREADS
+from tritongemm.spec.sizes import WARP_HALVES
 
 WARPS = 4
-COLUMNS = tl.constexpr(WARP_THREADS * WARPS * 8)  # One 16-byte load for each thread.
+COLUMNS = tl.constexpr(WARPS * WARP_HALVES)  # One load for each thread.
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from tritongemm.compat import gluon
 from tritongemm.compat.gluon import Running, Shared, hopper, mbarrier
 from tritongemm.compat.gluon import language as gl
 from tritongemm.kernels.device import overlap, paired, scaling, tiles
+from tritongemm.kernels.device.arithmetic import add_at_once
 from tritongemm.kernels.device.epilogue import halves
 from tritongemm.kernels.specialised import ending, narrow_totals, stages
 from tritongemm.kernels.specialised.ending import Buffers
@@ -251,11 +252,11 @@ def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr)
             of_left, of_right = scales[0] * scales[1], scales[0] * scales[2]
             scales = _scales(work, tile, position + 1 - first, part)
             part = hopper.warpgroup_mma_wait(0, (running,))
-            left = _added(left, part, of_left)
+            left = add_at_once(left, part, of_left)
             running = _start_product(rows, y.slice(HALF, HALF, dim=1), part)
             stages.wait(ring, position + 1, position + 1 < end)
             part = hopper.warpgroup_mma_wait(0, (running,))
-            right = _added(right, part, of_right)
+            right = add_at_once(right, part, of_right)
         stages.release(ring, end - 1)
         ending.finish((left,), vectors, work.ending, buffers, tile, done)
         ending.finish((right,), vectors, work.ending, buffers, tile, done, HALF)
@@ -277,15 +278,3 @@ def _scales(work: Work, tile: tiles.Tile, step: tl.tensor, part: tl.tensor) -> t
 @gluon.jit
 def _start_product(x: Shared, y: Shared, registers: tl.tensor) -> Running:
     return hopper.warpgroup_mma(x, y, registers, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _added(total: tl.tensor, part: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Return total + part * scale.
-
-    The instruction is marked as having side effects, so it stays before the next MMA, which can
-    then reuse the registers of `part`.
-    """
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [part, scale, total], gl.float32, False, 1
-    )
