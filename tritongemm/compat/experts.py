@@ -31,7 +31,7 @@ def activation(module: Any) -> Callable[..., Any]:
 
 def has_stock_gate(module: Any) -> bool:
     """Whether the method between the two products is one that transformers defines."""
-    return GATE not in vars(module) and getattr(type(module), GATE).__module__.startswith(STOCK)
+    return GATE not in vars(module) and source(getattr(type(module), GATE)).startswith(STOCK)
 
 
 def norm(module: Any) -> Callable[..., Any] | None:

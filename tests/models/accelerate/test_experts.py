@@ -176,6 +176,7 @@ def test_a_loaded_gate_that_asks_what_its_input_is(is_compiled):
         first, second = both.chunk(2, -1)
         return F.silu(first) * second if isinstance(both, torch.Tensor) else first
 
+    gate.__module__ = "transformers.integrations.moe"  # As a wrapper of the usual gate would say.
     experts, arguments = custom(gate), inputs()
     loaded = as_loaded(experts)
     torch.compiler.reset()

@@ -104,7 +104,7 @@ def _stock_gate(module: Any, loop: Callable[..., Any]) -> list[Assumption]:
     assumed = [assumptions.method(interface.GATE, gate)]
     if (activation := getattr(module, "act_fn", None)) is None:
         return assumed
-    if not getattr(activation, "__module__", "").startswith(("torch.", "transformers.")):
+    if not getattr(activation, "__module__", "").startswith(("torch.", interface.STOCK)):
         return []
     if not isinstance(activation, nn.Module):
         return [*assumed, assumptions.attribute("act_fn", activation)]
