@@ -26,5 +26,9 @@ def peak_megabytes(call: Callable[[], object]) -> float:
 
 
 def added_megabytes(call: Callable[[], object]) -> float:
-    """Return a call's peak of memory without what was in use anyway, such as its inputs."""
-    return peak_megabytes(call) - peak_megabytes(lambda: None)
+    """Return a call's peak of memory without what was in use anyway, such as its inputs.
+
+    Autograd's thread may free a call's gradients late, so the lower of two readings is taken.
+    """
+    before, peak, after = map(peak_megabytes, (lambda: None, call, lambda: None))
+    return peak - min(before, after)
