@@ -16,6 +16,7 @@ from tests.calls import described, meta, plain
 from tests.reference import ON_GPU, ROOT, python
 from tritongemm import __main__
 from tritongemm.runtime import choosing, loading
+from tritongemm.runtime.compiling import workers
 from tritongemm.spec.config import Config
 from tritongemm.tuning import candidates, folder, store, timing
 from tritongemm.tuning.cost import estimates, hopper
@@ -95,6 +96,7 @@ def test_a_winner_of_format_1_settles_only_near_ties(untimed):
 
 
 def test_a_kill_in_mid_write_loses_nothing():
+    workers.finish()  # An earlier test's workers would save to this test's folder.
     case = plain(90, 64, 64, 64, BF16)
     write(case)
     code = """
