@@ -96,6 +96,12 @@ def test_sizes_of_one_bucket_get_tiles_that_fill_their_waves_in_any_order():
         assert config.peel or -waves(problem, config) % 1 < 0.35
 
 
+@pytest.mark.skipif(not HAS_GLUON, reason="the tile that is 224 wide needs Gluon")
+def test_a_huge_product_gets_a_small_tile_only_in_one_wave():
+    assert best(layer(8192, 4096, 128256)).block_n == 256
+    assert best(layer(4096, 896, 151936)).block_n == 224
+
+
 def test_a_timed_winner_is_kept_at_its_size_and_dropped_where_it_starts_another_wave():
     timed, other = layer(1280, 1280, 1280), layer(1536, 1536, 1536)
     winner = Config("persistent", 128, 128, 64, 5, 4)

@@ -26,6 +26,9 @@ LONE_GROUP_SLOWDOWN = 3.2
 # Tiles that take turns are small, so they load more for each MMA. In a long main loop that holds
 # the card at its power limit, they take a tenth longer than a short timing shows.
 SUSTAINED_SLOWDOWN, LONG_LOOP_STEPS = 1.1, 32
+# A product of so many multiply-adds holds the card at that limit with any tile. Over several waves,
+# a tile that is smaller than 128×256 then takes a twentieth longer than a short timing shows.
+HUGE_PRODUCT, FULL_TILE_AREA, SMALL_TILE_SLOWDOWN = 2**38, 128 * 256, 1.05
 FREE_LINES = 16  # This many rows or columns past the edge cost no noticeable time.
 
 
@@ -52,7 +55,12 @@ def kernel_costs(device: Device, name: str) -> KernelCosts:
 def seconds(problem: Problem, config: Config) -> float:
     """Return a kernel's time for the problem that it is given, with a config that does not swap."""
     tiles = KERNELS[config.kernel].tile_count(problem, config)
-    return count(problem, pace(problem, config, tiles), max(tiles, 1), config.steps(problem))
+    taken = count(problem, pace(problem, config, tiles), max(tiles, 1), config.steps(problem))
+    is_sustained = problem.m * problem.n * problem.k >= HUGE_PRODUCT and tiles > problem.device.sms
+    is_small = config.block_m * config.block_n < FULL_TILE_AREA
+    if is_sustained and is_small and _measured(problem, config):
+        return SMALL_TILE_SLOWDOWN * taken
+    return taken
 
 
 def count(problem: Problem, pace: Pace, tiles: Any, steps: Any) -> Any:
@@ -82,6 +90,12 @@ def pace(problem: Problem, config: Config, tiles: int) -> Pace:
 def has_measured_tiles(problem: Problem) -> bool:
     """Whether its operands are of the kind on which a GPU's tiles are measured."""
     return problem.dtype.itemsize == 2 and all(x.layout.regular for x in problem.operands)
+
+
+def _measured(problem: Problem, config: Config) -> TileCosts | None:
+    """Return what the tile was measured to cost on this GPU, if that holds for the problem."""
+    tiles = problem.device.measured_tiles
+    return tiles.get(config.tile_name) if has_measured_tiles(problem) else None
 
 
 def _larger(*times: Any, softness: Any) -> Any:
@@ -149,8 +163,7 @@ def _tiled(
     storing *= _spilling(in_store, costs)
     opening = own.tile_gap_seconds + by_element * costs.element_address_seconds
     refilling = 0 if profile.overlaps_tiles else costs.refill_seconds
-    measured = device.measured_tiles.get(config.tile_name) if has_measured_tiles(problem) else None
-    slowdown = measured or TileCosts()
+    slowdown = _measured(problem, config) or TileCosts()
     ending = (opening + storing) * slowdown.ending
     computing = epilogue_time.seconds(problem, config, profile)
     exposed = starting + ending + computing
