@@ -11,7 +11,6 @@ from perf import overview as command
 from perf.reporting import saved
 from perf.reporting.plots import headlines, overview, style
 from perf.suites.catalog import SUITES
-from perf.suites.compiled.cases import CASES, FP8_CASES
 from tests.perf.results import texts, timed, with_ratios
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout")  # A figure had no room.
@@ -80,12 +79,6 @@ def assert_fits(figure):
 
 def test_every_headline_finds_cases_of_its_suite_and_fits():
     named = {name: [(x.label, x.number_format) for x in SUITES[name].cases()] for name in SUITES}
-    named["programs"] = [
-        ("steady", "bfloat16 llama generate"),
-        ("accelerate", "bfloat16 qwen train"),
-    ]
-    for suite, recipes in ("compiled", CASES), ("fp8", FP8_CASES):
-        named[suite] = [(case, f"bfloat16 {recipe.task}") for case, recipe in recipes.items()]
     peers = "tritongemm", "torch.compile"
     suites = {
         suite: pd.DataFrame(ours(*x, 1.5) | {"provider": peer} for x in cases for peer in peers)
@@ -93,7 +86,6 @@ def test_every_headline_finds_cases_of_its_suite_and_fits():
     }
     lines = headlines.groups(suites)
     assert not headlines.missing(lines)
-    assert len(lines[0].ratios) == 2  # The dense models, and none with experts.
     assert_fits(headlines.plot(lines))
 
 
@@ -101,16 +93,14 @@ def test_a_headline_is_against_the_peer_that_it_names(tmp_path, monkeypatch, cap
     drawn, plot = [], headlines.plot
     monkeypatch.setattr(headlines, "plot", lambda lines: drawn.extend(lines) or plot(lines))
     peer = {"provider": "torch.compile"}
-    loss = [ours("a", "bfloat16", 6), ours("b", "bfloat16", 9, "FAIL"), ours("c", "bfloat16", 7)]
-    loss += [ours("b", "bfloat16", 3) | peer, ours("a", "bfloat16", 4) | peer]
-    save(tmp_path / "loss.csv", loss)
+    rows = [ours("a", "bfloat16", 6), ours("b", "bfloat16", 9, "FAIL"), ours("c", "bfloat16", 7)]
+    rows += [ours("b", "bfloat16", 3) | peer, ours("a", "bfloat16", 4) | peer]
+    save(tmp_path / "epilogues.csv", rows)
     save(tmp_path / "train.csv", with_ratios(2))
     save(tmp_path / "square.csv", with_ratios(5) * 2)  # It is not drawn, so it may repeat.
     assert command.main([str(tmp_path), "--headlines", "--out", str(tmp_path / "o.png")]) == 0
     assert drawn == [
-        overview.Group(
-            "Against torch.compile", "The output head with its loss", ratios=[1.5], wrong=1
-        ),
+        overview.Group("Against torch.compile", "Epilogues of your own", ratios=[1.5], wrong=1),
         overview.Group("Against eager torch", "Products in training", ratios=[2], wrong=0),
     ]
     assert (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")

@@ -13,7 +13,7 @@ from perf.reporting.plots.overview import Group
 TITLE = f"{OURS} against torch.compile and against eager torch"
 FOOTNOTE = (
     "In bfloat16 unless a line names another type. fp8 and int4 are against torch's bfloat16.\n"
-    "On a GPU, whole models are in wall time. The rest are CUDA graph replays."
+    "On a GPU, the times are of CUDA graph replays."
 )
 SECTION_START = -275  # Points from the axes' left edge: room for a section and the longest name.
 
@@ -24,32 +24,29 @@ class Headline(NamedTuple):
     name: str
     suite: str
     dtype: str = "bfloat16"  # A regular expression for the whole of the results' `dtype` column.
-    case: str = ".*"  # The same for their `case` column.
 
 
-# Every model of `compiled` but the one with experts. It runs `moe`, which has a line of its own.
-DENSE = "(?!Qwen3).*"
 # The lines, by the peer that they are compared with. Those where we are slower are here too, or
-# the picture would mislead.
+# the picture would mislead. Whole models are not, since the README's tables have them.
 HEADLINES = {
     COMPILED: [
-        Headline("Dense training, with our backend", "compiled", "bfloat16 training", DENSE),
-        Headline("Training Llama's layers in fp8", "fp8", "bfloat16 layers"),
+        Headline("Activations, gates and residuals", "fused", "bfloat16 forward"),
+        Headline("Epilogues of your own", "epilogues", ".*"),
         Headline("A layer of experts, with backward", "moe", "bfloat16 with backward"),
-        Headline("The output head with its loss", "loss"),
         Headline("argmin, logsumexp and top-k", "reductions", "bfloat16 (argmin|logsumexp|top.*)"),
     ],
     EAGER: [
-        Headline("generate() under override()", "programs", ".* generate", "steady"),
-        Headline("Training steps after accelerate()", "programs", ".* train", "accelerate"),
         Headline("Products in training", "train"),
         Headline("Products in decoding", "decode"),
         Headline("Products in prefill", "prefill"),
+        Headline("Batches of products", "batched"),
         Headline("Unaligned products", "unaligned"),
         Headline("Vectors and tiny matrices", "thin"),
+        Headline("x @ x.T", "symmetric"),
         Headline("float32 products", "fp32", "float32 bf16x6"),
         Headline("int4 weights, up to 16 rows", "weights", "bfloat16 int4, ≤16 rows"),
         Headline("int4 weights, 129 to 2048 rows", "weights", "bfloat16 int4, 129–2048 rows"),
+        Headline("fp8 activations, 4096 rows", "weights", "bfloat16 fp8 activations, many rows"),
     ],
 }
 DRAWN = {x.suite for headlines in HEADLINES.values() for x in headlines}
@@ -77,8 +74,7 @@ def plot(lines: list[Group]) -> Figure:
 
 
 def _group(headline: Headline, against: str, rows: pd.DataFrame) -> Group:
-    chosen = rows["dtype"].str.fullmatch(headline.dtype) & rows["case"].str.fullmatch(headline.case)
-    rows = rows[chosen].set_index(["case", "dtype"])
+    rows = rows[rows["dtype"].str.fullmatch(headline.dtype)].set_index(["case", "dtype"])
     ours = rows[rows["provider"] == OURS]
     passed = ours["check"] == "pass"
     ratios = ours["ratio"][passed]
