@@ -66,7 +66,9 @@ def test_right_results_pass_whether_or_not_the_product_is_rounded(mode, monkeypa
 
 
 def without_last_columns(function, product, *args):
-    return function(torch.cat([product[:, :-8], product[:, -8:] * 0], dim=1), *args)
+    """Zero a quarter of them. With only a few, no sampled row might have its best one there."""
+    kept = product.shape[1] * 3 // 4
+    return function(torch.cat([product[:, :kept], product[:, kept:] * 0], dim=1), *args)
 
 
 WRONG_EPILOGUES = {
