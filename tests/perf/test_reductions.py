@@ -23,7 +23,8 @@ def _quick_and_in_several_chunks(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setitem(sys.modules, "flashlib", None)
     monkeypatch.setattr(checking, "EXACT_ROWS", 7)
-    monkeypatch.setattr(checking, "SAMPLED_ROWS", 20)
+    # Fewer than argmin's 48 rows, yet enough that one has its best among the columns that are lost.
+    monkeypatch.setattr(checking, "SAMPLED_ROWS", 40)
     monkeypatch.setattr(checking, "EXACT_COLUMNS", 64)
 
 
@@ -66,9 +67,7 @@ def test_right_results_pass_whether_or_not_the_product_is_rounded(mode, monkeypa
 
 
 def without_last_columns(function, product, *args):
-    """Zero a quarter of them. With only a few, no sampled row might have its best one there."""
-    kept = product.shape[1] * 3 // 4
-    return function(torch.cat([product[:, :kept], product[:, kept:] * 0], dim=1), *args)
+    return function(torch.cat([product[:, :-8], product[:, -8:] * 0], dim=1), *args)
 
 
 WRONG_EPILOGUES = {
