@@ -76,10 +76,10 @@ def start(ending: Ending, buffers: Buffers, tile: Tile, tiles_done: tl.tensor) -
 
 
 @gluon.jit
-def _number(ending: Ending, tiles_done: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+def _number(tiles_done: tl.tensor, PIECES: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """Number a piece among all the warpgroup's, which gives its buffers and its barrier's phase."""
     gl.assume(tiles_done >= 0)
-    return tiles_done * ending.pieces + PIECE
+    return tiles_done * PIECES + PIECE
 
 
 @gluon.jit
@@ -87,7 +87,7 @@ def _fetch(
     ending: Ending, buffers: Buffers, tile: Tile, tiles_done: tl.tensor, PIECE: tl.constexpr
 ) -> None:
     if ending.piece_bytes > 0 and ending.pieces > PIECE:
-        slot = _number(ending, tiles_done, PIECE) % ending.pieces_ahead
+        slot = _number(tiles_done, ending.pieces, PIECE) % ending.pieces_ahead
         arrived, column = buffers.arrived.index(slot), tile.column + PIECE * ending.piece_width
         gluon.barrier()  # Every warp has passed this barrier's last phase.
         mbarrier.expect(arrived, ending.piece_bytes)
@@ -134,7 +134,7 @@ def finish(
     AHEAD: tl.constexpr = ending.pieces_ahead
     LAYOUT: tl.constexpr = mma_layout(ending.piece_width)
     for piece in gl.static_range(FIRST, FIRST + PIECES):
-        number = _number(ending, tiles_done, piece)
+        number = _number(tiles_done, ending.pieces, piece)
         if ending.piece_bytes > 0:
             mbarrier.wait(buffers.arrived.index(number % AHEAD), number // AHEAD & 1)
         inputs, parts = (), ()  # type: tuple, tuple

@@ -101,16 +101,16 @@ def _multiply(work: Work, ring: Ring, LOOP: tl.constexpr, GROUP: tl.constexpr) -
 
 
 @gluon.jit
-def _products(work: Work, acc: tl.tensor) -> tl.tuple:
-    if work.flipped is not None:
-        return paired.separate(acc, work.flipped)
+def _products(acc: tl.tensor, flipped: tl.tensor) -> tl.tuple:
+    if flipped is not None:
+        return paired.separate(acc, flipped)
     else:
         return (acc,)
 
 
 @gluon.jit
-def _zeros(work: Work, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    LAYOUT: tl.constexpr = mma_layout(COLUMNS, work.operands.a.base.dtype.primitive_bitwidth)
+def _zeros(operands: Operands, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    LAYOUT: tl.constexpr = mma_layout(COLUMNS, operands.a.base.dtype.primitive_bitwidth)
     return gl.zeros((ROWS, COLUMNS), gl.float32, LAYOUT)
 
 
@@ -143,13 +143,13 @@ def take_turns(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) ->
     for number in range(GROUP, count(work), 2):
         tile, done = place(work, number), number // 2
         vectors = ending.start(work.ending, buffers, tile, done)
-        acc = _zeros(work, work.block[0], work.operands.widths[0])
+        acc = _zeros(work.operands, work.block[0], work.operands.widths[0])
         start = number * tile.steps
         mbarrier.wait(ring.turns.index(GROUP), (done + 1 - GROUP) & 1)  # Group 0 starts at once.
         running = _start_steps(work, ring, acc, start, start + tile.steps, 0)
         mbarrier.arrive(ring.turns.index(1 - GROUP))
         acc = _end_steps(ring, running, start + tile.steps)
-        ending.finish(_products(work, acc), vectors, work.ending, buffers, tile, done)
+        ending.finish(_products(acc, work.flipped), vectors, work.ending, buffers, tile, done)
 
 
 @gluon.jit
@@ -165,7 +165,7 @@ def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -
         vectors = ending.start(work.ending, buffers, tile, done)
         accs = ()  # type: tuple
         for span in gl.static_range(SPANS):
-            accs += (_zeros(work, ROWS, work.operands.widths[span]),)
+            accs += (_zeros(work.operands, ROWS, work.operands.widths[span]),)
         for position in range(done * tile.steps, (done + 1) * tile.steps):
             stages.wait(ring, position)
             x = stages.a_at(ring, position, work.operands).slice(GROUP * ROWS, ROWS)
@@ -180,7 +180,7 @@ def share_tiles(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr) -
             accs = _results(running)
             stages.release(ring, position)
         for span in gl.static_range(SPANS):
-            products = _products(work, accs[span])
+            products = _products(accs[span], work.flipped)
             ending.finish(
                 products, vectors, work.ending, buffers, tile, done, work.operands.starts[span]
             )
@@ -204,7 +204,7 @@ def carry_long_sums(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexp
     for done in range(count(work)):
         tile = place(work, done, GROUP * ROWS)
         vectors = ending.start(work.ending, buffers, tile, done)
-        acc = _zeros(work, ROWS, work.block[1])
+        acc = _zeros(work.operands, ROWS, work.block[1])
         of_left = narrow_totals.zeros(halves(acc)[0])
         of_right = of_left
         first, end = done * tile.steps, (done + 1) * tile.steps
@@ -240,7 +240,7 @@ def sum_each_step(work: Work, ring: Ring, buffers: Buffers, GROUP: tl.constexpr)
     for done in range(count(work)):
         tile = place(work, done, GROUP * ROWS)
         vectors = ending.start(work.ending, buffers, tile, done)
-        part = _zeros(work, ROWS, HALF)
+        part = _zeros(work.operands, ROWS, HALF)
         left, right, scales = part, part, _scales(work, tile, 0, part)
         first, end = done * tile.steps, (done + 1) * tile.steps
         stages.wait(ring, first)
