@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import tritongemm
-from tests.reference import ROOT, assert_right, python, randn
+from tests.reference import ON_GPU, ROOT, assert_right, python, randn
 from tritongemm.runtime import statistics
 from tritongemm.tuning import folder
 
 PREAMBLE = """
 import os, signal, sys, tempfile, time, torch, tritongemm as tg
+from unittest.mock import patch
 from tests.reference import DEVICE, ON_GPU, assert_right, randn
 from tests.runtime import stand_in
 from tests.spying import record_launches
@@ -58,6 +59,7 @@ def pool_thread():
     import threading
     return next(x for x in threading.enumerate() if x.name == "tritongemm workers")
 """
+ON_HOPPER = not ON_GPU or torch.cuda.get_device_capability() == (9, 0)  # As the stand-in is.
 BACKGROUND = {"TRITONGEMM_TUNING": "background", "TRITONGEMM_STRICT": "0", "TRITON_INTERPRET": None}
 
 
@@ -103,7 +105,7 @@ first, own = (Config("persistent", 64, width, 128, 4, 4) for width in (32, 128))
 ranking.best_first = lambda problem, _: iter([first if problem.m == 200 else own])
 estimates.HOPELESS, timing.measure = 100, None
 assert is_ours()
-compiler.compile, held = None, workers.Future()
+compiler.compile, held = None, workers.Job(None, None)
 workers.submit = lambda *job, key, save: held.add_done_callback(lambda x: save(x.result())) or held
 early = tg.mm(a[:150], b)
 assert is_ours(150) and [row.ran_by for row in tg.stats()] == [str(first)]
@@ -115,6 +117,54 @@ assert [row.ran_by for row in tg.stats()] == [str(first), str(own)]
 assert not ON_GPU or torch.equal(early, late)
 """
     program("compile = compiler.compile" + code, TRITONGEMM_TUNING="auto")
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="the slow kernel is Hopper's")
+def test_a_quicker_kernel_is_compiled_to_stand_in_for_a_slow_one(program):
+    code = """
+from tritongemm.spec.config import Config
+ranking.is_well_modelled, ahead.compile_for_bucket = lambda _: True, lambda _: None
+slow, quick = Config("specialised", 128, 128, 64, 6, 4), Config("persistent", 128, 128, 64, 3, 4)
+other_bits = Config("general", 64, 32, 128, 4, 4, splits=4)
+ranking.best_first = lambda *_: iter([slow, other_bits, quick])
+estimates.HOPELESS, timing.measure = 100, None
+early = tg.mm(a, b)
+assert [row.ran_by for row in tg.stats()] == [str(quick)]
+compiler.compile_in_triton = None  # The slow one is a worker's.
+workers.finish()
+late = tg.mm(a, b)
+assert [row.ran_by for row in tg.stats()] == [str(quick), str(slow)]
+assert not ON_GPU or torch.equal(early, late)
+"""
+    program(code, TRITONGEMM_TUNING="auto")
+
+
+def test_workers_guess_and_compile_a_layers_gradients(program):
+    code = """
+ranking.needs_timing, ahead.compile_for_bucket = lambda *_: False, lambda _: None
+result = tg.linear(a.requires_grad_(), b.requires_grad_())
+workers.finish()
+compiler.compile_in_triton = workers.submit = None
+result.backward(torch.ones_like(result))
+assert len(tg.runtime.cache.executables()) == 3
+"""
+    program(code, TRITONGEMM_TUNING="auto")
+
+
+def test_a_model_on_a_gpu_starts_the_runners_build(program):
+    program("""
+native._failure, started = None, []
+workers.submit = lambda function: started.append(function)
+with patch("torch.cuda.is_initialized", lambda: False):
+    tg.override().undo()
+assert not started
+with patch("torch.cuda.is_initialized", lambda: True):
+    tg.override().undo()
+    assert started == [native.building.build]
+    native._build_if_missing.cache_clear()
+    tg.accelerate(torch.nn.Identity())
+    assert len(started) == 2
+""")
 
 
 def test_torch_stops_standing_in_when_it_turns_to_tf32(program):
@@ -235,3 +285,30 @@ tg.wait()
 tg.linear_cross_entropy(a, b, target)
 assert "normalise" in launches
 """)
+
+
+def test_a_cold_loss_starts_on_every_step_before_it_waits_for_one(program):
+    code = """
+ahead.compile_for_bucket = ahead.compile_for_gradients = lambda _: None
+compile_all, unstarted = binaries.compile_all, []
+
+def watched(wanted):
+    unstarted.extend(x for x in wanted if not (binaries.find(x) or workers.find(x)))
+    workers.finish()
+    compile_all(wanted)
+
+binaries.compile_all, choosing._is_far_off = watched, lambda *_: False
+target = torch.randint(1024, (200,), device=DEVICE)
+
+def step():
+    launches.clear()
+    loss = tg.linear_cross_entropy(a.requires_grad_(), b.requires_grad_(), target)
+    return loss, *torch.autograd.grad(loss, (a, b))
+
+cold = step()
+assert not unstarted and len(binaries._binaries) >= 5
+warm = step()
+assert launches.count("normalise") == 1
+assert not ON_GPU or all(map(torch.equal, cold, warm))
+"""
+    program(code, TRITONGEMM_TUNING="auto")

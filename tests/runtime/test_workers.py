@@ -33,16 +33,18 @@ from tritongemm.runtime.compiling import workers
 workers.MAX_JOBS = workers.MAX_UNHURRIED = 2
 # These are all queued while the workers import torch.
 sleeps = [workers.submit(time.sleep, 0.5, key=x) for x in "ab"]
-late, dropped, urgent = (workers.submit(time.monotonic, key=x) for x in "cde")
+late, dropped, soon, urgent = (workers.submit(time.monotonic, key=x) for x in "cdef")
 assert workers.submit(time.monotonic, key="c") is late
 assert dropped.cancel() and not workers.find("d")
 workers.hurry([urgent])
+workers.hurry([soon, urgent], workers.Urgency.SOON)
+workers.hurry(sleeps, workers.Urgency.SOON)
 if not (child := os.fork()):  # It would wait for ever for its parent's jobs.
     signal.alarm(20)
     workers.finish()
     os._exit(bool(workers.find("a")))
 assert os.waitpid(child, 0)[1] == 0
-assert late.result() > urgent.result() + 0.4
+assert min(late.result(), soon.result()) > urgent.result() + 0.4
 
 killed, raised = workers.submit(signal.raise_signal, signal.SIGKILL), workers.submit(int, "x")
 saved = []
@@ -53,6 +55,10 @@ assert gpus.result() == "" and saved == [[""]]
 assert workers.submit(int, "1") is raised
 workers.forget_ended()
 assert workers.submit(int, "1").result() == 1
+
+workers.submit(os.getpid, save=lambda _: saved.append(workers.submit(time.sleep, 0.2)))
+workers.finish()
+assert saved[-1].done()
 """
 
 

@@ -191,3 +191,11 @@ def test_screens_stay_bounded(monkeypatch):
     for m in 200, 400, 800, 1600:
         best(layer(m))
         assert 0 < len(screening._screens) <= 2
+
+
+@pytest.mark.skipif(not HAS_GLUON, reason="the slow kernel is written in Gluon")
+def test_few_tokens_do_not_wait_for_a_slow_kernel_that_is_not_expected_to_win():
+    head = layer(1, 128256, 2048)
+    assert any(map(ranking.compiles_slowly, estimates.short_list(head)))
+    assert not any(map(ranking.compiles_slowly, ranking.short_list(head)))
+    assert any(map(ranking.compiles_slowly, ranking.short_list(KINDS["gated"](8192, 4864, 896))))

@@ -59,6 +59,7 @@ class Kernel(ABC):
     hides_stores = False  # Whether some of a block's warps multiply while others store.
     sums_symmetrically = True  # Whether a @ b and (bᵀ @ aᵀ)ᵀ have the same bits.
     has_erratic_splits = False  # If the cost model cannot rank its splits of K, all are timed.
+    compiles_slowly = False  # If so, another kernel may be compiled first, to run meanwhile.
     blocks_to_fill_an_sm = 2  # K is split only until an SM has this many. With 0 it is never split.
 
     @abstractmethod

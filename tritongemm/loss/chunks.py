@@ -15,6 +15,7 @@ from tritongemm.dispatch.chunks import TILE
 from tritongemm.loss import steps
 from tritongemm.loss.checks import check_target_range
 from tritongemm.loss.head import NAME, Head
+from tritongemm.runtime.executable import rehearsal
 from tritongemm.spec.sizes import LINE_BYTES, VECTOR_BYTES, ceil_div, round_up
 
 # The most that a chunk's logits take. It is large, since each chunk costs a pass over the weight's
@@ -91,6 +92,17 @@ def _allocate(head: Head, wanted: Wanted, chunks: Chunks) -> list[Tensor]:
 
 def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tensor, Unfinished]:
     """Return the tokens' losses, and the gradients of their sum, weighted by `weights`."""
+    with rehearsal() as left_out:
+        losses, parts = _accumulate(head, wanted, weights)
+        if not left_out:
+            return losses, parts
+        if any(wanted):
+            finish(parts, factor=losses.new_ones(()))
+    del losses, parts
+    return _accumulate(head, wanted, weights)
+
+
+def _accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tensor, Unfinished]:
     (tokens, width), vocabulary, chunks = head.input.shape, len(head.weight), divide(head, wanted)
     head = _prepared(head, chunks.columns)
     losses, grad_input, grad_bias, grad_weight = _allocate(head, wanted, chunks)

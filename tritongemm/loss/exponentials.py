@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritongemm.dispatch import operators
 from tritongemm.dispatch.product import Product, call_of
 from tritongemm.formulas.expression import apply, formula, number, tensor, where
 from tritongemm.formulas.partial_reductions import over, per_part
@@ -19,7 +18,6 @@ from tritongemm.kernels.device import rows
 from tritongemm.kernels.loss import normalising
 from tritongemm.loss.head import MAX_FLOAT32_POSITION, NAME, Head, capped
 from tritongemm.runtime import cache
-from tritongemm.runtime.call import Call, StandInError
 from tritongemm.runtime.fixed import Fixed
 from tritongemm.spec.formula import Parts
 from tritongemm.spec.layout import COLUMNS
@@ -78,35 +76,22 @@ def cross_entropy(
     chunk: Head, vocabulary: int, weights: Tensor | None, losses: Tensor, may_factor: bool
 ) -> LogitGradient | None:
     """Do the work of `steps.cross_entropy`, or raise NoKernelError and leave that to the caller."""
-    is_ready = True
-
-    def run(call: Call) -> list[Tensor]:
-        """Go on past a step that is still being compiled, so that the later ones are too."""
-        nonlocal is_ready
-        try:
-            return cache.run(call)
-        except StandInError:
-            is_ready = False
-            return operators.uninitialised(call)
-
     input, weight, bias, targets = chunk[:4]
     target_logits, cap = torch.empty_like(losses), chunk.softcap or 0.0
     shared = {"targets": targets, "target_logits": target_logits}
-    run(_TARGET_LOGITS.call({"input": input, "weight": weight, "bias": bias, **shared}))
+    cache.run(_TARGET_LOGITS.call({"input": input, "weight": weight, "bias": bias, **shared}))
 
     is_capped, is_padded = chunk.softcap is not None, vocabulary < len(weight)
     product = _product(is_capped=is_capped, is_padded=is_padded, has_gradient=weights is not None)
     named = {"a": input, "b": weight, "bias": bias}
     named |= {name: x[:, None] for name, x in shared.items()}
     named["columns"] = torch.arange(len(weight), dtype=torch.float32, device=weight.device)
-    *powers, shifts, sums = run(call_of(product, named, (cap, float(vocabulary))))
+    *powers, shifts, sums = cache.run(call_of(product, named, (cap, float(vocabulary))))
 
     values = powers[0] if powers else None
     is_factored = may_factor and values is not None
     scales, at_targets = (torch.empty_like(losses) if is_factored else None for _ in range(2))
     tensors = {"shifts": shifts, "sums": sums, "values": values, **shared, "weights": weights}
     tensors |= {"losses": losses, "scales": scales, "at_targets": at_targets}
-    run(_NORMALISE.call(tensors, (cap,), capped=is_capped))
-    if not is_ready:
-        raise StandInError
+    cache.run(_NORMALISE.call(tensors, (cap,), capped=is_capped))
     return None if values is None else LogitGradient(values, scales, at_targets)

@@ -1,23 +1,25 @@
-"""Has the workers compile what later calls are likely to want, so that those need not wait."""
+"""Has the workers compile what later calls are likely to want, so that those need not wait.
 
-from dataclasses import replace
+A worker also ranks the configs for those calls, which would cost a cold program seconds.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from tritongemm.rewrites import fold
+from tritongemm.compat import sources
+from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.runtime import loading
-from tritongemm.runtime.compiling import workers
+from tritongemm.runtime.compiling import binaries, workers
+from tritongemm.runtime.compiling.workers import Urgency
 from tritongemm.spec.config import Config
-from tritongemm.spec.layout import ROWS, Layout
-from tritongemm.spec.operand import Operand
-from tritongemm.spec.problem import Epilogue, Problem, Sizes
-from tritongemm.spec.sizes import round_up
-from tritongemm.tuning import evidence, ranking, sample, store
-from tritongemm.tuning.cost import estimates, loop_time, screening
-
-LENGTHS = 8  # How many of a bucket's lengths are tried. The best tile seldom changes more often.
-MIN_STEP = 8  # The fewest rows between two lengths that are tried. No tile is narrower.
-LAYER_RATIO = 4  # About how much wider a transformer's MLP is, and how much narrower its keys.
-LAYER_MULTIPLE = 128  # The width of a model's layer is nearly always a multiple of this.
+from tritongemm.spec.problem import Problem
+from tritongemm.tuning import evidence, guesses, ranking, store
+from tritongemm.tuning.cost import estimates, screening
+from tritongemm.tuning.guesses import Guess
 
 # The first problem that was timed in each family. It becomes None when a second one comes.
 _firsts: dict[Path, Problem | None] = {}
@@ -34,52 +36,26 @@ def forget() -> None:
     _buckets.clear()
 
 
-def compile_for_bucket(problem: Problem) -> None:
-    """Start compiling the winners at the bucket's other lengths, and at the edges of its N and K.
+def compile_for_first_call(problem: Problem, *, is_tuned: bool = True) -> list[Future[Any]]:
+    """Start compiling the configs that a problem's first call would wait for. Return the jobs."""
+    configs = ranking.for_first_call(problem) if is_tuned else estimates.ranked(problem)[:1]
+    jobs = loading.start_compiling(problem, configs)
+    workers.hurry(jobs, Urgency.SOON)
+    return jobs
 
-    A size may also need another binary of the same config: a kernel may be told that the rows come
-    in eights, or that it is short enough to prefetch.
-    """
-    known, sizes = evidence.of(problem), problem.sizes
+
+def compile_for_bucket(problem: Problem) -> None:
+    """Start compiling the winners at the other sizes of the problem's bucket."""
+    known = evidence.of(problem)
     _buckets.add(store.name(problem))
-    if not (screening.applies(problem) or known.sizes):
-        return  # Each size would take a ranking of all the candidates.
-    least, most = store.bucket_edges(sizes.m)
-    step = max((most - least + 1) // LENGTHS, MIN_STEP)
-    others = [
-        *(sizes._replace(m=m) for m in (least, *range(most, least, -step))),
-        *(sizes._replace(n=n) for n in store.bucket_edges(sizes.n)),
-        *(sizes._replace(k=k) for k in store.bucket_edges(sizes.k)),
-    ]
-    for other in (sample.resized(problem, x) for x in others):
-        if store.name(other) == store.name(problem):
-            loading.start_compiling(other, [ranking.best(other, known)])
+    if screening.applies(problem) or known.sizes:  # Or each size would take a whole ranking.
+        _start(partial(guesses.other_sizes, problem, known))
 
 
 def compile_for_gradients(problem: Problem) -> None:
-    """Start compiling the two products of a layer's backward pass, whose layouts differ."""
-    a, b = problem.a.layout, problem.b.layout
-    is_layer = problem.batch == 1 and b.column_major and not a.column_major
-    if not (is_layer and loop_time.has_measured_tiles(problem)) or problem.b.packing:
-        return
-    grad = Layout.new((problem.m, problem.n), problem.dtype, 0)
-    input, weight = (Layout.new((x, problem.k), problem.dtype, 1) for x in (problem.m, problem.n))
-    for left, right in (grad, weight), (grad.transposed(), input):
-        out = Layout.new((left.shape[ROWS], problem.k), problem.dtype, 2)
-        other = Problem(problem.device, Operand(left), Operand(right), Epilogue((out,)))
-        compile_for_first_call(fold.folded(replace(other, invariant=problem.invariant)))
-
-
-def compile_for_first_call(problem: Problem, *, is_tuned: bool = True) -> None:
-    """Start compiling the configs that a problem's first call would otherwise wait for."""
-    if is_tuned:
-        known = evidence.of(problem)
-        best = ranking.best(problem, known)
-        is_timed = not known.is_settled and ranking.needs_timing(problem, best)
-        configs = ranking.short_list(problem) if is_timed else [best]
-    else:
-        configs = estimates.ranked(problem)[:1]
-    workers.hurry(loading.start_compiling(problem, configs))
+    """Start compiling a layer's backward pass, which is only moments away."""
+    if guesses.is_layer(problem):
+        _start(partial(guesses.gradients, problem), Urgency.SOON)
 
 
 def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
@@ -94,23 +70,25 @@ def compile_for_family(problem: Problem, short_list: list[Config]) -> None:
         return
     _firsts[family] = None
     loading.start_compiling(problem, short_list)
-    for other in (sample.resized(first, x) for x in _likely_sizes(first.sizes)):
-        loading.start_compiling(other, ranking.short_list(other))
+    _start(partial(guesses.other_layers, first))
 
 
-def _likely_sizes(sizes: Sizes) -> list[Sizes]:
-    """Guess the sizes that come next.
+def _start(guess: Callable[[], Iterable[Guess]], urgency: Urgency = Urgency.NONE) -> None:
+    """Have a worker make a guess, and then have the workers compile the binaries that it needs."""
 
-    After few tokens those are a model's other layers, also at one token. After many tokens they are
-    the same layer at other lengths.
-    """
-    if sizes.m > ranking.FEW_TOKENS:
-        return [sizes._replace(m=m) for m in (sizes.m // LAYER_RATIO, sizes.m * LAYER_RATIO)]
-    narrow = round_up(max(sizes.n // LAYER_RATIO, 1), LAYER_MULTIPLE)
-    layers = [
-        sizes._replace(n=sizes.n * LAYER_RATIO),
-        sizes._replace(k=sizes.k * LAYER_RATIO),
-        sizes,
-        sizes._replace(n=narrow),
-    ]
-    return list(dict.fromkeys(x._replace(m=m) for m in (sizes.m, 1) for x in layers))
+    def start_compiling(pickled: bytes) -> None:
+        workers.hurry(binaries.start_compiling(pickle.loads(pickled)), urgency)
+        workers.forget(guess)
+
+    if not INTERPRETING:
+        job = workers.submit(_specialisations, guess, key=guess, save=start_compiling)
+        workers.hurry([job], urgency)
+
+
+def _specialisations(guess: Callable[[], Iterable[Guess]]) -> bytes:
+    """Return what a guess needs compiled, pickled so that its Triton functions can be sent back."""
+    wanted = {}
+    for problem, configs in guess():
+        for config in configs:
+            wanted.update(loading.specialisations(problem, config))
+    return sources.pickled(wanted)

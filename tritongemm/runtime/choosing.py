@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +43,8 @@ def choose(
 ) -> Choice:
     """Choose a config, and first time the problem's bucket if it is new and worth timing.
 
-    With `may_be_interim`, a compiled config with the same bits may stand in for one that is still
-    to be compiled. With `is_training`, the workers also start on the gradients' products.
+    With `may_be_interim`, another config with the same bits may stand in for one that is still to
+    be compiled. With `is_training`, the workers also start on the gradients' products.
     """
     if not (tuning and timing.is_meaningful()):
         return first_that_fits(problem, estimates.ranked(problem), MODELLED)
@@ -68,8 +69,9 @@ def choose(
         return first_that_fits(
             problem, estimates.ranked(problem), f"{MODELLED}, for lack of memory"
         )
-    interim = _interim(problem, best, known) if may_be_interim and not is_compiled else None
-    return interim or _loaded(problem, best)
+    if may_be_interim and not is_compiled:
+        return _interim(problem, best, known, may_wait=True) or _loaded(problem, best)
+    return _loaded(problem, best)
 
 
 def without_timing(problem: Problem) -> Choice:
@@ -83,7 +85,7 @@ def without_waiting(problem: Problem) -> Choice | Config:
     best = ranking.best(problem, known)
     if loading.is_compiled(problem, best):
         return _loaded(problem, best)
-    return _interim(problem, best, known) or best
+    return _interim(problem, best, known, may_wait=False) or best
 
 
 def _loaded(problem: Problem, best: Config) -> Choice:
@@ -99,22 +101,38 @@ def _loaded(problem: Problem, best: Config) -> Choice:
     return choice._replace(is_final=is_final)
 
 
-def _interim(problem: Problem, best: Config, known: Evidence) -> Choice | None:
-    """Start compiling `best`, and find a compiled config with its bits to run meanwhile."""
-    limit = estimates.HOPELESS * ranking.expected(problem, best, known)
-    seconds = {
-        x: ranking.expected(problem, x, known)
-        for x in loading.used_for_family(problem)
-        if ranking.have_same_bits(problem, x, best) and candidates.is_choosable(problem, x)
-    }
-    for config in sorted(seconds, key=seconds.__getitem__):
-        is_ready = seconds[config] <= limit and loading.is_compiled(problem, config)
-        if is_ready and (programs := loading.load(problem, [config])):
-            jobs = loading.start_compiling(problem, [best])
-            workers.hurry(jobs)
-            reason = "while a faster tile with the same bits was being compiled"
-            return Choice(config, programs[config], reason, False, tuple(jobs)) if jobs else None
-    return None
+def _interim(problem: Problem, best: Config, known: Evidence, *, may_wait: bool) -> Choice | None:
+    """Start compiling `best`, and find a config with its bits to run meanwhile.
+
+    That is one that is compiled already, or with `may_wait` one that is much quicker to compile.
+    """
+    expected = partial(ranking.expected, problem, known=known)
+    limit = estimates.HOPELESS * expected(best)
+
+    def can_stand_in(x: Config) -> bool:
+        is_alike = ranking.have_same_bits(problem, x, best) and candidates.is_choosable(problem, x)
+        return is_alike and expected(x) <= limit
+
+    used = sorted(filter(can_stand_in, loading.used_for_family(problem)), key=expected)
+    config = next((x for x in used if loading.is_compiled(problem, x)), None)
+    if not config and may_wait and _is_far_off(problem, best):
+        ranked = ranking.best_first(problem, known)
+        # A peeled config has a second binary, for its strip.
+        quick = (x for x in ranked if not (ranking.compiles_slowly(x) or x.peel))
+        config = next(filter(can_stand_in, quick), None)
+    if not config or not (jobs := loading.start_compiling(problem, [best])):
+        return None
+    workers.hurry(jobs, workers.Urgency.SOON)
+    if not (programs := loading.load(problem, [config])):
+        return None
+    reason = "while a faster tile with the same bits was being compiled"
+    return Choice(config, programs[config], reason, False, tuple(jobs))
+
+
+def _is_far_off(problem: Problem, config: Config) -> bool:
+    """Whether a config is slow to compile, and no worker has started on it."""
+    jobs = map(workers.find, loading.specialisations(problem, config))
+    return ranking.compiles_slowly(config) and not any(job and job.running() for job in jobs)
 
 
 def without_workspace(problem: Problem) -> Choice | None:

@@ -1,7 +1,10 @@
 """What the cache keeps for one kind of call: its results, and the program that computes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -14,9 +17,28 @@ from tritongemm.runtime.settings import Mode
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Layout
 from tritongemm.spec.program import Runnable
+from tritongemm.tuning import timing
 
 # A tensor whose storage was freed has its offset for an address. Memory is mapped far higher.
 LOWEST_LIKELY_ADDRESS = 2**40
+
+_left_out: ContextVar[set["Executable"] | None] = ContextVar("left_out", default=None)
+
+
+@contextmanager
+def rehearsal() -> Iterator[set["Executable"]]:
+    """Leave out each call that would wait for the compiler, and have the workers start on it.
+
+    So a function's steps are compiled together, and not one after another. If the set that this
+    yields is not empty afterwards, the results are worthless, and the function must be run again.
+    The later steps may read uninitialised memory, so none may take an index from an earlier one.
+    """
+    left_out: set[Executable] = set()
+    token = _left_out.set(left_out)
+    try:
+        yield left_out
+    finally:
+        _left_out.reset(token)
 
 
 class Executable(ABC):
@@ -38,6 +60,10 @@ class Executable(ABC):
         """The program that later calls will run too, once there is one."""
 
     @abstractmethod
+    def _start_compiling(self, call: Call) -> list[Future[Any]]:
+        """Have the workers compile what the first call lacks, and return their jobs."""
+
+    @abstractmethod
     def _run(self, call: Call, out: Tensor | None) -> list[Tensor]:
         """Allocate the results and launch the program. The executable's GPU is the current one."""
 
@@ -48,7 +74,16 @@ class Executable(ABC):
         for x in call.tensors if out is None else (*call.tensors, out):
             if x is not None and x.data_ptr() < LOWEST_LIKELY_ADDRESS:
                 self._check_storage(x)
-        return self._run(call, out)
+        return self._allocate(out) if self._sits_out(call) else self._run(call, out)
+
+    def _sits_out(self, call: Call) -> bool:
+        """Whether a rehearsal leaves this call out. A graph's capture would keep a rehearsal."""
+        left_out = _left_out.get()
+        if left_out is None or self.program or not (self.mode.tunes and timing.is_possible()):
+            return False
+        if self not in left_out and not all(job.done() for job in self._start_compiling(call)):
+            left_out.add(self)
+        return self in left_out
 
     def _allocate(self, out: Tensor | None) -> list[Tensor]:
         return [allocate() for allocate in self._allocators] if out is None else [out]

@@ -1,6 +1,7 @@
 """Calls of the kernels that multiply nothing. Each has one config, so nothing is tuned."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -57,15 +58,21 @@ class Untuned(Executable):
         program([*call.tensors, *results], call.numbers)
         return results
 
+    def _start_compiling(self, call: Call) -> list[Future[Any]]:
+        return [] if INTERPRETING else binaries.start_compiling(dict(self._unloaded(call).binaries))
+
     def _load(self, call: Call) -> Runnable:
-        program = call.operation.program(self.gpu, call.layouts(self.results))
         if INTERPRETING:
-            return InterpretedProgram(program)
-        unloaded = loading.Unloaded.of(program, self.gpu)
-        wanted = dict(unloaded.binaries)
+            return InterpretedProgram(self._described(call))
         # A graph keeps what it captured, so a capture always waits.
-        if not self.mode.waits and timing.is_possible() and not all(map(binaries.find, wanted)):
-            binaries.start_compiling(wanted)
+        if not self.mode.waits and timing.is_possible() and self._start_compiling(call):
             raise StandInError
-        binaries.compile_all(wanted)
+        unloaded = self._unloaded(call)
+        binaries.compile_all(dict(unloaded.binaries))
         return unloaded.load(self.gpu)
+
+    def _described(self, call: Call) -> Program:
+        return call.operation.program(self.gpu, call.layouts(self.results))
+
+    def _unloaded(self, call: Call) -> loading.Unloaded:
+        return loading.Unloaded.of(self._described(call), self.gpu)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tritongemm.compat import dispatcher
-from tritongemm.runtime import background, choosing, devices, loading, statistics
+from tritongemm.runtime import ahead, background, choosing, devices, loading, statistics
 from tritongemm.runtime.call import Call, Result, StandInError
 from tritongemm.runtime.choosing import Choice
 from tritongemm.runtime.compiling import workers
@@ -107,6 +108,15 @@ class Tuned(Executable):
         elif self._job.done():
             workers.warn_once(f"torch goes on standing in until wait(): {self._job.exception()}")
         raise StandInError(until=self._job)
+
+    def _start_compiling(self, call: Call) -> list[Future[Any]]:
+        if self._interim or self.is_empty or self.forced:
+            return []
+        if self._waits:
+            return ahead.compile_for_first_call(self.problem)
+        with suppress(StandInError):
+            self._choose_without_waiting()
+        return [self._job] if self._job else []
 
     def finish(self) -> None:
         """Do the compiling and timing that was put off. The problem's GPU must be current."""

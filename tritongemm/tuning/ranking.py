@@ -7,7 +7,7 @@ from tritongemm.kernels import KERNELS
 from tritongemm.rewrites import unaligned
 from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
-from tritongemm.tuning import candidates, sample, store
+from tritongemm.tuning import candidates, evidence, sample, store
 from tritongemm.tuning.cost import estimates, hopper, loop_time, screening
 from tritongemm.tuning.evidence import Evidence
 
@@ -57,10 +57,26 @@ def needs_timing(problem: Problem, best: Config) -> bool:
 def short_list(problem: Problem) -> list[Config]:
     """Return the configs to time. Each has to be compiled, so the list is as short as is safe."""
     configs = estimates.short_list(problem)
-    if not (_is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER):
-        return configs
     seconds = {config: estimates.expected(problem, config) for config in configs}
-    return [x for x in configs if seconds[x] <= NEAR_TIE * min(seconds.values())]
+    least = min(seconds.values())
+    if problem.batch == 1 and problem.m <= FEW_TOKENS:
+        # A kernel that compiles slowly has large tiles, which here do not beat their estimates.
+        configs = [x for x in configs if seconds[x] == least or not compiles_slowly(x)]
+    if _is_of_the_measured_kind(problem) and min(problem.n, problem.k) >= NARROWEST_LAYER:
+        configs = [x for x in configs if seconds[x] <= NEAR_TIE * least]
+    return configs
+
+
+def compiles_slowly(config: Config) -> bool:
+    return KERNELS[config.kernel].compiles_slowly
+
+
+def for_first_call(problem: Problem) -> list[Config]:
+    """Return the configs that a problem's first call needs: those that it times, or the best."""
+    known = evidence.of(problem)
+    first = best(problem, known)
+    is_timed = not known.is_settled and needs_timing(problem, first)
+    return short_list(problem) if is_timed else [first]
 
 
 def is_well_modelled(problem: Problem) -> bool:

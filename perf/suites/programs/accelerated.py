@@ -77,9 +77,15 @@ def compare(model: str, task: Task, providers: list[str]) -> list[Row]:
 
 
 def starts(model: str, task: Task, processes: Mapping[str, Executor]) -> list[Row]:
-    """Compare the first request with empty caches, and those that follow it at once."""
+    """Compare the first request with empty caches, and those that follow it at once.
+
+    Our first includes `accelerate()`, so that no work which that call starts goes untimed.
+    """
     lengths, program = [task.length] * (1 + EARLY_REQUESTS), f"{model} {task.program}"
-    theirs, ours = (serve(processes[name], lengths) for name in ("torch", OURS))
+    theirs = serve(processes["torch"], lengths)
+    seconds = processes[OURS].submit(serving.accelerate).result()
+    ours = serve(processes[OURS], lengths)
+    ours[0] = ours[0]._replace(seconds=seconds + ours[0].seconds)
     rows = compared(program, "accelerate, first", theirs[:1], ours[:1])
     return rows + compared(program, "accelerate, next", theirs[1:], ours[1:])
 

@@ -56,6 +56,7 @@ class Turn(NamedTuple):
 
 
 class Program(NamedTuple):
+    model: Any
     run: Callable[[Tensor], Tensor]  # From tokens to an output that depends on every layer.
     batch: int
     vocabulary: int
@@ -76,9 +77,9 @@ def build(name: str, task: str, *, provider: str = "torch", batch: int = TRAININ
         model = _with_lora(model) if task == "lora" else model
     _speed_up(model, task, provider)
     if task == "generate":
-        _program = Program(partial(_generate, model.eval()), 1, shape.vocab_size)
+        _program = Program(model, partial(_generate, model.eval()), 1, shape.vocab_size)
     else:
-        _program = Program(_trainer(model.train()), batch, shape.vocab_size)
+        _program = Program(model, _trainer(model.train()), batch, shape.vocab_size)
     synchronize()
 
 
@@ -98,11 +99,8 @@ def language_model(shape: Architecture, **settings: Any) -> Any:
 
 
 def _speed_up(model: Any, task: str, provider: str) -> None:
-    if provider == "tritongemm":
-        import tritongemm
-
-        tritongemm.accelerate(model)
-    elif provider == "liger":  # With its norms and rotary embedding too, as is its default.
+    """Apply a peer. Ours is left to `accelerate`, whose time counts toward the first request."""
+    if provider == "liger":  # With its norms and rotary embedding too, as is its default.
         import liger_kernel.transformers as liger
 
         getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
@@ -165,6 +163,15 @@ def override(options: dict[str, Any]) -> float:
 
     start = time.perf_counter()
     tritongemm.override(**options)
+    return time.perf_counter() - start
+
+
+def accelerate() -> float:
+    """Accelerate the model. Returns the seconds that took, without the import."""
+    import tritongemm
+
+    start = time.perf_counter()
+    tritongemm.accelerate(_program.model)
     return time.perf_counter() - start
 
 

@@ -124,6 +124,7 @@ class Specialised(Kernel):
     tiles = TILES
     can_mirror = False
     hides_stores = True
+    compiles_slowly = True  # It takes about three times as long as `persistent`.
     blocks_to_fill_an_sm = 0  # Slices of K would have no epilogue to hide.
     costs = KernelCosts(
         launch_seconds=3e-6, load_rate=150e9, step_gap_seconds=1e-9, tile_gap_seconds=8.7e-9

@@ -11,6 +11,7 @@ from tritongemm.models import quantized_model
 from tritongemm.models.accelerate import forwards, fp8_layers, heads, quantizing, recipe, report
 from tritongemm.models.accelerate.assumptions import first_broken
 from tritongemm.models.accelerate.survey import Survey
+from tritongemm.runtime.launching import native
 
 _accelerated: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # Each was once given a forward.
 
@@ -72,6 +73,8 @@ def accelerate(
         group_size=group_size,
         skip=None if precision else skip,
     )
+
+    native.expect_a_model()
 
     # Layers in fp8 stay so, unless they are now quantised. Their parents' fusions depend on that,
     # so wherever a precision may change, all that an earlier call did is done again.

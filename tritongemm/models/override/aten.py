@@ -248,3 +248,5 @@ def switch(on: bool) -> None:
     global _is_on, _has_been_on
     _is_on, _has_been_on = on, True
     update()
+    if on:
+        native.expect_a_model()

@@ -1,9 +1,10 @@
-"""The process that workers are forked from. It is run as a module, with SOCKET and SCRATCH.
+"""The process that workers are forked from. Its arguments are SOCKET and SCRATCH.
 
 It imports torch and Triton once. It forks a worker only for a job that finds none free, so there
 are never more workers than there have been jobs at once.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -76,9 +77,12 @@ def _end(scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Serve until the parent ends. The garbage collector was turned off for the imports."""
     try:
         compiler.warm_up()
+        gc.freeze()  # Or each worker's collector would go through all of torch, and copy its pages.
+        gc.enable()
         serve(Connection(int(sys.argv[1])))
     finally:
         _end(scratch=sys.argv[2])

@@ -6,6 +6,7 @@ middle of a job. Urgent jobs overtake the others. `ProcessPoolExecutor` offers n
 
 import concurrent.futures
 import contextlib
+import enum
 import logging
 import os
 import shutil
@@ -29,10 +30,20 @@ IDLE_SECONDS = 60  # After so long without a job, the workers end and free their
 # So many jobs run at once while no caller is waiting: the C++ runner's build, and two more.
 MAX_UNHURRIED = 3
 MAX_JOBS = 16  # So many run while a caller is waiting. No tuning needs more binaries.
+# The garbage collector would make importing torch take a fifth longer.
+_LAUNCH = "import gc; gc.disable(); from tritongemm.runtime.compiling import worker; worker.main()"
 
 
 class WorkerError(RuntimeError):
     """A job raised an error, or the process that was to run it has died."""
+
+
+class Urgency(enum.IntEnum):
+    """How soon a job is needed. Any that is needed at all lets the workers use every core."""
+
+    NONE = 0  # A later call may need it.
+    SOON = 1  # A call is about to need it, or runs a slower kernel meanwhile.
+    NOW = 2  # A caller is waiting for it.
 
 
 class Job(Future[Any]):
@@ -41,7 +52,7 @@ class Job(Future[Any]):
     def __init__(self, work: Callable[[], Any], save: Callable[[Any], None] | None) -> None:
         super().__init__()
         self.work, self.save = work, save
-        self.is_hurried = False
+        self.urgency = Urgency.NONE
 
     def finish(self, result: Any, fault: str | None) -> None:
         if fault:
@@ -117,12 +128,12 @@ class _Pool:
                     return
 
     def _next(self, running: Collection[Job]) -> Job | None:
-        """Dequeue the first hurried job, or else the first, if there is room for one more."""
+        """Dequeue the first of the most urgent jobs, if there is room for one more."""
         with self.lock:
-            is_hurried = any(x.is_hurried for x in (*running, *self.queued))
+            is_hurried = any(x.urgency for x in (*running, *self.queued))
             # Two even on one core, or the runner's build would hold up every kernel.
             limit = max(min(_cores(), MAX_JOBS if is_hurried else MAX_UNHURRIED), 2)
-            self.queued.sort(key=lambda job: not job.is_hurried)
+            self.queued.sort(key=lambda job: -job.urgency)
             return self.queued.pop(0) if self.queued and len(running) < limit else None
 
 
@@ -132,7 +143,7 @@ def _start(socket: Connection) -> Callable[[], Any]:
     If this process is killed, they notice that the socket has closed, and end by themselves.
     """
     scratch = tempfile.mkdtemp(prefix="tritongemm-")
-    command = [sys.executable, "-P", "-m", "tritongemm.runtime.compiling.worker"]
+    command = [sys.executable, "-P", "-c", _LAUNCH]
     variables = {
         "TMPDIR": scratch,  # A compiler that is killed leaves its files there.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
@@ -217,20 +228,20 @@ def start() -> bool:
         return _pool.is_ready
 
 
-def hurry(jobs: Collection[Any]) -> None:
-    """Move jobs that a caller is waiting for to the front, and let the workers use every core."""
+def hurry(jobs: Collection[Any], urgency: Urgency = Urgency.NOW) -> None:
+    """Move jobs ahead of all that are less urgent."""
     with _pool.lock:
         for job in jobs:
-            if not job.done():
-                job.is_hurried = True
+            if urgency > job.urgency and not job.done():
+                job.urgency = urgency
                 _pool.wake()
 
 
 def finish() -> None:
-    """Wait for every job."""
-    jobs = [job for job in _pool.jobs.copy().values() if not job.done()]
-    hurry(jobs)
-    concurrent.futures.wait(jobs)
+    """Wait for every job, and for those that their results lead to."""
+    while jobs := [job for job in _pool.jobs.copy().values() if not job.done()]:
+        hurry(jobs)
+        concurrent.futures.wait(jobs)
 
 
 def warn_once(cause: str) -> None:

@@ -4,10 +4,13 @@ No call waits for the runner to be built. Until then, and without a compiler, Py
 """
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
+
+import torch
 
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.runtime import settings
@@ -71,6 +74,22 @@ def start(*, build: bool) -> Future[bytes] | None:
             _failure = f"the C++ runner could not be built or loaded: {error}"
             workers.warn_once(_failure)
         return None if module or _failure else job
+
+
+def expect_a_model() -> None:
+    """Start any build now, while the program is still setting up. A model makes enough calls.
+
+    That also starts the workers, so they are ready for the first kernels. A process that has not
+    touched a GPU may be a data loader's, and starts nothing.
+    """
+    if not (module or _failure) and torch.cuda.is_initialized():
+        _build_if_missing()
+
+
+@functools.cache
+def _build_if_missing() -> None:
+    if not folder.read_code(building.file()):
+        start(build=True)
 
 
 def _connect(loaded: Any, on_cpu: bool = False) -> None:
