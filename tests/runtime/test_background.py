@@ -144,7 +144,7 @@ def test_workers_guess_and_compile_a_layers_gradients(program):
 ranking.needs_timing, ahead.compile_for_bucket = lambda *_: False, lambda _: None
 result = tg.linear(a.requires_grad_(), b.requires_grad_())
 workers.finish()
-compiler.compile_in_triton = workers.submit = None
+compiler.compile_in_triton = workers.submit = ranking.screening._make = None
 result.backward(torch.ones_like(result))
 assert len(tg.runtime.cache.executables()) == 3
 """

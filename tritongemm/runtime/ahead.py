@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tritongemm.compat import sources
+from tritongemm.compat.compiler import Specialisation
 from tritongemm.compat.interpreter import INTERPRETING
 from tritongemm.runtime import loading
 from tritongemm.runtime.compiling import binaries, workers
@@ -19,7 +20,16 @@ from tritongemm.spec.config import Config
 from tritongemm.spec.problem import Problem
 from tritongemm.tuning import evidence, guesses, ranking, store
 from tritongemm.tuning.cost import estimates, screening
+from tritongemm.tuning.cost.screening import Screen
 from tritongemm.tuning.guesses import Guess
+
+
+class Needs(NamedTuple):
+    """What the calls that a worker has guessed will need."""
+
+    binaries: dict[str, Specialisation]
+    screens: list[Screen]  # Those that it made for its ranking, which the calls would make again.
+
 
 # The first problem that was timed in each family. It becomes None when a second one comes.
 _firsts: dict[Path, Problem | None] = {}
@@ -77,18 +87,21 @@ def _start(guess: Callable[[], Iterable[Guess]], urgency: Urgency = Urgency.NONE
     """Have a worker make a guess, and then have the workers compile the binaries that it needs."""
 
     def start_compiling(pickled: bytes) -> None:
-        workers.hurry(binaries.start_compiling(pickle.loads(pickled)), urgency)
+        needs: Needs = pickle.loads(pickled)
+        for screen in needs.screens:
+            screening.keep(screen)
+        workers.hurry(binaries.start_compiling(needs.binaries), urgency)
         workers.forget(guess)
 
     if not INTERPRETING:
-        job = workers.submit(_specialisations, guess, key=guess, save=start_compiling)
-        workers.hurry([job], urgency)
+        workers.hurry([workers.submit(_needs, guess, key=guess, save=start_compiling)], urgency)
 
 
-def _specialisations(guess: Callable[[], Iterable[Guess]]) -> bytes:
-    """Return what a guess needs compiled, pickled so that its Triton functions can be sent back."""
+def _needs(guess: Callable[[], Iterable[Guess]]) -> bytes:
+    """Make a guess in a worker. Its needs are pickled here, since they hold Triton functions."""
+    screening.clear()
     wanted = {}
     for problem, configs in guess():
         for config in configs:
             wanted.update(loading.specialisations(problem, config))
-    return sources.pickled(wanted)
+    return sources.pickled(Needs(wanted, screening.made()))

@@ -59,6 +59,10 @@ def is_made(problem: Problem) -> bool:
     return _key(problem) in _screens
 
 
+def made() -> list[Screen]:
+    return list(_screens.values())
+
+
 def keep(screen: Screen) -> None:
     if len(_screens) >= MAX_SCREENS:
         clear()
