@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from tqdm import tqdm
@@ -14,6 +15,7 @@ import tritongemm
 from perf.measuring import first_calls
 from perf.measuring.cases import Case, Suite
 from perf.measuring.rows import Row
+from tritongemm.runtime import choosing
 
 Jobs = dict[str, Callable[[], list[Row]]]  # Each measures one case, and is known by its label.
 
@@ -46,7 +48,8 @@ def for_each_case(suite: Suite, compare: Callable[[Case], list[Row]]) -> Jobs:
 
 def measure(suites: Mapping[str, Suite], run: Run, save: Callable[[str, list[Row]], None]) -> None:
     """Measure the suites, and pass the name and the rows of each to `save` as soon as it ends."""
-    with run.resources:
+    # No tile stands in for another here, so the kernel that is checked is the one that is timed.
+    with run.resources, patch.object(choosing, "interim", return_value=None):
         work = {
             name: pkgutil.resolve_name(suites[name].jobs)(suites[name], run)
             for name in sorted(suites, key=lambda name: suites[name].runs_last)

@@ -32,7 +32,7 @@ if not ON_GPU:
     stand_in.install(tempfile.mkdtemp(dir=os.path.dirname(__file__)), lambda *_: None)
     timing.measure = lambda problem, programs: timing.Measurement(dict.fromkeys(programs, 1e-5))
 timing.MAX_OUTLIERS = 1  # Other tests share the GPU.
-ahead.compile_for_family = lambda *_: None
+compile_for_family, ahead.compile_for_family = ahead.compile_for_family, lambda *_: None
 ranking.is_well_modelled = lambda _: False
 native._failure, launches = "it is not under test", record_launches()
 estimates.SHORT_LIST = 2
@@ -149,6 +149,29 @@ result.backward(torch.ones_like(result))
 assert len(tg.runtime.cache.executables()) == 3
 """
     program(code, TRITONGEMM_TUNING="auto")
+
+
+def test_workers_guess_a_buckets_other_sizes_and_from_a_second_bucket_other_layers(program):
+    code = """
+from tritongemm.runtime import cache, loading
+from tritongemm.tuning import evidence, guesses
+asked = set()
+first, second = (cache.find(calls.dense(a[:37], x)).problem for x in (b, b[:, :512]))
+binaries.start_compiling = lambda wanted: asked.update(wanted) or []
+
+def keys(guessed):
+    return {x for y, configs in guessed for z in configs for x in loading.specialisations(y, z)}
+
+ahead.compile_for_bucket(first)
+compile_for_family(first, [])
+workers.finish()
+assert asked == keys(guesses.other_sizes(first, evidence.of(first))) != set()
+asked.clear()
+compile_for_family(second, [])
+workers.finish()
+assert asked >= keys(guesses.other_layers(first)) != set()
+"""
+    program("from tests import calls" + code, TRITONGEMM_TUNING="auto")
 
 
 def test_a_model_on_a_gpu_starts_the_runners_build(program):
@@ -297,7 +320,7 @@ def watched(wanted):
     workers.finish()
     compile_all(wanted)
 
-binaries.compile_all, choosing._is_far_off = watched, lambda *_: False
+binaries.compile_all, choosing._would_take_long = watched, lambda *_: False
 target = torch.randint(1024, (200,), device=DEVICE)
 
 def step():
@@ -307,8 +330,9 @@ def step():
 
 cold = step()
 assert not unstarted and len(binaries._binaries) >= 5
+cold_launches = list(launches)
 warm = step()
-assert launches.count("normalise") == 1
+assert "normalise" in launches and cold_launches[-len(launches) :] == launches
 assert not ON_GPU or all(map(torch.equal, cold, warm))
 """
     program(code, TRITONGEMM_TUNING="auto")

@@ -33,18 +33,19 @@ from tritongemm.runtime.compiling import workers
 workers.MAX_JOBS = workers.MAX_UNHURRIED = 2
 # These are all queued while the workers import torch.
 sleeps = [workers.submit(time.sleep, 0.5, key=x) for x in "ab"]
-late, dropped, soon, urgent = (workers.submit(time.monotonic, key=x) for x in "cdef")
+late, dropped = (workers.submit(time.monotonic, key=x) for x in "cd")
+soon = [workers.submit(time.sleep, 0.5, key=x) for x in "ef"]
+urgent = workers.submit(time.monotonic, key="g")
 assert workers.submit(time.monotonic, key="c") is late
 assert dropped.cancel() and not workers.find("d")
 workers.hurry([urgent])
-workers.hurry([soon, urgent], workers.Urgency.SOON)
-workers.hurry(sleeps, workers.Urgency.SOON)
+workers.hurry([*soon, urgent], workers.Urgency.SOON)
 if not (child := os.fork()):  # It would wait for ever for its parent's jobs.
     signal.alarm(20)
     workers.finish()
     os._exit(bool(workers.find("a")))
 assert os.waitpid(child, 0)[1] == 0
-assert min(late.result(), soon.result()) > urgent.result() + 0.4
+assert late.result() > urgent.result() + 0.9  # Both pairs of sleeps came between the two.
 
 killed, raised = workers.submit(signal.raise_signal, signal.SIGKILL), workers.submit(int, "x")
 saved = []
@@ -59,7 +60,30 @@ assert workers.submit(int, "1").result() == 1
 workers.submit(os.getpid, save=lambda _: saved.append(workers.submit(time.sleep, 0.2)))
 workers.finish()
 assert saved[-1].done()
+assert "ZeroDivision" in str(workers.submit(int, key="h", save=lambda x: 1 / x).exception())
+assert workers.submit(int, "2", key="i").result() == 2
 """
+
+
+FORK_WHILE_STARTING = """
+import os, subprocess, threading, time
+from tritongemm.runtime.compiling import workers
+
+fork_exec, is_starting = subprocess._fork_exec, threading.Event()
+subprocess._fork_exec = lambda *args: is_starting.set() or time.sleep(1) or fork_exec(*args)
+job = workers.submit(int, "1")
+is_starting.wait()
+read, write = os.pipe()
+if not os.fork():  # As a DataLoader's does, this child lives as long as its parent.
+    os.close(write)
+    os.read(read, 1)
+    os._exit(0)
+assert job.result(timeout=300) == 1
+"""
+
+
+def test_a_fork_while_the_workers_start_does_not_hold_them_up():
+    python("-c", FORK_WHILE_STARTING)
 
 
 def test_jobs_run_once_and_in_order_of_urgency_and_fail_alone():

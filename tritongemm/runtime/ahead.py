@@ -3,6 +3,7 @@
 A worker also ranks the configs for those calls, which would cost a cold program seconds.
 """
 
+import logging
 import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -22,6 +23,8 @@ from tritongemm.tuning import evidence, guesses, ranking, store
 from tritongemm.tuning.cost import estimates, screening
 from tritongemm.tuning.cost.screening import Screen
 from tritongemm.tuning.guesses import Guess
+
+log = logging.getLogger("tritongemm")
 
 
 class Needs(NamedTuple):
@@ -91,10 +94,16 @@ def _start(guess: Callable[[], Iterable[Guess]], urgency: Urgency = Urgency.NONE
         for screen in needs.screens:
             screening.keep(screen)
         workers.hurry(binaries.start_compiling(needs.binaries), urgency)
+
+    def end(job: Future[Any]) -> None:
         workers.forget(guess)
+        if job.exception():  # It is no warning, since a program's end also stops its guesses.
+            log.debug("compiling ahead failed: %s", job.exception())
 
     if not INTERPRETING:
-        workers.hurry([workers.submit(_needs, guess, key=guess, save=start_compiling)], urgency)
+        job = workers.submit(_needs, guess, key=guess, save=start_compiling)
+        job.add_done_callback(end)
+        workers.hurry([job], urgency)
 
 
 def _needs(guess: Callable[[], Iterable[Guess]]) -> bytes:

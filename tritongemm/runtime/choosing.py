@@ -70,7 +70,7 @@ def choose(
             problem, estimates.ranked(problem), f"{MODELLED}, for lack of memory"
         )
     if may_be_interim and not is_compiled:
-        return _interim(problem, best, known, may_wait=True) or _loaded(problem, best)
+        return interim(problem, best, known, may_compile=True) or _loaded(problem, best)
     return _loaded(problem, best)
 
 
@@ -85,7 +85,7 @@ def without_waiting(problem: Problem) -> Choice | Config:
     best = ranking.best(problem, known)
     if loading.is_compiled(problem, best):
         return _loaded(problem, best)
-    return _interim(problem, best, known, may_wait=False) or best
+    return interim(problem, best, known, may_compile=False) or best
 
 
 def _loaded(problem: Problem, best: Config) -> Choice:
@@ -101,10 +101,10 @@ def _loaded(problem: Problem, best: Config) -> Choice:
     return choice._replace(is_final=is_final)
 
 
-def _interim(problem: Problem, best: Config, known: Evidence, *, may_wait: bool) -> Choice | None:
+def interim(problem: Problem, best: Config, known: Evidence, *, may_compile: bool) -> Choice | None:
     """Start compiling `best`, and find a config with its bits to run meanwhile.
 
-    That is one that is compiled already, or with `may_wait` one that is much quicker to compile.
+    That is one that is compiled already, or with `may_compile` one that is much quicker to compile.
     """
     expected = partial(ranking.expected, problem, known=known)
     limit = estimates.HOPELESS * expected(best)
@@ -115,7 +115,7 @@ def _interim(problem: Problem, best: Config, known: Evidence, *, may_wait: bool)
 
     used = sorted(filter(can_stand_in, loading.used_for_family(problem)), key=expected)
     config = next((x for x in used if loading.is_compiled(problem, x)), None)
-    if not config and may_wait and _is_far_off(problem, best):
+    if not config and may_compile and _would_take_long(problem, best):
         ranked = ranking.best_first(problem, known)
         # A peeled config has a second binary, for its strip.
         quick = (x for x in ranked if not (ranking.compiles_slowly(x) or x.peel))
@@ -129,7 +129,7 @@ def _interim(problem: Problem, best: Config, known: Evidence, *, may_wait: bool)
     return Choice(config, programs[config], reason, False, tuple(jobs))
 
 
-def _is_far_off(problem: Problem, config: Config) -> bool:
+def _would_take_long(problem: Problem, config: Config) -> bool:
     """Whether a config is slow to compile, and no worker has started on it."""
     jobs = map(workers.find, loading.specialisations(problem, config))
     return ranking.compiles_slowly(config) and not any(job and job.running() for job in jobs)

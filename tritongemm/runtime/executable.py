@@ -27,7 +27,7 @@ _left_out: ContextVar[set["Executable"] | None] = ContextVar("left_out", default
 
 @contextmanager
 def rehearsal() -> Iterator[set["Executable"]]:
-    """Leave out each call that would wait for the compiler, and have the workers start on it.
+    """Leave out each call that lacks some of its binaries, and have the workers start on those.
 
     So a function's steps are compiled together, and not one after another. If the set that this
     yields is not empty afterwards, the results are worthless, and the function must be run again.

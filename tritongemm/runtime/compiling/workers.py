@@ -57,8 +57,11 @@ class Job(Future[Any]):
     def finish(self, result: Any, fault: str | None) -> None:
         if fault:
             return self.set_exception(WorkerError(fault))
-        if self.save:  # A callback would run only after the job's waiters had woken.
-            self.save(result)
+        try:
+            if self.save:  # A callback would run only after the job's waiters had woken.
+                self.save(result)
+        except Exception as error:
+            return self.set_exception(WorkerError(f"{type(error).__name__}: {error}"))
         self.set_result(result)
 
 
@@ -89,10 +92,11 @@ class _Pool:
 
     def _serve(self) -> None:
         running: dict[int, Job] = {}
-        ours, theirs = Pipe()
-        self.connection, ending = ours, None
+        ours = ending = None
         try:
-            ending = _start(theirs)
+            with _starting:
+                ours, theirs = Pipe()
+                self.connection, ending = ours, _start(theirs)
             ours.recv()
             self.is_ready = True
             self._exchange(ours, running)
@@ -103,7 +107,8 @@ class _Pool:
             for job in *running.values(), *lost:
                 job.finish(None, f"the worker processes stopped ({error!r})")
         finally:
-            ours.close()
+            if ours:
+                ours.close()
             if ending:
                 ending()
 
@@ -172,18 +177,23 @@ def _end(process: subprocess.Popen[bytes], scratch: str, parent: int) -> None:
 
 
 _pool = _Pool()
+# A fork waits for this. Its child would keep `Popen`'s pipe open, and `Popen` would wait for it.
+_starting = threading.Lock()
 _warned = False
 
 
 def _after_fork() -> None:
     """The workers and their jobs are the parent's. They must not live on for the child's sake."""
     global _pool
+    _starting.release()
     if _pool.connection:
         _pool.connection.close()
     _pool = _Pool()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_after_fork
+)
 
 
 def submit(
@@ -239,7 +249,11 @@ def hurry(jobs: Collection[Any], urgency: Urgency = Urgency.NOW) -> None:
 
 def finish() -> None:
     """Wait for every job, and for those that their results lead to."""
-    while jobs := [job for job in _pool.jobs.copy().values() if not job.done()]:
+    while True:
+        with _pool.lock:  # A job that ends meanwhile cannot then add others unseen.
+            jobs = [job for job in _pool.jobs.values() if not job.done()]
+        if not jobs:
+            return
         hurry(jobs)
         concurrent.futures.wait(jobs)
 

@@ -66,7 +66,7 @@ def made() -> list[Screen]:
 def keep(screen: Screen) -> None:
     if len(_screens) >= MAX_SCREENS:
         clear()
-    _screens[screen.key] = screen
+    _screens.setdefault(screen.key, screen)
 
 
 def clear() -> None:
