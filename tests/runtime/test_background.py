@@ -330,9 +330,9 @@ def step():
 
 cold = step()
 assert not unstarted and len(binaries._binaries) >= 5
-cold_launches = list(launches)
+assert launches.count("normalise") == 1  # The rehearsal left it out, so the steps ran again.
 warm = step()
-assert "normalise" in launches and cold_launches[-len(launches) :] == launches
+assert launches.count("normalise") == 1
 assert not ON_GPU or all(map(torch.equal, cold, warm))
 """
     program(code, TRITONGEMM_TUNING="auto")
