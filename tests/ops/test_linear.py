@@ -16,6 +16,7 @@ from tests.reference import ACTIVATIONS, DEVICE, DTYPES, Guarded, assert_fused, 
 from tritongemm import gated_linear, linear
 from tritongemm.runtime import cache
 from tritongemm.runtime.launching import linking
+from tritongemm.tuning import ranking
 
 BF16 = torch.bfloat16
 NAMES = [name for name in ACTIVATIONS if name]
@@ -104,6 +105,25 @@ def test_gated_weights_further_apart_than_tma_can_step(monkeypatch):
     monkeypatch.setattr(linking, "MAX_STRIDE_BYTES", (gate.data_ptr() - up.data_ptr()) // 2)
     call = calls.fused(a, gate, None, "relu", up)
     assert_fused(run(forced(call, "persistent")), a, gate, None, "relu", up)
+
+
+def test_the_weights_that_tuning_makes_are_never_too_far_apart(monkeypatch, timings):
+    """An allocator may put two blocks a terabyte apart. Here a megabyte is too far."""
+    a, (gate, up) = randn(24, 72, dtype=BF16), randn(2, 40, 72, dtype=BF16).mT
+    empty, reach = torch.empty, 2**20
+
+    def far_from_others(size, *, dtype=None, **options):
+        if not isinstance(size, int):
+            return empty(size, dtype=dtype, **options)
+        return empty(size + reach, dtype=dtype, **options)[:size]
+
+    monkeypatch.setattr(linking, "MAX_STRIDE_BYTES", reach)
+    monkeypatch.setattr(torch, "empty", far_from_others)
+    monkeypatch.setattr(ranking, "short_list", lambda _: [config])
+    call = calls.fused(a, gate, None, "relu", up)
+    config = forced(call, "persistent").config
+    assert_fused(run(call), a, gate, None, "relu", up)
+    assert len(timings) == 1
 
 
 def test_repacked_weights_are_never_too_far_apart(monkeypatch):

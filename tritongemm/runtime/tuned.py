@@ -135,19 +135,22 @@ class Tuned(Executable):
             return self._allocate(out)
         # Choosing comes before the results are allocated, so that tuning can use their memory.
         choice = self.choice or self._choose_for_call()
-        program = choice.program
         results = self._allocate(out)
         tensors = [*call.tensors, *results]
         try:
-            try:
-                program(tensors, call.numbers)
-            except PairOutOfReachError as error:
-                program(_with_pair_copied(tensors, error.positions), call.numbers)
+            _launch(choice.program, tensors, call.numbers)
         except torch.OutOfMemoryError:  # The workspace failed, so nothing has been launched.
             if not (frugal := choosing.without_workspace(self.problem)):
                 raise
-            frugal.program(tensors, call.numbers)
+            _launch(frugal.program, tensors, call.numbers)
         return results
+
+
+def _launch(program: Runnable, tensors: list[Tensor], numbers: tuple[Any, ...]) -> None:
+    try:
+        program(tensors, numbers)
+    except PairOutOfReachError as error:
+        program(_with_pair_copied(tensors, error.positions), numbers)
 
 
 def _with_pair_copied(tensors: list[Tensor], positions: tuple[int, int]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Tensors for checking and timing programs on, so that the user's are never touched."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from tritongemm.tuning import sample
 from tritongemm.weights import packing, rounding
 from tritongemm.weights.plain import PlainWeight
 
+ALIGNMENT = 512  # Each tensor starts where torch's allocator could have put it.
 LARGEST_INTEGER = 3  # Every dtype holds the integers up to this one exactly.
 # A quantised weight repeats so many rows. With an odd number of bands, nearby tiles differ.
 DISTINCT_ROWS = 7 * packing.BAND
@@ -32,8 +34,8 @@ class Scratch:
         self._masks = [
             x for x, kind in zip(problem.epilogue.inputs, kinds, strict=True) if kind == BOOL
         ]
-        self.outputs = [self._empty(x) for x in problem.epilogue.stored]
-        self.sets = [[*map(self._empty, self._layouts), *self.outputs] for _ in range(sets)]
+        self.outputs = self._empty(problem.epilogue.stored)
+        self.sets = [[*self._empty(self._layouts), *self.outputs] for _ in range(sets)]
         self._unit = 2.0 ** -(max(problem.k, 1).bit_length() // 4 + 1)
         # No number is 1, no two are alike, and none becomes 0 as an integer, so a mix-up shows.
         self.numbers = [1.25 + position for position in range(problem.epilogue.formula.numbers)]
@@ -44,10 +46,14 @@ class Scratch:
         x = self.sets[0][layout.address.buffer]
         return x.as_strided(layout.shape, layout.strides)  # A symmetric problem reads one twice.
 
-    def _empty(self, layout: Layout) -> Tensor:
-        offset = 0 if layout.aligned else 1
-        buffer = torch.empty(offset + layout.span, dtype=layout.dtype, device=self.device)
-        return buffer.as_strided(layout.shape, layout.strides, offset)
+    def _empty(self, layouts: Sequence[Layout]) -> list[Tensor]:
+        """Make tensors in one allocation, so that one descriptor can reach both of a gated pair."""
+        sizes = [round_up((1 + x.span) * x.dtype.itemsize, ALIGNMENT) for x in layouts]
+        buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device).split(sizes)
+        return [
+            buffer.view(x.dtype)[0 if x.aligned else 1 :].as_strided(x.shape, x.strides)
+            for x, buffer in zip(layouts, buffers, strict=True)
+        ]
 
     def fill(self, *, exactly_summable: bool) -> None:
         """Fill the inputs at random, so that the product's variance is near 1 if the dtype allows.
