@@ -59,20 +59,21 @@ class Untuned(Executable):
         return results
 
     def _start_compiling(self, call: Call) -> list[Future[Any]]:
-        return [] if INTERPRETING else binaries.start_compiling(dict(self._unloaded(call).binaries))
+        if INTERPRETING:
+            return []
+        unloaded = loading.Unloaded.of(self._described(call), self.gpu)
+        return binaries.start_compiling(dict(unloaded.binaries))
 
     def _load(self, call: Call) -> Runnable:
         if INTERPRETING:
             return InterpretedProgram(self._described(call))
+        unloaded = loading.Unloaded.of(self._described(call), self.gpu)
+        wanted = dict(unloaded.binaries)
         # A graph keeps what it captured, so a capture always waits.
-        if not self.mode.waits and timing.is_possible() and self._start_compiling(call):
+        if not self.mode.waits and timing.is_possible() and binaries.start_compiling(wanted):
             raise StandInError
-        unloaded = self._unloaded(call)
-        binaries.compile_all(dict(unloaded.binaries))
+        binaries.compile_all(wanted)
         return unloaded.load(self.gpu)
 
     def _described(self, call: Call) -> Program:
         return call.operation.program(self.gpu, call.layouts(self.results))
-
-    def _unloaded(self, call: Call) -> loading.Unloaded:
-        return loading.Unloaded.of(self._described(call), self.gpu)

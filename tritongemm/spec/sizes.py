@@ -7,6 +7,7 @@ import torch
 
 VECTOR_BYTES = 16  # The widest load, and the alignment that TMA demands.
 LINE_BYTES = 128  # The size of a cache line.
+ALLOCATION_BYTES = 512  # torch's allocator starts each block at a multiple of this.
 WARP_THREADS = 32
 WARP_HALVES = WARP_THREADS * VECTOR_BYTES // 2  # The 16-bit values in a warp's widest load.
 MMA_ROWS = 64  # One warp group's MMA instruction computes so many rows.

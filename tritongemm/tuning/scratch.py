@@ -11,12 +11,11 @@ from tritongemm.spec.formula import BOOL
 from tritongemm.spec.layout import ROWS, Layout
 from tritongemm.spec.operand import Operand
 from tritongemm.spec.problem import Problem
-from tritongemm.spec.sizes import round_up
+from tritongemm.spec.sizes import ALLOCATION_BYTES, round_up
 from tritongemm.tuning import sample
 from tritongemm.weights import packing, rounding
 from tritongemm.weights.plain import PlainWeight
 
-ALIGNMENT = 512  # Each tensor starts where torch's allocator could have put it.
 LARGEST_INTEGER = 3  # Every dtype holds the integers up to this one exactly.
 # A quantised weight repeats so many rows. With an odd number of bands, nearby tiles differ.
 DISTINCT_ROWS = 7 * packing.BAND
@@ -48,7 +47,7 @@ class Scratch:
 
     def _empty(self, layouts: Sequence[Layout]) -> list[Tensor]:
         """Make tensors in one allocation, so that one descriptor can reach both of a gated pair."""
-        sizes = [round_up((1 + x.span) * x.dtype.itemsize, ALIGNMENT) for x in layouts]
+        sizes = [round_up((1 + x.span) * x.dtype.itemsize, ALLOCATION_BYTES) for x in layouts]
         buffers = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device).split(sizes)
         return [
             buffer.view(x.dtype)[0 if x.aligned else 1 :].as_strided(x.shape, x.strides)

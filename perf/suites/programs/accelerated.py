@@ -22,7 +22,7 @@ from perf.measuring.processes import new_process
 from perf.measuring.rows import OURS, Row
 from perf.measuring.runner import Jobs, Run
 from perf.suites.programs import serving
-from perf.suites.programs.comparing import compared, serve, with_empty_caches
+from perf.suites.programs.comparing import compared, serve, serve_after, with_empty_caches
 
 SECONDS = 4.0  # One case is sampled for this long, which is enough for several rounds.
 EARLY_REQUESTS = 10 if ON_GPU else 1
@@ -83,9 +83,7 @@ def starts(model: str, task: Task, processes: Mapping[str, Executor]) -> list[Ro
     """
     lengths, program = [task.length] * (1 + EARLY_REQUESTS), f"{model} {task.program}"
     theirs = serve(processes["torch"], lengths)
-    seconds = processes[OURS].submit(serving.accelerate).result()
-    ours = serve(processes[OURS], lengths)
-    ours[0] = ours[0]._replace(seconds=seconds + ours[0].seconds)
+    ours = serve_after(processes[OURS], serving.accelerate, lengths)
     rows = compared(program, "accelerate, first", theirs[:1], ours[:1])
     return rows + compared(program, "accelerate, next", theirs[1:], ours[1:])
 

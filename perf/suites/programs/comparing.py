@@ -1,7 +1,7 @@
 """Sends requests to programs in other processes, and compares our responses with torch's."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -27,6 +27,15 @@ def with_empty_caches(folder: Path) -> Executor:
 
 def serve(process: Executor, lengths: Sequence[int]) -> list[Response]:
     return [process.submit(serving.serve, length).result() for length in lengths]
+
+
+def serve_after(
+    process: Executor, start: Callable[[], float], lengths: Sequence[int]
+) -> list[Response]:
+    """Call `start` in the process, and then serve. Its seconds count toward the first request."""
+    seconds = process.submit(start).result()
+    first, *rest = serve(process, lengths)
+    return [first._replace(seconds=seconds + first.seconds), *rest]
 
 
 def compared(program: str, phase: str, theirs: list[Response], ours: list[Response]) -> list[Row]:

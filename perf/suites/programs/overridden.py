@@ -19,7 +19,7 @@ from perf.measuring.rows import Row
 from perf.measuring.runner import Jobs, Run
 from perf.suites.models import TRANSFORMERS
 from perf.suites.programs import accelerated, serving
-from perf.suites.programs.comparing import compared, serve, with_empty_caches
+from perf.suites.programs.comparing import compared, serve, serve_after, with_empty_caches
 from perf.suites.programs.serving import Response
 
 FIRST_LENGTHS = (37, 200, 700) if ON_GPU else (3, 5)
@@ -77,9 +77,7 @@ def compare(model: str, task: str) -> list[Row]:
 
 def _first_requests(process: Executor, **options: Any) -> list[Response]:
     """Override and serve the first requests. The first one's time includes `override()`."""
-    seconds = process.submit(serving.override, options).result()
-    first, *rest = serve(process, FIRST_LENGTHS)
-    return [first._replace(seconds=seconds + first.seconds), *rest]
+    return serve_after(process, partial(serving.override, options), FIRST_LENGTHS)
 
 
 def _steady(*processes: Executor) -> list[list[Response]]:

@@ -11,10 +11,9 @@ from tritongemm.runtime.launching import driver
 from tritongemm.spec.device import Device
 from tritongemm.spec.layout import Address, Workspace
 from tritongemm.spec.program import Descriptor, Integer, IsBelow, Launch, Number, Pointer, Program
-from tritongemm.spec.sizes import WARP_THREADS, round_up
+from tritongemm.spec.sizes import ALLOCATION_BYTES, WARP_THREADS, round_up
 
 WORKSPACE = -1  # The one allocation that holds all workspaces is the last of a call's tensors.
-WORKSPACE_ALIGNMENT = 512  # A workspace is aligned as torch's allocator would align it.
 MAX_STRIDE_BYTES = 2**40  # A TMA descriptor's strides must be under this.
 SMALL_TENSOR_BYTES = 128 << 10  # See `TensorMap.clears_bit_85`.
 SCRATCH_POINTERS = 2  # Triton adds them to every kernel's parameters. Ours use neither.
@@ -90,7 +89,7 @@ class Places:
             return Place(buffer, offset)
         if buffer not in self._starts:
             self._starts[buffer] = self.workspace_bytes
-            self.workspace_bytes += round_up(buffer.nbytes, WORKSPACE_ALIGNMENT)
+            self.workspace_bytes += round_up(buffer.nbytes, ALLOCATION_BYTES)
         return Place(WORKSPACE, self._starts[buffer] + offset)
 
 
