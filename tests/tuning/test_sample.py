@@ -44,3 +44,12 @@ def test_small_and_alike(call):
 def test_a_small_problem_is_timed_as_it_is():
     problem = calls.plain(90, 16, 14336, 4096)
     assert sample.of(problem).operands == problem.operands
+
+
+def test_k_stays_whole_where_the_epilogue_reads_more_than_the_loop():
+    x, weight = meta(16384, 2048), meta(16384, 2048).T
+    plain, with_residual = (
+        sample.of(described(90, calls.fused(x, weight, None, "silu", residual=residual)))
+        for residual in (None, meta(16384, 16384))
+    )
+    assert (plain.k, with_residual.k) == (1024, 2048)

@@ -32,7 +32,7 @@ def of(problem: Problem) -> Problem:
         sizes = sizes._replace(batch=(min(problem.batch, GROUPS_FOR_A_ROW * max(problem.m, 1)),))
     while True:
         sample = resized(problem, sizes)
-        smaller = _halved(problem, sizes)
+        smaller = _halved(sample, sizes)
         if smaller == sizes or (input_bytes(sample) <= MAX_INPUT_BYTES and not _is_too_long(sizes)):
             return sample
         sizes = smaller
@@ -55,7 +55,7 @@ def _is_too_long(sizes: Sizes) -> bool:
 
 
 def _halved(problem: Problem, sizes: Sizes) -> Sizes:
-    """Return the sizes with one of them halved: the one that least affects which config wins."""
+    """Halve one of the sizes that a problem was given: the one that least affects the winner."""
 
     def half(size: int) -> int:
         return size - size // 2 // TILE * TILE
@@ -63,7 +63,10 @@ def _halved(problem: Problem, sizes: Sizes) -> Sizes:
     batch, m, n, k = sizes
     matrices = 1 if problem.grouped in ("m", "n") else math.prod(batch)
     waves = matrices * ceil_div(m, TILE // 2) * ceil_div(n, TILE) / problem.device.sms
-    if _is_too_long(sizes) or (k > LONG_K and (waves < MANY_WAVES or max(batch) == 1)):
+    # If the epilogue reads more than the loop does, a shorter K would leave it waiting for DRAM.
+    is_mostly_loop = 2 * sum(x.nbytes for x in problem.epilogue.inputs) <= input_bytes(problem)
+    has_spare_k = k > LONG_K and is_mostly_loop
+    if _is_too_long(sizes) or (has_spare_k and (waves < MANY_WAVES or max(batch) == 1)):
         return sizes._replace(k=half(k))
     if max(batch) == 1 and problem.is_symmetric:
         return sizes._replace(m=half(m), n=half(n))
