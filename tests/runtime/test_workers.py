@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.reference import ROOT, python
+from tritongemm.runtime.compiling import workers
 
 PROGRAM = """
 import os, sys, time
@@ -80,6 +83,27 @@ if not os.fork():  # As a DataLoader's does, this child lives as long as its par
     os._exit(0)
 assert job.result(timeout=300) == 1
 """
+
+
+def test_a_job_is_pickled_before_its_caller_goes_on_to_change_it(monkeypatch):
+    """The caller fills in a problem's cached properties, which would break a pickle under way."""
+    monkeypatch.setattr(workers, "_pool", workers._Pool())
+    monkeypatch.setattr(workers._pool, "wake", lambda: None)
+    argument = {"m": 1}
+    job = workers.submit(len, argument)
+    argument["n"] = 2
+    assert "pickle" in str(workers.submit(lambda: None).exception(timeout=0))
+    assert workers._pool.queued == [job] and pickle.loads(job.work)() == 1
+
+
+def test_where_no_thread_can_start_a_job_fails_and_nothing_waits_for_it(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(workers, "_pool", workers._Pool())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert not workers.start()
+    assert "interpreter shutdown" in str(workers.submit(int).exception(timeout=0))
 
 
 def test_a_fork_while_the_workers_start_does_not_hold_them_up():

@@ -51,10 +51,15 @@ class Job(Future[Any]):
 
     def __init__(self, work: Callable[[], Any], save: Callable[[Any], None] | None) -> None:
         super().__init__()
-        self.work, self.save = work, save
-        self.urgency = Urgency.NONE
+        self.save, self.urgency = save, Urgency.NONE
+        # The pool's thread cannot pickle it: the caller goes on filling in its cached properties.
+        try:
+            self.work = sources.pickled(work)
+        except Exception as error:
+            self.finish(None, f"{type(error).__name__}: {error}")
 
     def finish(self, result: Any, fault: str | None) -> None:
+        """Save the result and wake those who wait for it, or fail with this fault."""
         if fault:
             return self.set_exception(WorkerError(fault))
         try:
@@ -86,7 +91,12 @@ class _Pool:
         """Have the thread look at the queue, and start it if need be. The lock must be held."""
         if not self.is_serving:
             self.is_serving = True
-            threading.Thread(target=self._serve, name="tritongemm workers", daemon=True).start()
+            try:
+                threading.Thread(target=self._serve, name="tritongemm workers", daemon=True).start()
+            except RuntimeError as error:  # From Python 3.12, none starts in an exit handler.
+                self.is_serving = False
+                while self.queued:
+                    self.queued.pop().finish(None, f"the workers could not be started ({error})")
         elif not self.bell.poll():
             self.bell_pull.send(None)
 
@@ -119,7 +129,7 @@ class _Pool:
             while not connection.poll() and (job := self._next(running.values())):
                 if job.set_running_or_notify_cancel():
                     running[id(job)] = job
-                    connection.send((id(job), sources.pickled(job.work)))
+                    connection.send((id(job), job.work))
             ready = wait([connection, self.bell], IDLE_SECONDS)
             if self.bell in ready:
                 self.bell.recv()
@@ -209,8 +219,9 @@ def submit(
     with _pool.lock:
         if not (job := find(key or function)):
             job = _pool.jobs[key or function] = Job(partial(function, *args), save)
-            _pool.queued.append(job)
-            _pool.wake()
+            if not job.done():
+                _pool.queued.append(job)
+                _pool.wake()
         return job
 
 
