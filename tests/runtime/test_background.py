@@ -304,6 +304,8 @@ def test_the_fused_steps_of_the_loss_are_compiled_together(program):
 target = torch.randint(1024, (200,), device=DEVICE)
 tg.linear_cross_entropy(a, b, target)
 assert "normalise" not in launches
+# What the rehearsal left out has not run, so stats() has only the product that torch ran instead.
+assert [row.problem for row in tg.stats() if row.ran_by == "torch"] == ["200×1024×1024 NT bfloat16"]
 tg.wait()
 tg.linear_cross_entropy(a, b, target)
 assert "normalise" in launches

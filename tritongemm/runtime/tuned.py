@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,10 +39,9 @@ class Tuned(Executable):
         self._is_training = call.tensors[0].requires_grad
 
         self._waits = mode.waits or bool(self.forced) or self.is_empty
-        why_torchs = None if self._waits else background.why_torch_keeps(problem)
-        self.is_torchs = bool(why_torchs)
-        if why_torchs:
-            statistics.record(problem, statistics.TORCH, why_torchs)
+        self._why_torchs = None if self._waits else background.why_torch_keeps(problem)
+        self.is_torchs = bool(self._why_torchs)
+        self._torch_has_stood_in = False
 
     @property
     def program(self) -> Runnable | None:
@@ -91,12 +89,18 @@ class Tuned(Executable):
             return self.choose() if is_due else interim
         if self._waits:
             return self.choose(may_be_interim=not is_capturing)
-        return self._choose_without_waiting()
+        if choice := self._choose_without_waiting():
+            return choice
+        if not self._torch_has_stood_in:
+            why = self._why_torchs or "while our kernel was being compiled"
+            statistics.record(self.problem, statistics.TORCH, why)
+            self._torch_has_stood_in = True
+        raise StandInError(until=self._job)
 
-    def _choose_without_waiting(self) -> Choice:
-        """Return what is ready to run, or else raise StandInError."""
+    def _choose_without_waiting(self) -> Choice | None:
+        """Return what is ready to run, or None if torch is to stand in."""
         if self.is_torchs:
-            raise StandInError
+            return None
         if not timing.is_possible() or not background.can_stand_in(self.problem):
             return self.choose()
         if not self._job or (self._job.done() and not self._job.exception()):
@@ -104,18 +108,16 @@ class Tuned(Executable):
             if isinstance(outcome, Choice):
                 return self._adopt(outcome)
             self._job, self.is_pending = outcome, True
-            statistics.record(self.problem, statistics.TORCH, "while our kernel was being compiled")
         elif self._job.done():
             workers.warn_once(f"torch goes on standing in until wait(): {self._job.exception()}")
-        raise StandInError(until=self._job)
+        return None
 
     def _start_compiling(self, call: Call) -> list[Future[Any]]:
         if self._interim or self.is_empty or self.forced:
             return []
         if self._waits:
             return ahead.compile_for_first_call(self.problem)
-        with suppress(StandInError):
-            self._choose_without_waiting()
+        self._choose_without_waiting()
         return [self._job] if self._job else []
 
     def finish(self) -> None:
