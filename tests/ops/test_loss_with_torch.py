@@ -1,5 +1,6 @@
 """`linear_cross_entropy` under torch's transforms and compilers, with bad input, and at scale."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -27,6 +28,21 @@ def test_backward_twice():
     first = torch.autograd.grad(loss, (input, weight), retain_graph=True)
     second = torch.autograd.grad(loss * 2, (input, weight))
     assert_close([2 * x for x in first], list(second), rtol=0, atol=0)
+
+
+def test_forward_needs_no_memory_for_rehearsing_backward(monkeypatch):
+    """The last step's gradients may still be there, and be freed only before backward."""
+    input, weight, target = draw(9)
+    expected = linear_cross_entropy(input, weight.requires_grad_(), target)
+    tried = []
+
+    def finish(parts, factor):
+        tried.append(parts)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(chunks, "rehearsal", lambda: nullcontext({"a step that was left out"}))
+    monkeypatch.setattr(chunks, "finish", finish)
+    assert torch.equal(linear_cross_entropy(input, weight, target), expected) and tried
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])

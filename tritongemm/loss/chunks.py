@@ -5,6 +5,7 @@ gradients in float32, and the weight's without the last chunk. `finish` computes
 its epilogue adds the rest, multiplies by the number, and rounds.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -91,13 +92,18 @@ def _allocate(head: Head, wanted: Wanted, chunks: Chunks) -> list[Tensor]:
 
 
 def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tensor, Unfinished]:
-    """Return the tokens' losses, and the gradients of their sum, weighted by `weights`."""
+    """Return the tokens' losses, and the gradients of their sum, weighted by `weights`.
+
+    If some steps have no binaries yet, a first pass only has the workers start on them all.
+    """
     with rehearsal() as left_out:
         losses, parts = _accumulate(head, wanted, weights)
         if not left_out:
             return losses, parts
         if any(wanted):
-            finish(parts, factor=losses.new_ones(()))
+            # Backward may have room that forward lacks, if `zero_grad()` comes between them.
+            with suppress(torch.OutOfMemoryError):
+                finish(parts, factor=losses.new_ones(()))
     del losses, parts
     return _accumulate(head, wanted, weights)
 
