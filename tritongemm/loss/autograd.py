@@ -96,6 +96,7 @@ def _common_factor(grad: Tensor, lift: float) -> Tensor:
 
 
 def _derivative(below: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Run the loss's operator under autograd. `below` runs it without recording anything."""
     head, summed = Head(*args[:-1]), args[-1]
     tensors = head.input, head.weight, head.bias
     if not dispatcher.is_tracked(*tensors):

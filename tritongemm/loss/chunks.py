@@ -109,6 +109,7 @@ def accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tens
 
 
 def _accumulate(head: Head, wanted: Wanted, weights: Tensor | None) -> tuple[Tensor, Unfinished]:
+    """Make one pass over the chunks, and return what `accumulate` does."""
     (tokens, width), vocabulary, chunks = head.input.shape, len(head.weight), divide(head, wanted)
     head = _prepared(head, chunks.columns)
     losses, grad_input, grad_bias, grad_weight = _allocate(head, wanted, chunks)

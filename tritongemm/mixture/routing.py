@@ -68,7 +68,7 @@ def _fused_if_possible(layer: Layer, gate: Gate) -> Tensor:
 
 
 def _operator(*args: Any) -> Tensor:
-    """Its arguments may come from a file."""
+    """Check the operator's arguments, which may come from a file, and compute the layer."""
     *fields, formula, numbers, pairing = args
     layer, gate = Layer(*fields), Gate(formula, tuple(numbers), pairing)
     if pairing not in (None, *PAIRINGS):

@@ -45,6 +45,7 @@ def has_done(problem: Problem) -> bool:
 
 
 def forget() -> None:
+    """Forget what has been compiled ahead, as a new process would not know it."""
     _firsts.clear()
     _buckets.clear()
 
@@ -66,7 +67,7 @@ def compile_for_bucket(problem: Problem) -> None:
 
 
 def compile_for_gradients(problem: Problem) -> None:
-    """Start compiling a layer's backward pass, which is only moments away."""
+    """Start compiling the products of a layer's backward pass, which is only moments away."""
     if guesses.is_layer(problem):
         _start(partial(guesses.gradients, problem), Urgency.SOON)
 

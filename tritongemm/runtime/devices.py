@@ -21,6 +21,7 @@ INTERPRETER = Device("Triton's interpreter", 90, sms=8, shared_bytes=232448, l2_
 
 @functools.cache
 def describe(device: torch.device) -> Device:
+    """Return what the kernels and the cost model need to know of a GPU."""
     if INTERPRETING:
         return INTERPRETER
     gpu: Any = torch.cuda.get_device_properties(device)  # The stubs of torch 2.11 lack a field.

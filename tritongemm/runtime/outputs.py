@@ -16,6 +16,7 @@ _LIBRARIES = tuple(
 
 
 def check(name: str, out: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise unless a result of this dtype and device may be written to `out`."""
     if not isinstance(out, Tensor):
         raise TypeError(f"{name}: expected a Tensor, not {type(out).__name__}")
     if out.dtype != dtype:

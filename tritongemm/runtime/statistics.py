@@ -41,6 +41,7 @@ _rows: dict[tuple[object, str], Row] = {}
 
 
 def record(problem: Problem, ran_by: str, why: str, compile_seconds: float = 0.0) -> None:
+    """Note who runs a problem. Its bucket has one row for torch, and one for each config."""
     label = " ".join([str(problem), *problem.features])
     _add(store.name(problem), Row(label, ran_by, why, compile_seconds))
 

@@ -54,10 +54,12 @@ def every_tile(problem: Problem) -> list[Config]:
 
 
 def is_choosable(problem: Problem, config: Config) -> bool:
+    """Whether tuning may pick a config: it can run the problem, and it is lean."""
     return is_legal(problem, config) and is_lean(problem, config)
 
 
 def is_legal(problem: Problem, config: Config) -> bool:
+    """Whether a config can run a problem at all, however slowly."""
     tile = replace(config, splits=1, swap=False, repack=False, peel=False)
     listed = _listed(problem, config.repack, config.swap, config.kernel)
     return tile in listed and _meets_limits(problem, config)
@@ -81,6 +83,7 @@ def needs_workspace(problem: Problem, config: Config) -> bool:
 
 
 def _worth_swapping(problem: Problem, count: Callable[[Config], int]) -> list[Config]:
+    """Return the whole configs, less the swapped ones that `count` finds to save no tile."""
     whole: list[Config] = []
     for repacked in False, True:
         straight = _tiles(problem, repacked, swapped=False)
@@ -117,6 +120,7 @@ def _listed(problem: Problem, repacked: bool, swapped: bool, name: str) -> list[
 
 
 def _meets_limits(problem: Problem, config: Config) -> bool:
+    """Whether a config splits K legally, keeps any batch invariance, and fits shared memory."""
     kernel = KERNELS[config.kernel]
     may_split = kernel.blocks_to_fill_an_sm and not (problem.invariant or config.peel)
     if config.splits != 1 and not (may_split and split_k.is_legal(problem, config.splits)):

@@ -27,6 +27,7 @@ _absolute = functools.cache(Path.absolute)  # A program's `chdir` must not move 
 
 
 def path() -> Path:
+    """Return the cache folder, which need not exist yet."""
     chosen = os.environ.get("TRITONGEMM_CACHE_DIR")
     if not chosen:
         return cuda.user_cache("tritongemm")

@@ -25,6 +25,8 @@ _ADDED = expression.formula(expression.product(0) + expression.tensor("bias"))
 
 
 class Guess(NamedTuple):
+    """A problem that may come soon, and the configs that its first call would need."""
+
     problem: Problem
     configs: list[Config]
 

@@ -108,6 +108,7 @@ class Scratch:
 
 
 def _fill_quantized(weight: Operand, tensors: list[Tensor], rows: PlainWeight) -> None:
+    """Fill a quantised weight's words and scales by repeating these rows."""
     assert weight.packing
     packed, _ = packing.pack(rows, weight.packing.band)
     words, scales = (

@@ -129,6 +129,7 @@ def _config(fields: dict[str, Any]) -> Config:
 
 
 def write(problem: Problem, entry: Entry) -> None:
+    """Save a bucket's entry, unless its file is of a newer format."""
     file = name(problem)
     version = _fields(file).get("format")
     if isinstance(version, int) and version > FORMAT:

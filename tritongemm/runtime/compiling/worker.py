@@ -21,6 +21,7 @@ ENDING_SECONDS = 1  # Far more than a process takes to die.
 
 
 def _work(jobs: Connection, parent: Connection) -> None:
+    """Run jobs in a worker, and answer each with its result or its fault."""
     parent.close()
     os.nice(NICENESS)
     while True:

@@ -193,7 +193,7 @@ _warned = False
 
 
 def _after_fork() -> None:
-    """The workers and their jobs are the parent's. They must not live on for the child's sake."""
+    """Give a forked child a pool of its own. It must not keep the parent's workers alive."""
     global _pool
     _starting.release()
     if _pool.connection:
@@ -232,6 +232,7 @@ def find(key: Hashable) -> Job | None:
 
 
 def forget(key: Hashable) -> None:
+    """Take a job off the table, so that its key can be used again. The job itself goes on."""
     with _pool.lock:
         _pool.jobs.pop(key, None)
 

@@ -46,6 +46,7 @@ def number(value: Any) -> int:
 
 
 def why_not_in_use() -> str | None:
+    """Return why calls cannot use the C++ runner, or None if it is loaded or ready to load."""
     if module:
         return None
     if _failure or folder.read_code(building.file()):
@@ -93,6 +94,7 @@ def _build_if_missing() -> None:
 
 
 def _connect(loaded: Any, on_cpu: bool = False) -> None:
+    """Give a newly loaded runner the driver's functions, and start sending calls to it."""
     global module, run_public, run_below_autograd
     names = "cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuCtxGetCurrent", "cuGetErrorString"
     functions = [getattr(driver.library(), name) for name in names]
