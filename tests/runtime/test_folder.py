@@ -11,6 +11,7 @@ from tests.calls import plain
 from tests.reference import ROOT
 from tritongemm.compat import compiler
 from tritongemm.runtime import loading
+from tritongemm.runtime.compiling import workers
 from tritongemm.runtime.launching import building, native
 from tritongemm.tuning import folder
 from tritongemm.tuning.cost import estimates
@@ -67,6 +68,7 @@ def test_a_runner_in_an_open_folder_is_not_loaded(monkeypatch):
     (folder.path() / "runners").chmod(0o777)
     for name in "module", "_failure":
         monkeypatch.setattr(native, name, None)
+    workers.forget(building.build)  # An earlier test's build would be loaded, and rightly.
     monkeypatch.setattr(building, "load", pytest.fail)
     native.start(build=False)
     assert native.why_not_in_use()
